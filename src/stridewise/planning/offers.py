@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from stridewise import __version__
 from stridewise.codegen import Target, host_target
-from stridewise.engines import Call, Candidate, Declined, Engine, Host, Native, Problem, registered
+from stridewise.engines import Call, Candidate, Declined, Engine, Host, Native, Problem, aten, registered
 from stridewise.errors import StridewiseWarning
 
 
@@ -113,6 +113,12 @@ def _ask(engine: Engine, problem: Problem) -> list[Offer]:
     return found
 
 
+def _rank(offer: Offer) -> tuple[bool, float, bool, str]:
+    """A tie goes to ATen, then by the engines' names, so that a plan does not follow the order of their files."""
+    candidate = offer.candidate
+    return candidate.general, candidate.cost, candidate.engine != aten.NAME, candidate.engine
+
+
 @functools.lru_cache(maxsize=512)
 def offers(problem: Problem, engines: Roster, excluded: tuple[str, ...]) -> tuple[list[Offer], dict[str, str]]:
     """Every candidate, and the reason of each engine that has none. An excluded engine is not even asked."""
@@ -126,5 +132,5 @@ def offers(problem: Problem, engines: Roster, excluded: tuple[str, ...]) -> tupl
                 found += _ask(engine, problem)
             except Declined as reason:
                 declined[engine.name] = str(reason)
-    found.sort(key=lambda offer: (offer.candidate.general, offer.candidate.cost))
+    found.sort(key=_rank)
     return found, declined

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from stridewise.compat.cuda import on_device
-from stridewise.engines import aten  # noqa: F401 (see AFTER_ATEN)
 from stridewise.engines.cpu.base import Array
 from stridewise.engines.cuda.device import Device, device_of, served
 from stridewise.engines.cuda.language import Kernel, Launch, Var
@@ -24,7 +23,7 @@ Action = Callable[[list[int]], None]  # queues work on the current stream, given
 
 # Round figures for a data-centre GPU. They only rank candidates, so their ratios matter and their sizes do not.
 BYTES_PER_SECOND, SCALAR_FLOPS, TENSOR_FLOPS, LAUNCH_SECONDS = 2.5e12, 4e13, 5e14, 2e-6
-# A rank equal to ATen's. The tie goes to the engine that was registered first, which the import above makes ATen.
+# A rank equal to ATen's. The planner gives a tie to ATen.
 AFTER_ATEN: dict[str, Any] = {"general": True, "cost": math.inf}
 _NARROW = 1 << 30  # positions in arrays below this size fit 32 bits, with room for a tile that sticks out
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from stridewise.engines import aten
-from stridewise.engines.cpu.resample import resampling_taps
+from stridewise.engines.cpu.resample.engine import resampling_taps
 from stridewise.ir.formula import Formula
 from stridewise.ir.ops import Fused, Pointwise
 from stridewise.ir.ops.resample import EdgePad, Regroup, Upsample

@@ -50,7 +50,7 @@ def test_winograd(arguments):
 
 
 def test_winograd_adds_up_portions(monkeypatch):
-    monkeypatch.setattr("stridewise.engines.cpu.wgrad_winograd._PORTION_BYTES", 1_300_000)
+    monkeypatch.setattr("stridewise.engines.cpu.wgrad.winograd._PORTION_BYTES", 1_300_000)
     check(*case(5, 16, 16, (42, 45), (3, 3), 1, 1), engine="cpu.wgrad_winograd", pick=best_of_each)
 
 

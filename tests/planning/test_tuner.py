@@ -7,7 +7,7 @@ import torch
 import stridewise as sw
 from stridewise import engines
 from stridewise.codegen import F32
-from stridewise.engines.cpu.base import candidate
+from stridewise.engines.cpu.builder import candidate
 from stridewise.layout import Layout
 from stridewise.planning import cache, progress, tuner
 from stridewise.planning.choice import candidates

@@ -1,1 +1,1 @@
-"""Our own CPU kernels, one file per algorithm."""
+"""Our own CPU kernels, one folder per family, and what they all share."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from stridewise.codegen import F32, Kernel
-from stridewise.engines.cpu.base import current_target
+from stridewise.engines.cpu.builder import current_target
 from stridewise.engines.procedure import Launch, Ref
 
 _CHAINS, _TURNS = 12, 20_000

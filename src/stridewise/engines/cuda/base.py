@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from stridewise.compat.cuda import on_device
-from stridewise.engines.cpu.base import Array
+from stridewise.engines.cpu.builder import Array
 from stridewise.engines.cuda.device import Device, device_of, served
 from stridewise.engines.cuda.language import Kernel, Launch, Var
 from stridewise.engines.cuda.tiles import Tile

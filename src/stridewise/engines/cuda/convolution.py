@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from stridewise import layout
-from stridewise.engines.cpu.base import Array
+from stridewise.engines.cpu.builder import Array
 from stridewise.engines.cuda import base
 from stridewise.engines.cuda.base import Action, Builder, require_elements
 from stridewise.engines.cuda.device import cudnn_version, device_of, has_extra

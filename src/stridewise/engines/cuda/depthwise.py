@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stridewise import layout
-from stridewise.engines.cpu.base import ceil_div
+from stridewise.engines.cpu.builder import ceil_div
 from stridewise.engines.cuda import base
 from stridewise.engines.cuda.base import Builder, TritonEngine, candidate, require_elements
 from stridewise.engines.cuda.language import all_of, unravel

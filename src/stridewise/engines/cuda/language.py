@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from stridewise.engines.cpu.base import Array
+from stridewise.engines.cpu.builder import Array
 from stridewise.engines.procedure import Ref
 from stridewise.ir.types import DType
 

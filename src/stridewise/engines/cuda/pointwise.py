@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from stridewise.engines.cpu.base import Array
-from stridewise.engines.cpu.nest import axes_of
+from stridewise.engines.cpu.builder import Array
+from stridewise.engines.cpu.loops import axes_of
 from stridewise.engines.cuda.base import Builder, TritonEngine, candidate
 from stridewise.engines.cuda.language import Launch, all_of
 from stridewise.engines.cuda.maths import Maths

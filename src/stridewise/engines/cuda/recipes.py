@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from stridewise import layout
-from stridewise.engines.cpu.base import Array
-from stridewise.engines.cpu.nest import broadcast_strides
+from stridewise.engines.cpu.builder import Array
+from stridewise.engines.cpu.loops import broadcast_strides
 from stridewise.engines.cuda.base import BYTES_PER_SECOND, LAUNCH_SECONDS, Builder
 from stridewise.engines.cuda.folding import fold
 from stridewise.engines.cuda.pointwise import add_copy, pointwise

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from stridewise.engines.cpu.base import Array, ceil_div
-from stridewise.engines.cpu.nest import broadcast_strides
+from stridewise.engines.cpu.builder import Array, ceil_div
+from stridewise.engines.cpu.loops import broadcast_strides
 from stridewise.engines.cuda import maths
 from stridewise.engines.cuda.language import Kernel, Var, all_of
 from stridewise.ir.ops import Pointwise

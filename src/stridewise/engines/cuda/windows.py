@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from stridewise.engines.cpu.pool import pooling_taps
-from stridewise.engines.cpu.resample import resampling_taps
-from stridewise.engines.cpu.windows import Taps
+from stridewise.engines.cpu.pool.engine import pooling_taps
+from stridewise.engines.cpu.resample.engine import resampling_taps
+from stridewise.engines.cpu.resample.separable import Taps
 from stridewise.engines.cuda.base import Builder, TritonEngine
 from stridewise.engines.cuda.language import Var, all_of, flat_position, unravel
 from stridewise.engines.cuda.tiles import Tile, cover_channels

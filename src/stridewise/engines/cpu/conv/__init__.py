@@ -1,0 +1,1 @@
+"""Forward and transposed convolution, and the linear layer."""

@@ -1,0 +1,235 @@
+"""Depthwise convolution: channels in the lanes, a run of outputs in registers, each input loaded once a filter row."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from stridewise import layout
+from stridewise.codegen import I64, Index, Kernel, Pointer, Type, Value
+from stridewise.engines.cpu import costs, loops
+from stridewise.engines.cpu.builder import Array, Builder, CpuEngine, candidate, ceil_div, current_target, even_block
+from stridewise.engines.cpu.elementwise.epilogue import CHAINS, Epilogue, bind_epilogue, with_fixed_strides
+from stridewise.engines.cpu.elementwise.pointwise import add_copy, copied, with_inner_channels
+from stridewise.engines.cpu.product import packing
+from stridewise.engines.cpu.product.form import Form, Sweep, form_of, operands, sweep_arguments, tap_count, taps_of
+from stridewise.engines.procedure import Fixed
+from stridewise.engines.protocol import Candidate, Declined, Problem
+from stridewise.engines.registry import register
+from stridewise.ir.ops import Conv, ConvDgrad, Slice
+from stridewise.ir.types import DType
+
+_MAX_EDGES = 5  # kinds of tile; with more, padding the input is cheaper than their code
+_MAX_ROW_TAPS = 256  # a filter row is unrolled
+_EXACT_TAPS = 1024  # int8 products are summed in float32
+_ITEM_CYCLES = 12_000
+
+
+class Edge(NamedTuple):
+    """Which input columns of a tile, counted from its first pixel's first tap, are inside x; both ends included."""
+
+    low: int
+    high: int
+
+
+@dataclass(frozen=True)
+class Depthwise:
+    """An item is a run of tiles in one row of the result. Tiles at the borders have their own code, with no masks.
+
+    Tiles `bound{i}` up to `bound{i + 1}` are of kind `edges[i]`. The last tile is moved back to end with the row.
+    """
+
+    element: Type
+    pixels: int
+    taps: int
+    step: int
+    gap: int
+    lanes: int
+    rank: int
+    edges: tuple[Edge, ...]
+    epilogue: Epilogue
+
+    def emit(self, k: Kernel) -> None:
+        last, block = self.rank - 1, k.size("block")
+        sample, *outer, part = k.unravel(
+            k.item, [*(k.size(f"outputs{axis}") for axis in range(last)), k.size("blocks")]
+        )
+        lines = self._list_lines(k, k.pointer("x", self.element) + sample * k.size("x_sample"), outer)
+        row = k.size("row_first") + sample * k.size("row_sample")
+        row = sum((position * k.size(f"row_stride{axis}") for axis, position in enumerate(outer)), row)
+        channels = k.size("channels")
+        for index, edge in enumerate(self.edges):
+            with k.loop(
+                k.max(part * block, k.size(f"bound{index}")), k.min((part + 1) * block, k.size(f"bound{index + 1}"))
+            ) as tile:
+                first = k.min(tile * self.pixels, k.size(f"outputs{last}") - self.pixels)
+                offset = (first * self.step + k.size(f"origin{last}")) * k.size(f"x_stride{last}")
+                rows = [row + (first + r) * k.size(f"row_stride{last}") for r in range(self.pixels)]
+                with k.loop(0, channels, self.lanes) as start:
+                    channel = k.min(start, channels - self.lanes) if channels % self.lanes else start
+                    self._prefetch(k, lines, offset, rows[0], start)
+                    sums = self._sums(k, lines, offset + channel, start, edge)
+                    finish = self.epilogue.together(k, channel, self.lanes)
+                    size = even_block(self.pixels, CHAINS) if self.epilogue.is_heavy else 1
+                    for r in range(0, self.pixels, size):
+                        finish(sums[r : r + size], rows[r : r + size])
+
+    def _prefetch(self, k: Kernel, lines: Value, offset: Value, row: Value, channel: Index) -> None:
+        """The next tile's new pixels and its results, front to back, this vector of channels doing its share.
+
+        A tile walks dozens of lines side by side, which the processor's own prefetchers do not follow.
+        """
+        ahead = k.size("channels") + channel
+        newest = [k.max(lines - line - 1, 0) for line in range(k.size("new_lines"))]
+        streams = [((k.scratch(I64) + 2 * line).load_pointer(self.element) + offset, self.step) for line in newest]
+        streams += [(start + row * stride, 1) for start, stride in self.epilogue.streams(k, 0)]
+        for start, step in streams:
+            for lane in range(0, self.pixels * step * self.lanes, 64 // start.type.size):
+                (start + ahead * (self.pixels * step) + lane).prefetch(2)
+
+    def _list_lines(self, k: Kernel, image: Pointer, outer: Sequence[Index]) -> Value:
+        """Write a pair of pointers, pixels and weights, for each filter row that is not in the padding. Count them."""
+        count = k.var(0)
+
+        def visit(source: Pointer, flat: Index, axis: int) -> None:
+            if axis == len(outer):
+                (k.scratch(I64) + 2 * count.value).store_pointer(source)
+                weights = k.pointer("w", self.epilogue.compute) + flat * (self.taps * self.lanes)
+                (k.scratch(I64) + 2 * count.value + 1).store_pointer(weights)
+                count.value += 1
+                return
+            with k.loop(k.size(f"taps{axis}")) as tap:
+                at = outer[axis] * k.size(f"step{axis}") + k.size(f"origin{axis}") + tap * k.size(f"gap{axis}")
+                with k.when(at.within(k.size(f"extent{axis}"))):
+                    visit(source + at * k.size(f"x_stride{axis}"), flat * k.size(f"taps{axis}") + tap, axis + 1)
+
+        visit(image, 0, 0)
+        return count.value
+
+    def _sums(self, k: Kernel, lines: Value, offset: Value, channel: Index, edge: Edge) -> list[Value]:
+        compute, stride = self.epilogue.compute, k.size(f"x_stride{self.rank - 1}")
+        sums = [k.var(k.constant(0, compute, self.lanes)) for _ in range(self.pixels)]
+        held = even_block(self.taps, k.target.registers - self.pixels - 1)  # weights in registers at a time
+        with k.loop(lines) as line:
+            source = (k.scratch(I64) + 2 * line).load_pointer(self.element) + offset
+            weights = (k.scratch(I64) + 2 * line + 1).load_pointer(compute) + channel * k.size("tap_count")
+            for first in range(0, self.taps, held):
+                taps = range(first, min(first + held, self.taps))
+                loaded = {tap: (weights + tap * self.lanes).load(self.lanes) for tap in taps}
+                uses = sorted((r * self.step + tap * self.gap, r, tap) for r in range(self.pixels) for tap in taps)
+                for column, group in itertools.groupby(uses, key=lambda use: use[0]):
+                    if edge.low <= column <= edge.high:
+                        value = (source + column * stride).load(self.lanes).to(compute)
+                        for _, r, tap in group:
+                            sums[r].value = k.fma(value, loaded[tap], sums[r].value)
+        return [total.value for total in sums]
+
+
+def _edges(sweep: Sweep, pixels: int) -> list[tuple[int, Edge]]:
+    """Each kind of tile along a row, with the number of its first tile."""
+    reach = (sweep.taps - 1) * sweep.gap
+    whole = Edge(min(reach, 0), (pixels - 1) * sweep.step + max(reach, 0))
+    tiles = ceil_div(sweep.outputs, pixels)
+    near = max(sweep.margins) // (pixels * sweep.step) + 3  # only so many at each end can touch the padding
+    kinds: list[tuple[int, Edge]] = []
+    for tile in sorted({*range(min(near, tiles)), *range(max(tiles - near, 0), tiles)}):
+        start = sweep.origin + min(tile * pixels, sweep.outputs - pixels) * sweep.step
+        edge = Edge(max(whole.low, -start), min(whole.high, sweep.extent - 1 - start))
+        if not kinds or kinds[-1][1] != edge:
+            kinds.append((tile, edge))
+    return kinds
+
+
+def _repeated(b: Builder, x: Array, times: int) -> Array:
+    """Each channel `times` over: a depth multiplier as an ordinary depthwise convolution."""
+    batch, channels, *space = x.shape
+    copy = b.temp(layout.channels_last((batch, channels * times, *space)), x.dtype, x.constant)
+    shape = (batch, channels, times, *space)
+    add_copy(
+        b,
+        x.at(0, shape, (*x.strides[:2], 0, *x.strides[2:])),
+        copy.at(0, shape, (copy.strides[0], times, 1, *copy.strides[2:])),
+    )
+    return copy
+
+
+def _packed(b: Builder, w: Array, lanes: int) -> Array:
+    """[groups, outputs, 1, *taps] as [vector of channels][*taps][lanes]. The last vector overlaps, as in the kernel."""
+    if w.shape[1] > 1 and w.strides[0] != w.shape[1] * w.strides[1]:
+        w = copied(b, w, layout.contiguous(w.shape))
+    channels, taps, stride = w.shape[0] * w.shape[1], w.shape[3:], w.strides[1 if w.shape[1] > 1 else 0]
+    packed = b.temp(layout.contiguous((ceil_div(channels, lanes), *taps, lanes)), w.dtype.accumulator, w.constant)
+    whole = channels // lanes
+    for index, count, first in ((0, whole, 0), (whole, packed.shape[0] - whole, channels - lanes)):
+        source = w.at(first * stride, (count, *taps, lanes), (lanes * stride, *w.strides[3:], stride))
+        add_copy(b, source, packed.viewed(Slice(0, index, count)))
+    return packed
+
+
+def add_depthwise(b: Builder, pixels: int) -> None:
+    form = form_of(b.problem)
+    x, w, bias = operands(b, form)
+    channels = form.groups * form.outputs
+    x = _repeated(b, x, form.outputs) if form.outputs > 1 else x
+    epilogue, shared = bind_epilogue(b, 1, bias)
+    shared = with_fixed_strides(shared)
+    margins = [max(sweeps[-1].margins[side] for sweeps in form.parts) for side in (0, 1)]
+    if any(len(_edges(sweeps[-1], min(pixels, sweeps[-1].outputs))) > _MAX_EDGES for sweeps in form.parts):
+        x = packing.padded(b, x, [*[(0, 0)] * (len(x.shape) - 3), (margins[0], margins[1])], x.dtype)
+        parts = [(*s[:-1], s[-1]._replace(origin=s[-1].origin + margins[0], extent=x.shape[-1])) for s in form.parts]
+        form = form._replace(parts=parts)
+    x = with_inner_channels(b, x)
+    lanes = loops.fitting_lanes(channels, b.target.lanes(epilogue.compute))
+    for sweeps in form.parts:
+        packed, row, last = _packed(b, taps_of(w, sweeps), lanes), sweeps[-1], len(sweeps) - 1
+        count = min(pixels, row.outputs)
+        kinds, tiles = _edges(row, count), ceil_div(row.outputs, count)
+        block = even_block(tiles, _ITEM_CYCLES * lanes // (count * channels * (tap_count(sweeps) + 4)))
+        arguments: dict[str, Any] = shared | sweep_arguments(x, sweeps, form)
+        arguments |= {name: Fixed(arguments[name]) for name in (f"x_stride{last}", f"row_stride{last}")}
+        arguments |= {f"bound{index}": tile for index, tile in enumerate([*(tile for tile, _ in kinds), tiles])}
+        arguments |= {"w": packed.ref, "channels": Fixed(channels), "block": block, "blocks": ceil_div(tiles, block)}
+        arguments |= {"tap_count": tap_count(sweeps), "new_lines": Fixed(min(sweeps[-2].step, 2) if last else 1)}
+        kernel = Depthwise(
+            x.type, count, row.taps, row.step, row.gap, lanes, len(sweeps), tuple(edge for _, edge in kinds), epilogue
+        )
+        b.launch(
+            kernel,
+            arguments,
+            form.rows(sweeps[:-1]) * ceil_div(tiles, block),
+            2 * I64.size * max(tap_count(sweeps[:-1]), 1),
+        )
+
+
+def _cost(problem: Problem, form: Form, pixels: int) -> float:
+    dtype, cycles = problem.inputs[0].dtype.accumulator, 0.0
+    vectors = ceil_div(form.groups * form.outputs * dtype.size, current_target().vector_bytes)
+    for *outer, row in form.parts:
+        count = min(pixels, row.outputs)
+        tiles = row.outputs / count + 0.5 if problem.dynamic else ceil_div(row.outputs, count)
+        loads = row.taps + min((count - 1) * row.step + row.taps, count * row.taps)
+        line = max(max(count, 8) * row.taps, 1.2 * loads) / 2 + 2
+        cycles += form.rows(outer) * vectors * tiles * (tap_count(outer) * line + 2 * count + 4)
+    return costs.seconds(problem, cycles, math.prod(problem.inputs[1].shape) * dtype.size)
+
+
+@register
+class DepthwiseEngine(CpuEngine):
+    name = "cpu.depthwise"
+    ops = (Conv, ConvDgrad)
+
+    def offer(self, problem: Problem) -> Sequence[Candidate]:
+        form = form_of(problem)
+        if form.inputs != 1 or form.groups == 1:
+            raise Declined("the convolution is not depthwise")
+        if problem.inputs[1].shape[-1] > _MAX_ROW_TAPS:
+            raise Declined(f"a filter row is longer than {_MAX_ROW_TAPS}")
+        if problem.inputs[0].dtype is DType.int8 and max(map(tap_count, form.parts)) > _EXACT_TAPS:
+            raise Declined(f"an int8 filter has more than {_EXACT_TAPS} taps")
+        width = form.parts[0][-1].outputs
+        choices = (8, 7, 6, 4) if current_target().registers < 32 else (14, 8, 7, 4)
+        return [
+            candidate(problem, add_depthwise, {"pixels": pixels}, cost=_cost(problem, form, pixels))
+            for pixels in dict.fromkeys(min(pixels, width) for pixels in choices)
+        ]

@@ -1,0 +1,136 @@
+"""The kernel of `planar`: a tile of output channels by vectors of pixels, over a band of the input held in scratch."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stridewise.codegen import I32, I64, Index, Kernel, Pointer, Type, Value
+from stridewise.engines.cpu.elementwise.line_epilogue import joined, walk
+from stridewise.engines.cpu.formulas import evaluate
+from stridewise.ir.formula import Formula
+
+UNROLL = 4
+
+
+def _load_where(source: Pointer, mask: Value) -> Value:
+    """Zero in the other lanes, whose memory is not touched."""
+    k, element, lanes = source.k, source.type, mask.lanes
+    operands = (source.address, k.constant(1, I32), mask, k.constant(0, element, lanes))
+    return k.call(f"llvm.masked.load.v{lanes}{element.suffix}.p0", element, *operands, lanes=lanes)
+
+
+@dataclass(frozen=True)
+class Planar:
+    """A unit of work is a sample, a group, a band of outputs and a run of output channels. An item is several units.
+
+    The band's input is first copied to scratch, with its padding, as [channel][*rows][phase][pitch]. A phase holds
+    every `step`-th element of a row. Then any tap of any vector of outputs is one load, at `sources[vector]` plus
+    `offsets[tap]`, where the taps run over the input channels too. All bands are alike: the last is moved back.
+    Needs rows * vectors + vectors + 1 registers.
+    """
+
+    element: Type
+    rows: int
+    vectors: int
+    pixels: int  # that a vector stores; fewer than its lanes only if the rows are that short
+    rank: int
+    step: int
+    phases: tuple[int, ...]
+    types: tuple[Type, ...]  # of the formula's arguments after the first, then of its results
+    formula: Formula
+
+    def emit(self, k: Kernel) -> None:
+        axes, block = range(self.rank), k.size("block")
+        extents = [k.size("groups"), *(k.size(f"bands{axis}") for axis in axes), k.size("parts")]
+        stop = k.min((k.item + 1) * block, k.size("units"))
+        with walk(k, k.item * block, stop, extents) as (_, (sample, group, *bands, part)):
+            sizes = [k.size(f"band{axis}") for axis in axes]
+            corner = [k.min(bands[a] * sizes[a], k.size(f"outputs{a}") - sizes[a]) for a in axes]
+            image = k.pointer("x", self.element) + sample * k.size("x_sample")
+            self._stage(k, image + group * k.size("inputs") * k.size("x_channel"), corner)
+            pixel = sum(corner[axis] * k.size(f"y_stride{axis}") for axis in axes)
+            arrays = [
+                k.pointer(f"array{i}", element)
+                + sample * k.size(f"array{i}_sample")
+                + pixel * k.size(f"array{i}_pixel")
+                for i, element in enumerate(self.types)
+            ]
+            run, outputs = k.size("run"), k.size("outputs")
+            with k.loop(part * run, k.min((part + 1) * run, outputs), self.rows) as first:
+                channel = group * outputs + k.min(first, outputs - self.rows)
+                with k.loop(0, k.size("vector_count"), self.vectors) as vector:
+                    self._tile(k, arrays, channel, vector)
+
+    def _stage(self, k: Kernel, image: Pointer, corner: Sequence[Value]) -> None:
+        last, lanes, pitch = self.rank - 1, k.target.lanes(self.element), k.size("pitch")
+        starts = [at * k.size(f"step{axis}") + k.size(f"origin{axis}") for axis, at in enumerate(corner)]
+        columns, extent = k.iota(I32, lanes) + starts[last].to(I32), k.size(f"extent{last}").to(I32)
+        written = k.var(0)
+
+        def copy(source: Pointer, inside: Any, axis: int) -> None:
+            if axis < last:
+                with k.loop(k.size(f"staged{axis}")) as index:
+                    at = starts[axis] + index * k.size(f"spacing{axis}")
+                    here = at.within(k.size(f"extent{axis}")) & inside
+                    copy(source + at * k.size(f"x_stride{axis}"), here, axis + 1)
+                return
+            limit, row = k.select(inside, extent, 0), k.scratch(self.element) + written.value
+            with k.loop(0, pitch, lanes) as column:
+                places = [column * self.step + piece * lanes for piece in range(self.step)]
+                for place in places[:: max(64 // k.target.vector_bytes, 1)]:
+                    (source + k.size("ahead") + place).prefetch(2)
+                wide = joined([_load_where(source + at, (columns + at.to(I32)).within(limit)) for at in places])
+                for index, phase in enumerate(self.phases):
+                    (row + pitch * index + column).store(wide.shuffle(range(phase, lanes * self.step, self.step)))
+            written.value += pitch * len(self.phases)
+
+        with k.loop(k.size("inputs")) as channel:
+            written.value = channel * k.size("plane")
+            copy(image + channel * k.size("x_channel") + starts[last], True, 0)
+
+    def _tile(self, k: Kernel, arrays: Sequence[Pointer], channel: Value, vector: Value) -> None:
+        """sums[r][v] = the sum over taps t of w[channel + r, t] * scratch[sources[vector + v] + offsets[t]]."""
+        lanes, depth, rest = k.target.lanes(self.element), k.size("depth"), k.size("depth_rest")
+        rows, vectors, operands = range(self.rows), range(self.vectors), self.formula.arity - 1
+
+        def entries(table: str) -> list[Value]:
+            return [(k.pointer(table, I64) + vector + v).load() for v in vectors]
+
+        def place(index: int, r: int, pixel: Index) -> Pointer:
+            return (
+                arrays[index] + (channel + r) * k.size(f"array{index}_channel") + pixel * k.size(f"array{index}_pixel")
+            )
+
+        if self.rows > 1:  # the results lie in as many streams as there are channels, too many for the hardware
+            first = entries("targets")[0]
+            for r, lane in itertools.product(rows, range(0, lanes * self.vectors, 64 // self.element.size)):
+                (place(operands, r, first) + (lanes * self.vectors + lane)).prefetch()
+        sources = [k.scratch(self.element) + source for source in entries("sources")]
+        filters = [k.pointer("w", self.element) + (channel + r) * depth for r in rows]
+        sums = [[k.var(k.constant(0, self.element, lanes)) for _ in vectors] for _ in rows]
+
+        def accumulate(start: Value, count: int) -> None:
+            for tap in range(count):
+                offset = (k.pointer("offsets", I64) + start + tap).load()
+                values = [(source + offset).load(lanes) for source in sources]
+                for weights, totals in zip(filters, sums, strict=True):
+                    weight = (weights + start + tap).broadcast(lanes)
+                    for total, value in zip(totals, values, strict=True):
+                        total.value = k.fma(weight, value, total.value)
+
+        with k.loop(0, depth - rest, UNROLL) as start:
+            accumulate(start, UNROLL)
+        accumulate(depth - rest, rest)
+        targets = entries("targets")
+        for r in rows:
+            steady = {
+                i: place(i, r, 0).broadcast(self.pixels) for i in range(operands) if not k.size(f"array{i}_pixel")
+            }
+            for total, target in zip(sums[r], targets, strict=True):
+                values = [steady[i] if i in steady else place(i, r, target).load(self.pixels) for i in range(operands)]
+                arguments = [total.value.shuffle(range(self.pixels)), *values]
+                for index, result in enumerate(
+                    evaluate(k, self.formula, self.element, arguments, self.pixels), operands
+                ):
+                    place(index, r, target).store(result)

@@ -1,0 +1,1 @@
+"""Formulas: alone, reduced, or ending another kernel."""

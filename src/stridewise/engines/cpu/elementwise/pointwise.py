@@ -1,0 +1,171 @@
+"""Pointwise chains over any strides, and so also copies, casts and transposes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stridewise import layout
+from stridewise.codegen import Index, Kernel, Pointer, Type, Value
+from stridewise.engines.cpu import loops
+from stridewise.engines.cpu.builder import ITEM_ELEMENTS, TYPES, Array, Builder, CpuEngine, ceil_div, even_block
+from stridewise.engines.cpu.formulas import evaluate, is_heavy
+from stridewise.engines.registry import register
+from stridewise.ir.formula import Formula
+from stridewise.ir.ops import Pointwise
+from stridewise.ir.types import DType
+from stridewise.layout import Layout
+
+
+def transposed(vectors: Sequence[Value]) -> list[Value]:
+    """A square of vectors whose side is a power of two, by swapping ever larger off-diagonal blocks."""
+    rows, side, block = list(vectors), len(vectors), 1
+    while block < side:
+        for i in (i for i in range(side) if not i & block):
+            upper, lower = rows[i], rows[i + block]
+            rows[i] = upper.shuffle((side + j - block if j & block else j for j in range(side)), lower)
+            rows[i + block] = upper.shuffle((side + j if j & block else j + block for j in range(side)), lower)
+        block *= 2
+    return rows
+
+
+def _span(k: Kernel, part: Value, block: Value, extent: Value, step: int) -> tuple[Value, Value]:
+    """A block too short for one step starts early instead; both writers of the overlap write the same."""
+    return k.min(part * block, extent - step), k.min((part + 1) * block, extent)
+
+
+@dataclass(frozen=True)
+class Map:
+    """A unit of work is a block of rows and columns, taken `height` by `lanes` at a time.
+
+    Vectors lie along the columns, which the first result has innermost. With `height` > 1, inputs that are contiguous
+    along the rows are transposed in registers: by squares or, if `narrow`, by interleaving all the few columns.
+    """
+
+    compute: Type
+    lanes: int
+    height: int
+    narrow: bool
+    types: tuple[Type, ...]  # of the inputs, then of the results
+    formula: Formula
+
+    def emit(self, k: Kernel) -> None:
+        count, per_item = len(self.types), k.size("per_item")
+        down, across = loops.strides(k, "rows", count), loops.strides(k, "columns", count)
+        with k.loop(k.item * per_item, k.min((k.item + 1) * per_item, k.size("units"))) as unit:
+            outer, row_part, column_part = k.unravel(unit, [k.size("row_blocks"), k.size("column_blocks")])
+            origins = loops.outer_pointers(k, self.types, outer)
+            first_row, row_stop = _span(k, row_part, k.size("row_block"), k.size("rows"), self.height)
+            first_column, column_stop = _span(k, column_part, k.size("column_block"), k.size("columns"), self.lanes)
+            with k.loop(first_row, row_stop, self.height) as row:
+                starts = loops.moved(origins, down, k.min(row, row_stop - self.height))
+                if self.narrow:
+                    self._interleave(k, starts, down, across)
+                    return
+                with k.loop(first_column, column_stop, self.lanes) as column:
+                    self._square(k, loops.moved(starts, across, k.min(column, column_stop - self.lanes)), down, across)
+
+    def _square(self, k: Kernel, pointers: Sequence[Pointer], down: Sequence[Index], across: Sequence[Index]) -> None:
+        arity = self.formula.arity
+        squares = {
+            i: transposed([(pointers[i] + across[i] * j).load(self.height) for j in range(self.lanes)])
+            for i in range(arity)
+            if self.height > 1 and isinstance(across[i], Value) and isinstance(down[i], int) and down[i]
+        }
+        for line in range(self.height):
+            at = loops.moved(pointers, down, line)
+            values = [squares[i][line] if i in squares else at[i].load(self.lanes, across[i]) for i in range(arity)]
+            for index, result in enumerate(evaluate(k, self.formula, self.compute, values, self.lanes), arity):
+                at[index].store(result, across[index])
+
+    def _interleave(
+        self, k: Kernel, pointers: Sequence[Pointer], down: Sequence[Index], across: Sequence[Index]
+    ) -> None:
+        arity, columns = self.formula.arity, []
+        for column in range(self.lanes):
+            values = [(pointers[i] + across[i] * column).load(self.height, down[i]) for i in range(arity)]
+            columns.append(evaluate(k, self.formula, self.compute, values, self.height))
+        order = [column * self.height + row for row in range(self.height) for column in range(self.lanes)]
+        for pointer, result in zip(pointers[arity:], zip(*columns, strict=True), strict=True):
+            pointer.store(k.join(result).shuffle(order))
+
+
+def add_map(b: Builder, op: Pointwise, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+    """outputs = op(inputs). No output may overlap an input."""
+    arrays, shape, arity = [*inputs, *outputs], outputs[0].shape, len(inputs)
+    if 0 in shape:
+        return
+    axes = loops.axes_of(arrays, shape, leader=arity)
+    columns = axes.pop() if axes else loops.Axis(1, (1,) * len(arrays))
+    crossing = [index for index, stride in enumerate(columns.strides[:arity]) if stride > 1]
+    along = next((axis for axis in axes if any(axis.strides[index] == 1 for index in crossing)), None)
+    rows = along or (axes[-1] if axes else loops.Axis(1, (0,) * len(arrays)))
+    outer = [axis for axis in axes if axis is not rows]
+
+    compute, heavy = TYPES[op.compute], is_heavy(op.formula)
+    vector = b.target.lanes(compute)
+    side = min(vector, 8)
+    transposes = along is not None and rows.size >= side and not heavy
+    packed = set(zip(rows.strides[arity:], columns.strides[arity:], strict=True)) == {(columns.size, 1)}
+    narrow = transposes and packed and columns.size < side
+    if narrow or (transposes and columns.size >= side):
+        lanes, height = min(columns.size, side), side
+    elif any(stride > 1 for stride in columns.strides):
+        lanes, height = loops.fitting_lanes(columns.size, 4), 1
+    else:  # several vectors at a time give a long formula independent chains, and a short one less loop overhead
+        lanes, height = loops.fitting_lanes(columns.size, vector * (2 if heavy else 4)), 1
+
+    # A transpose goes by blocks that are short enough for the lines it reads to stay in L1 until they are used up.
+    column_block = even_block(columns.size, 64 if along and along.size > 4 else ITEM_ELEMENTS, lanes)
+    row_block = even_block(rows.size, ITEM_ELEMENTS // column_block, height)
+    row_blocks, column_blocks = ceil_div(rows.size, row_block), ceil_div(columns.size, column_block)
+    units = math.prod(axis.size for axis in outer) * row_blocks * column_blocks
+    per_item = even_block(units, ITEM_ELEMENTS // (row_block * column_block))
+    arguments = {
+        **loops.outer_arguments(arrays, outer),
+        **loops.axis_arguments("rows", rows, (0, 1) if height > 1 else (0,)),
+        **loops.axis_arguments("columns", columns, (0, 1)),
+        **{"row_block": row_block, "row_blocks": row_blocks, "units": units},
+        **{"column_block": column_block, "column_blocks": column_blocks, "per_item": per_item},
+    }
+    kernel = Map(compute, lanes, height, narrow, tuple(array.type for array in arrays), op.formula)
+    b.launch(kernel, arguments, ceil_div(units, per_item), ahead=outputs[0].constant)
+
+
+def add_copy(b: Builder, source: Array, destination: Array) -> None:
+    add_map(b, Pointwise.copy(source.dtype, destination.dtype), [source], [destination])
+
+
+def add_fill(b: Builder, destination: Array, number: float) -> None:
+    dtype = destination.dtype
+    add_map(b, Pointwise(Formula.trace(lambda: number, 0), (dtype,), dtype.accumulator), [], [destination])
+
+
+def copied(b: Builder, source: Array, dense: Layout, dtype: DType | None = None) -> Array:
+    """A copy in another layout or dtype. That of a constant is made ahead of the call."""
+    copy = b.temp(dense, dtype or source.dtype, source.constant)
+    add_copy(b, source, copy)
+    return copy
+
+
+def copied_out(b: Builder, destination: Array, dense: Layout) -> Array:
+    """A temp to write in place of `destination`. It is copied there at the end of the step."""
+    stand_in = b.temp(dense, destination.dtype)
+    b.defer(lambda: add_copy(b, stand_in, destination))
+    return stand_in
+
+
+def with_inner_channels(b: Builder, source: Array, dtype: DType | None = None) -> Array:
+    """The array itself if its channels are adjacent and it has that dtype; else a channels-last copy."""
+    if (source.strides[1] == 1 or source.shape[1] == 1) and dtype in (None, source.dtype):
+        return source
+    return copied(b, source, layout.channels_last(source.shape), dtype)
+
+
+@register
+class PointwiseEngine(CpuEngine):
+    name = "cpu.pointwise"
+    ops = (Pointwise,)
+
+    def add_launches(self, b: Builder) -> None:
+        assert isinstance(b.problem.op, Pointwise)
+        add_map(b, b.problem.op, b.inputs, b.outputs)

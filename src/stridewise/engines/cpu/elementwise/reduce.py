@@ -1,0 +1,146 @@
+"""Sums, means and extrema of a formula.
+
+A launch reduces one dimension, in chunks. What is left is reduced by the next, so the order of the additions is fixed
+by the shape alone and no accumulator takes more than a few hundred terms.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stridewise.codegen import Index, Kernel, Pointer, Type, Value, maths
+from stridewise.engines.cpu import loops
+from stridewise.engines.cpu.builder import ITEM_ELEMENTS, TYPES, Array, Builder, CpuEngine, ceil_div, even_block
+from stridewise.engines.cpu.formulas import evaluate
+from stridewise.engines.registry import register
+from stridewise.ir.formula import Formula
+from stridewise.ir.ops import Pointwise, Reduce
+from stridewise.layout import Layout, broadcast_shapes
+
+_TERMS = 256  # for one accumulator
+_COMBINE = {"sum": (Value.__add__, 0.0), "max": (maths.maximum, -math.inf), "min": (maths.minimum, math.inf)}
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """A unit of work reduces one chunk of `terms`, for `lanes` neighbouring columns or, if `along`, for one.
+
+    With `along`, the vectors lie along the terms instead, and their lanes are combined at the end.
+    """
+
+    how: str
+    compute: Type
+    lanes: int
+    along: bool
+    types: tuple[Type, ...]  # of the inputs, then of the results
+    formula: Formula
+
+    def emit(self, k: Kernel) -> None:
+        count, arity, width = len(self.types), self.formula.arity, 1 if self.along else self.lanes
+        chunk, per_item = k.size("chunk"), k.size("per_item")
+        down, across = loops.strides(k, "terms", count), loops.strides(k, "columns", count)
+        with k.loop(k.item * per_item, k.min((k.item + 1) * per_item, k.size("units"))) as unit:
+            outer, part, block = k.unravel(unit, [k.size("chunks"), k.size("blocks")])
+            column = k.min(block * width, k.size("columns") - width)
+            pointers = loops.moved(loops.outer_pointers(k, self.types, outer), across, column)
+            start, stop = part * chunk, k.min((part + 1) * chunk, k.size("terms"))
+            totals = self._totals(k, pointers[:arity], down[:arity], across[:arity], start, stop)
+            for index, total in enumerate(totals, arity):
+                scaled = total / k.real("divisor", self.compute) if k.has("divisor") else total
+                (pointers[index] + down[index] * part).store(scaled, across[index])
+
+    def _totals(
+        self,
+        k: Kernel,
+        pointers: Sequence[Pointer],
+        down: Sequence[Index],
+        across: Sequence[Index],
+        start: Value,
+        stop: Value,
+    ) -> list[Value]:
+        combine, neutral = _COMBINE[self.how]
+
+        def accumulate(first: Value, last: Value, lanes: int, step: int, spacing: Sequence[Index]) -> list[Value]:
+            totals = [k.var(k.constant(neutral, self.compute, lanes)) for _ in self.formula.results]
+            with k.loop(first, last, step) as term:
+                at = loops.moved(pointers, down, term)
+                values = [pointer.load(lanes, stride) for pointer, stride in zip(at, spacing, strict=True)]
+                for total, value in zip(totals, evaluate(k, self.formula, self.compute, values, lanes), strict=True):
+                    total.value = combine(total.value, value.to(self.compute))
+            return [total.value for total in totals]
+
+        if not self.along:
+            return accumulate(start, stop, self.lanes, 1, across)
+        rest = stop - (stop - start) % self.lanes
+        most = accumulate(start, rest, self.lanes, self.lanes, down)
+        return [combine(a.reduce(combine), b) for a, b in zip(most, accumulate(rest, stop, 1, 1, down), strict=True)]
+
+
+def add_reduce(
+    b: Builder, how: str, op: Pointwise, inputs: Sequence[Array], outputs: Sequence[Array], divisor: int | None = None
+) -> None:
+    """Reduce each result of `op` over the dimensions in which the outputs have size 1, and divide by `divisor`."""
+    shape = broadcast_shapes(*(array.shape for array in inputs))
+    arity, compute = len(inputs), TYPES[op.compute]
+    leader = max(
+        range(arity), key=lambda i: math.prod(n for n, s in zip(inputs[i].shape, inputs[i].strides, strict=True) if s)
+    )
+    axes = loops.axes_of([*inputs, *outputs], shape, leader)
+    none = loops.Axis(1, (0,) * (arity + len(outputs)))
+    reduced = [axis for axis in axes if axis.strides[arity] == 0]
+    terms = next((axis for axis in reduced if axis.size == 0), reduced[-1] if reduced else none)
+    along = bool(axes) and terms is axes[-1]
+    outer = [axis for axis in axes if axis is not terms and (terms.size or axis.strides[arity])]
+    columns = outer.pop() if outer and not along else none
+
+    vectors = max(1, min(4, b.target.registers // (2 * (arity + len(outputs)))))
+    run = terms.size // 2 if along else columns.size
+    lanes = loops.fitting_lanes(run, b.target.lanes(compute) * vectors)
+    if along and terms.size < 256:
+        lanes = min(lanes, b.target.lanes(compute))  # the scalar tail would outweigh the gain
+    chunk = even_block(terms.size, _TERMS * lanes, lanes) if along else even_block(terms.size, _TERMS)
+    chunks = max(ceil_div(terms.size, chunk), 1)
+
+    results = list(outputs)
+    final = chunks == 1 and all(axis.strides[arity] for axis in (*outer, *[columns] * (columns is not none)))
+    if not final:  # partial results, dense in the order (outer axes, chunk, column)
+        sizes = [*(axis.size for axis in outer), chunks, columns.size]
+        dense = [math.prod(sizes[index + 1 :]) for index in range(len(sizes))]
+        results = [b.temp(Layout(sizes, dense), op.compute, y.constant) for y in outputs]
+        spread = [*outer, none, columns]
+        kept = [size if axis.strides[arity] else 1 for size, axis in zip(sizes, spread, strict=True)]
+        outputs = [y.at(0, kept, (axis.strides[index] for axis in spread)) for index, y in enumerate(outputs, arity)]
+        *outer, terms, columns = (
+            loops.Axis(axis.size, (*axis.strides[:arity], *[stride] * len(results)))
+            for axis, stride in zip((*outer, terms, columns), dense, strict=True)
+        )
+
+    blocks = 1 if along else ceil_div(columns.size, lanes)
+    units = math.prod(axis.size for axis in outer) * chunks * blocks
+    per_item = even_block(units, ITEM_ELEMENTS // (chunk * (1 if along else lanes)))
+    arguments = {
+        **loops.outer_arguments([*inputs, *results], outer),
+        **loops.axis_arguments("terms", terms, (0, 1) if along else (0,)),
+        **loops.axis_arguments("columns", columns, (0, 1)),
+        **{"chunk": chunk, "chunks": chunks, "blocks": blocks, "units": units, "per_item": per_item},
+        **({"divisor": float(divisor)} if final and divisor is not None else {}),
+    }
+    types = tuple(array.type for array in (*inputs, *results))
+    kernel = Reduction(how, compute, lanes, along, types, op.formula)
+    b.launch(kernel, arguments, ceil_div(units, per_item), ahead=outputs[0].constant)
+    if not final:
+        same = Pointwise(Formula.trace(lambda *partial: partial, len(results)), op.dtypes, op.compute)
+        add_reduce(b, how, same, results, outputs, divisor)
+
+
+@register
+class ReduceEngine(CpuEngine):
+    name = "cpu.reduce"
+    ops = (Reduce,)
+
+    def add_launches(self, b: Builder) -> None:
+        op = b.problem.op
+        assert isinstance(op, Reduce)
+        shape = op.prologue.infer(*(spec.type for spec in b.problem.inputs))[0].shape
+        divisor = math.prod(shape[dim] for dim in op.dims) if op.how == "mean" else None
+        add_reduce(b, "sum" if op.how == "mean" else op.how, op.prologue, b.inputs, b.outputs, divisor)

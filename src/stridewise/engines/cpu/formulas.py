@@ -1,0 +1,62 @@
+"""Formulas on vectors."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from stridewise.codegen import BOOL, Kernel, Type, Value, maths
+from stridewise.engines.cpu.builder import TYPES
+from stridewise.ir.formula import Formula
+from stridewise.ir.types import DType
+
+_TRANSCENDENTAL = ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "normal_cdf")
+_ARITHMETIC: dict[str, Callable[..., Value]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "lt", "le", "gt", "ge")},
+    **{name: getattr(maths, name) for name in (*_TRANSCENDENTAL, "silu", "maximum", "minimum")},
+    "div": operator.truediv,
+    "eq": Value.eq,
+    "ne": Value.ne,
+}
+_LOGIC: dict[str, Callable[..., Value]] = {
+    "logical_and": operator.and_,
+    "logical_or": operator.or_,
+    "logical_not": operator.invert,
+}
+
+
+def is_heavy(formula: Formula) -> bool:
+    """Whether it takes dozens of instructions, and more registers than a tile of accumulators leaves."""
+    terms = formula.expanded().terms
+    return len(terms) > 10 or any(name in (*_TRANSCENDENTAL, "pow", "fmod") for name, _ in terms)
+
+
+def evaluate(k: Kernel, formula: Formula, compute: Type, arguments: Sequence[Value], lanes: int) -> list[Value]:
+    """The results, `lanes` long. Each is of type `compute`, or BOOL."""
+
+    def number(operand: Any) -> Value:
+        return operand.to(compute) if isinstance(operand, Value) else k.constant(operand, compute)
+
+    def truth(operand: Any) -> Value:
+        return operand.to(BOOL) if isinstance(operand, Value) else k.constant(bool(operand), BOOL)
+
+    def apply(name: str, *operands: Any) -> Value:
+        if name == "where":
+            return k.select(truth(operands[0]), *map(number, operands[1:]))
+        if name in _LOGIC:
+            return _LOGIC[name](*map(truth, operands))
+        if name == "to_bool":
+            return truth(operands[0])
+        values = k.unify(*map(number, operands))
+        if name.startswith("to_"):
+            return values[0].to(TYPES[DType(name[3:])]).to(compute)
+        if name in ("maximum", "minimum") and not isinstance(operands[1], Value) and not math.isnan(operands[1]):
+            return (k.max if name == "maximum" else k.min)(*values)  # one instruction, and it keeps a NaN in the first
+        if name in _ARITHMETIC:
+            return _ARITHMETIC[name](*values)
+        if name in ("pow", "fmod"):
+            return maths.library(name, *values)
+        return k.fma(*values) if name == "fma" else k.intrinsic("rint" if name == "round" else name, *values)
+
+    results = formula.expanded(keep=("silu",)).evaluate(apply, arguments)
+    return [(r if isinstance(r, Value) and r.type is BOOL else number(r)).splat(lanes) for r in results]

@@ -1,0 +1,217 @@
+"""Average, maximum and adaptive pooling in any number of dimensions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise.codegen import F64, I32, I64
+from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Array, Builder, CpuEngine, ceil_div, even_block
+from stridewise.engines.cpu.elementwise.line_epilogue import bind_lines, written_lines
+from stridewise.engines.cpu.elementwise.pointwise import add_map
+from stridewise.engines.cpu.elementwise.reduce import add_reduce
+from stridewise.engines.cpu.pool.by_plane import SIDE, PlanePool
+from stridewise.engines.cpu.pool.by_row import RowPool
+from stridewise.engines.cpu.pool.by_window import CACHE_LINE, DirectPool
+from stridewise.engines.cpu.pool.combine import Combine
+from stridewise.engines.cpu.pool.windows import Slide, slides_of
+from stridewise.engines.cpu.resample.separable import Taps, check_result_fits
+from stridewise.engines.procedure import Fixed, Ref, Table, aligned
+from stridewise.engines.registry import register
+from stridewise.ir.ops import Adaptive, AvgPool, MaxPool, Pointwise, Pool
+from stridewise.layout import contiguous, is_contiguous
+
+_CHAIN = 256  # the most terms that one float32 accumulator takes; longer sums are made in float64
+_PREFETCH_BYTES = 1024
+_SCRATCH_ELEMENTS = 4096  # of combined rows, which should stay in L1 between the two passes
+
+
+def pooling_taps(op: Pool, axis: int, extent: int) -> Taps:
+    """The windows along one dimension, as a table. The product of the dimensions' weights is one over the divisor."""
+    window = op.axes[axis]
+    outputs = np.arange(window.outputs(extent))
+    if isinstance(window, Adaptive):
+        first, counts = _adaptive_windows(extent, window.count)
+        return Taps.runs(first, counts, 1 / counts)
+    start = outputs * window.stride - window.padding
+    skipped = -(np.minimum(start, 0) // window.dilation)
+    counts = np.maximum(np.minimum(window.taps, -((start - extent) // window.dilation)) - skipped, 0)
+    divisors = np.maximum(counts, 1)
+    if isinstance(op, AvgPool) and op.divisor is not None:
+        divisors = np.full(len(outputs), op.divisor if axis == 0 else 1)
+    elif isinstance(op, AvgPool) and op.count_include_pad:  # but not what ceil_mode adds beyond the padding
+        divisors = np.minimum(window.taps, extent + window.padding - start)
+    return Taps.runs(start + skipped * window.dilation, counts, 1 / divisors, window.dilation)
+
+
+def _power_of_two(limit: int) -> int:
+    """The largest up to `limit`, and at least one."""
+    return 1 << max(limit, 1).bit_length() - 1
+
+
+def _lay_out(arguments: dict[str, Any], start: int, combine: Combine, elements: int) -> int:
+    """Place a buffer for each part of a state in scratch, after `start` bytes. Gives the scratch's size."""
+    for index, element in enumerate(combine.types):
+        arguments[f"buffer{index}"] = aligned(start) // I64.size
+        start = aligned(start) + elements * element.size
+    return start
+
+
+class _Plan:
+    """Chooses a kernel by the input's layout and the windows' shape, and cuts the work into items."""
+
+    def __init__(self, b: Builder, op: Pool, x: Array) -> None:
+        self.b, self.op, self.x = b, op, x
+        self.slides = slides_of(op, x.shape[2:], x.strides[2:])
+        self.planar = x.shape[1] == 1 or x.strides[1] != 1
+        self.planes, self.channels = (x.shape[1], 1) if self.planar else (1, x.shape[1])
+        self.last = self.slides[-1]
+        self.lines = x.shape[0] * self.planes * math.prod(slide.outputs for slide in self.slides[:-1])
+        self.height = math.prod(min(slide.taps, slide.extent) for slide in self.slides[:-1])  # rows in a window
+        self.indices = b.outputs[-1] if isinstance(op, MaxPool) and op.indices else None
+        self.how = "max" if isinstance(op, MaxPool) else "sum"
+        self.vector = b.target.lanes(x.type)
+        self.vectors = 2 if self.indices else 4  # that a state may take, and leave registers to work in
+
+    def add_launches(self) -> None:
+        last, channels = self.last, self.channels
+        few = self.lines < 4 * self.b.threads and self.x.layout.numel > 8 * ITEM_ELEMENTS
+        if few and self.indices is None and all(slide.is_whole for slide in self.slides):
+            self._add_reduction()
+        elif channels >= self.vector or (channels > 1 and last.step != channels):
+            self._add_direct(along=False)
+        elif self.planar and last.step == last.dilation == 1 and min(last.taps, last.extent) >= self._wide_window():
+            self._add_direct(along=True)
+        elif self._has_small_planes():
+            self._add_planes()
+        elif last.reach(2) * channels > 4 * _SCRATCH_ELEMENTS or last.extent >= 2**31:
+            self._add_direct(along=False)
+        else:
+            self._add_rows()
+
+    def _wide_window(self) -> int:
+        """From this many taps on, folding one vector for each result costs less than the pass through scratch."""
+        return self.vector * (2 if self.height == 1 and self.last.outputs == 1 else 8)
+
+    def _has_small_planes(self) -> bool:
+        planes, area = math.prod(self.x.shape[:2]), math.prod(self.x.shape[2:])
+        short = self.last.outputs < self.vector and self.last.extent <= 2 * self.vector
+        small = area >= SIDE and max(area, math.prod(self.b.outputs[0].shape[2:])) <= _SCRATCH_ELEMENTS // 8
+        return short and small and planes >= 16 * self.vector and is_contiguous(self.x.layout)
+
+    def _combine(self, terms: int) -> Combine:
+        total = F64 if self.how == "sum" and terms > _CHAIN else self.x.type.computed
+        rank = I32 if math.prod(self.x.shape[2:]) < 2**31 else I64
+        return Combine(self.how, total, rank if self.indices else None)
+
+    def _add_reduction(self) -> None:
+        """A few windows that each cover a large image are shared among the threads like any other reduction."""
+        b, epilogue = self.b, self.b.problem.epilogue
+        total = b.temp(contiguous(b.outputs[0].shape), epilogue.compute)
+        divisor = self.op.divisor or math.prod(self.x.shape[2:]) if isinstance(self.op, AvgPool) else None
+        add_reduce(b, self.how, Pointwise.copy(self.x.dtype, total.dtype), [self.x], [total], divisor)
+        add_map(b, epilogue, [total, *b.inputs[1:]], b.outputs)
+
+    def _common_arguments(self, slides: Sequence[Slide], columns: int) -> dict[str, Any]:
+        """What every kernel takes, for results seen as a matrix with so many columns."""
+        arguments: dict[str, Any] = {"x": self.x.ref}
+        for axis, slide in enumerate(slides):
+            arguments |= slide.arguments(axis, self.op)
+        if isinstance(self.op, AvgPool) and self.op.divisor is not None:
+            arguments["divisor"] = self.op.divisor
+        if self.indices:
+            indices = written_lines(self.b, self.indices, self.planar, columns)
+            arguments |= {"indices": indices.ref, "indices_rows": indices.strides[0]}
+        return arguments
+
+    def _arguments(self, columns: int, line_block: int, column_block: int) -> tuple[dict[str, Any], int]:
+        """What the kernels that go by lines take, and the number of items."""
+        x, blocks = self.x, ceil_div(self.last.outputs, column_block)
+        arguments = self._common_arguments(self.slides, columns)
+        arguments |= {"sample_step": x.strides[0], "plane_step": x.strides[1], "ahead": _PREFETCH_BYTES // x.type.size}
+        arguments |= {"planes": self.planes, "lines": self.lines, "line_block": line_block}
+        arguments |= {"column_block": column_block, "column_blocks": blocks}
+        return arguments, ceil_div(self.lines, line_block) * blocks
+
+    def _add_planes(self) -> None:
+        x, vector = self.x, self.vector
+        planes, area = math.prod(x.shape[:2]), math.prod(x.shape[2:])
+        results = math.prod(slide.outputs for slide in self.slides)
+        lanes = max(min(self.vectors * vector, _power_of_two(2 * _SCRATCH_ELEMENTS // area)), SIDE)
+        combine = self._combine(self.height * self.last.taps)
+        block = even_block(planes, 4 * ITEM_ELEMENTS // area, lanes)
+        epilogue, bound = bind_lines(self.b, True, results)
+        arguments = self._common_arguments([slide._replace(step=slide.step * lanes) for slide in self.slides], results)
+        arguments |= {"planes": planes, "area": area, "results": results, "block": block}
+        scratch = _lay_out(arguments, area * lanes * x.type.computed.size, combine, results * lanes)
+        kernel = PlanePool(x.type, len(self.slides), lanes, _power_of_two(min(results, SIDE)), combine, epilogue)
+        self.b.launch(kernel, bound | arguments, ceil_div(planes, block), scratch)
+
+    def _add_direct(self, along: bool) -> None:
+        last, taps = self.last, min(self.last.taps, self.last.extent)
+        lanes = min(self.vector * self.vectors, max(_power_of_two(taps // 8), self.vector))
+        combine = self._combine(self.height * ceil_div(taps, lanes if along else 1))
+        if not along:
+            lanes = self.vector * self.vectors * (2 if combine.types == (self.x.type.computed,) else 1)
+        windows = 4 * ITEM_ELEMENTS // (self.height * taps * self.channels)
+        column_block = even_block(last.outputs, windows)
+        epilogue, bound = bind_lines(self.b, self.planar, self.channels)
+        arguments, items = self._arguments(self.channels, even_block(self.lines, windows // column_block), column_block)
+        if not along and self.channels <= arguments["ahead"] and last.outputs > 1:  # the same tap of the next window
+            arguments["ahead"] = max(arguments["ahead"], last.stride * last.step)
+        kernel = DirectPool(self.x.type, len(self.slides), lanes, along, combine, epilogue)
+        self.b.launch(kernel, bound | arguments | {"channels": Fixed(self.channels)}, items)
+
+    def _add_rows(self) -> None:
+        last, channels, vector = self.last, self.channels, self.vector
+        regular = not isinstance(last.window, Adaptive)
+        stride = last.stride if regular and last.stride <= 4 else None
+        in_runs = not stride and last.dilation == 1 and channels == _power_of_two(channels)
+        run = _power_of_two(min(2 * last.taps - 1, vector // channels)) if in_runs else 1
+        runs = ceil_div(last.taps, run)
+        room = 2 * self.vectors * vector // ((stride or run) * channels)
+        pixels = _power_of_two(min(last.outputs, vector, room, 4 * _SCRATCH_ELEMENTS // (last.stride * channels)))
+        unit = channels if self.indices else 1
+        lanes = unit * _power_of_two(min(last.extent * channels, self.vectors * vector) // unit)
+        combine = self._combine(self.height + runs)
+
+        column_block = even_block(last.outputs, _SCRATCH_ELEMENTS // (last.stride * channels), pixels)
+        pitch = last.reach(min(column_block, last.outputs)) * channels + 2 * lanes
+        rows = min(_SCRATCH_ELEMENTS // pitch, 4 * ITEM_ELEMENTS // (pitch * self.height))
+        line_block = even_block(self.lines, rows)
+        epilogue, bound = bind_lines(self.b, self.planar, last.outputs * channels)
+        arguments, items = self._arguments(last.outputs * channels, line_block, column_block)
+        arguments |= {"pitch": pitch, "reach": last.reach(), "runs": Fixed(runs) if runs <= 2 else runs}
+        if not regular:
+            check_result_fits(self.b)
+            arguments |= _adaptive_tables(last)
+        elements = line_block * pitch + 4 * channels + vector  # the second pass reads past the last row
+        scratch = _lay_out(arguments, line_block * combine.total.size, combine, elements)
+        ragged = not regular or last.taps % run != 0
+        consumed = pixels * channels * math.prod(slide.stride for slide in self.slides) * self.x.type.size
+        schedule = (channels, lanes, pixels, stride, run, ragged, min(_power_of_two(consumed // CACHE_LINE), 4))
+        kernel = RowPool(self.x.type, len(self.slides), *schedule, combine, epilogue)
+        self.b.launch(kernel, bound | arguments, items, scratch)
+
+
+def _adaptive_windows(extent: int, count: int) -> Sequence[np.ndarray]:
+    """The start and the length of each window."""
+    outputs = np.arange(count)
+    first = outputs * extent // count
+    return first, ceil_div((outputs + 1) * extent, count) - first
+
+
+def _adaptive_tables(slide: Slide) -> dict[str, Ref]:
+    tables = _adaptive_windows(slide.extent, slide.outputs)
+    return {name: Ref(Table(table.astype(np.int32))) for name, table in zip(("starts", "counts"), tables, strict=True)}
+
+
+@register
+class PoolEngine(CpuEngine):
+    name = "cpu.pool"
+    ops = (AvgPool, MaxPool)
+
+    def add_launches(self, b: Builder) -> None:
+        assert isinstance(b.problem.anchor, Pool)
+        _Plan(b, b.problem.anchor, b.inputs[0]).add_launches()

@@ -1,0 +1,135 @@
+"""Where the windows lie along one dimension: on the host, and in a kernel."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from stridewise.codegen import Index, Kernel, Pointer
+from stridewise.engines.cpu.builder import ceil_div
+from stridewise.engines.procedure import Fixed
+from stridewise.ir.ops import Adaptive, AvgPool, Pool, Window
+
+_UNROLLED = 4  # taps
+
+
+class Slide(NamedTuple):
+    """A window that moves over `extent` elements, which lie `step` apart in memory."""
+
+    window: Window | Adaptive
+    extent: int
+    step: int
+
+    @property
+    def outputs(self) -> int:
+        return self.window.outputs(self.extent)
+
+    @property
+    def taps(self) -> int:
+        """At most."""
+        if isinstance(self.window, Adaptive):
+            return min(ceil_div(self.extent, self.window.count) + 1, self.extent)
+        return self.window.taps
+
+    @property
+    def dilation(self) -> int:
+        return self.window.dilation if isinstance(self.window, Window) else 1
+
+    @property
+    def stride(self) -> int:
+        """At most."""
+        return self.window.stride if isinstance(self.window, Window) else ceil_div(self.extent, self.window.count)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.window == Window(self.extent, self.extent)
+
+    def reach(self, outputs: int = 1) -> int:
+        """How many positions so many neighbouring windows span, at most."""
+        return (outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+    def arguments(self, axis: int, op: Pool) -> dict[str, Any]:
+        """An argument's presence says what kind of window it is."""
+        window = self.window
+        own = {"outputs": self.outputs, "extent": self.extent, "step": Fixed(1) if self.step == 1 else self.step}
+        own["dilation"] = Fixed(1) if self.dilation == 1 else self.dilation
+        if isinstance(window, Window):
+            own |= {"taps": Fixed(window.taps) if window.taps <= _UNROLLED else window.taps, "stride": window.stride}
+            if window.padding or self.reach(self.outputs) > self.extent:
+                own["padding"] = window.padding
+                own["counted"] = window.padding * (isinstance(op, AvgPool) and op.count_include_pad)
+        return {f"{name}{axis}": value for name, value in own.items()}
+
+
+def slides_of(op: Pool, extents: Sequence[int], steps: Sequence[int]) -> list[Slide]:
+    """The fewest and plainest slides that give the same results, in the same order and with the same flat indices."""
+    slides: list[Slide] = []
+    for window, extent, step in zip(op.axes, extents, steps, strict=True):
+        if isinstance(window, Adaptive) and extent % window.count == 0:
+            window = Window(extent // window.count, extent // window.count)
+        if isinstance(window, Window) and window.outputs(extent) == 1 and window.taps >= extent:
+            window = Window(extent, extent) if (window.padding, window.dilation) == (0, 1) else window
+        slide = Slide(window, extent, step)
+        if slide.is_whole and extent == 1:
+            continue
+        if slides and slide.is_whole and slides[-1].is_whole and slides[-1].step == extent * step:
+            extent *= slides.pop().extent
+            slide = Slide(Window(extent, extent), extent, step)
+        slides.append(slide)
+    return slides or [Slide(Window(1, 1), 1, 1)]
+
+
+class Span(NamedTuple):
+    """The taps of one window that lie inside the input, and this dimension's share of an average's divisor."""
+
+    first: Any
+    count: Any  # type: ignore[assignment]
+    share: Any
+
+
+def span_of(k: Kernel, axis: int, output: Index) -> Span:
+    def size(name: str) -> Any:
+        return k.size(f"{name}{axis}")
+
+    extent = size("extent")
+    if not k.has(f"taps{axis}"):
+        first = extent * output // size("outputs")
+        count = ceil_div(extent * (output + 1), size("outputs")) - first
+        return Span(first, count, count)
+    start, taps, dilation = size("stride") * output, size("taps"), size("dilation")
+    if not k.has(f"padding{axis}"):
+        return Span(start, taps, taps)
+    start -= size("padding")
+    skipped = ceil_div(k.max(0 - start, 0), dilation)
+    count = k.min(ceil_div(extent - start, dilation), taps) - skipped
+    share = k.min(start + taps, extent + size("counted")) - k.max(start, 0 - size("counted"))
+    return Span(start + skipped * dilation, count, share)
+
+
+def repeat(k: Kernel, count: Index, body: Callable[[Any], None]) -> None:
+    """`body(0)` to `body(count - 1)`, unrolled if the count is fixed."""
+    if isinstance(count, int):
+        for index in range(count):
+            body(index)
+        return
+    with k.loop(count) as index:
+        body(index)
+
+
+def visit(
+    k: Kernel,
+    spans: Sequence[Span],
+    source: Pointer,
+    body: Callable[[Pointer, Any], None],
+    flat: Any = 0,
+    axis: int = 0,
+) -> None:
+    """`body(pointer, flat position)` for each tap of the product of the leading dimensions' windows."""
+    if axis == len(spans):
+        body(source, flat)
+        return
+    first, dilation, step = spans[axis].first, k.size(f"dilation{axis}"), k.size(f"step{axis}")
+    corner, start = source + first * step, k.size(f"extent{axis}") * flat + first
+
+    def tap(index: Any) -> None:
+        visit(k, spans, corner + index * (dilation * step), body, start + index * dilation, axis + 1)
+
+    repeat(k, spans[axis].count, tap)

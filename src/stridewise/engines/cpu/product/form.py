@@ -1,0 +1,136 @@
+"""One form for convolution, transposed convolution and the linear layer.
+
+Each is one or more correlations, y[o] = sum over taps t and channels of x[origin + o * step + t * gap] * w[t], where x
+is zero outside its extent. A transposed convolution of stride s is s of them per dimension, one for each residue of the
+output position, with a subset of the taps and a negative gap. A linear layer has one tap.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from stridewise.engines.cpu.builder import Array, Builder
+from stridewise.engines.protocol import Problem
+from stridewise.ir.ops import Conv, ConvDgrad, Linear
+
+PRODUCTS = (Conv, ConvDgrad, Linear)
+
+
+class Sweep(NamedTuple):
+    """One spatial dimension of a correlation. Its output o is the result's position first + o * spacing."""
+
+    outputs: int
+    extent: int  # of x
+    taps: int
+    origin: int = 0
+    step: int = 1
+    gap: int = 1
+    first: int = 0
+    spacing: int = 1
+    first_tap: int = 0  # its tap t is the weight's first_tap + t * tap_spacing
+    tap_spacing: int = 1
+
+    @property
+    def margins(self) -> tuple[int, int]:
+        """How far it reads before the start of x and after the end."""
+        reach = (max(self.taps, 1) - 1) * self.gap
+        last = self.origin + (self.outputs - 1) * self.step + max(reach, 0)
+        return max(-self.origin - min(reach, 0), 0), max(last + 1 - self.extent, 0)
+
+    @property
+    def inside_share(self) -> float:
+        """How many of its reads fall within x, and not in the padding."""
+        inside = 0
+        for tap in range(self.taps):
+            start = self.origin + tap * self.gap
+            first, last = max(-(start // self.step), 0), min((self.extent - 1 - start) // self.step, self.outputs - 1)
+            inside += max(last + 1 - first, 0)
+        return inside / (self.taps * self.outputs) if self.taps else 1.0
+
+
+class Form(NamedTuple):
+    """The sizes of a problem: `groups` times, `inputs` channels to `outputs` channels."""
+
+    batch: int
+    groups: int
+    inputs: int
+    outputs: int
+    parts: list[tuple[Sweep, ...]]
+    channel: int  # which dimension of the result the channels are
+
+    def rows(self, sweeps: Sequence[Sweep]) -> int:
+        return self.batch * math.prod(sweep.outputs for sweep in sweeps)
+
+
+def tap_count(sweeps: Sequence[Sweep]) -> int:
+    return math.prod(sweep.taps for sweep in sweeps)
+
+
+def _residues(size: int, extent: int, taps: int, stride: int, pad: int, dilation: int) -> Iterator[Sweep]:
+    common = math.gcd(stride, dilation)
+    for first in range(min(stride, size)):
+        used = [tap for tap in range(taps) if (first + pad - tap * dilation) % stride == 0]
+        start = used[0] if used else 0
+        origin, outputs = (first + pad - start * dilation) // stride, len(range(first, size, stride))
+        yield Sweep(outputs, extent, len(used), origin, 1, -dilation // common, first, stride, start, stride // common)
+
+
+def form_of(problem: Problem) -> Form:
+    op, x, w, y = problem.anchor, problem.inputs[0].shape, problem.inputs[1].shape, problem.outputs[0].shape
+    if isinstance(op, Linear):
+        return Form(1, 1, w[1], w[0], [tuple(Sweep(size, size, 1) for size in x[:-1] or (1,))], len(y) - 1)
+    assert isinstance(op, Conv | ConvDgrad)
+    axes = list(zip(y[2:], x[2:], w[2:], op.stride, (before for before, _ in op.padding), op.dilation, strict=True))
+    if isinstance(op, ConvDgrad):
+        parts = list(itertools.product(*(_residues(*axis) for axis in axes)))
+        return Form(x[0], op.groups, w[0] // op.groups, w[1], parts, 1)
+    sweeps = tuple(Sweep(size, extent, taps, -pad, stride, gap) for size, extent, taps, stride, pad, gap in axes)
+    return Form(x[0], op.groups, w[1], w[0] // op.groups, [sweeps], 1)
+
+
+def channels_second(array: Array) -> Array:
+    """A linear layer's [..., channels] as [1, channels, ...]."""
+    return array.at(
+        0, (1, array.shape[-1], *(array.shape[:-1] or (1,))), (0, array.strides[-1], *(array.strides[:-1] or (0,)))
+    )
+
+
+def operands(b: Builder, form: Form) -> tuple[Array, Array, Array | None]:
+    """x as [batch, channels, *space], w as [groups, outputs, inputs, *taps], and the bias."""
+    op, (x, w, *bias) = b.problem.anchor, b.inputs[: b.problem.arity]
+    major, minor, *taps = w.strides
+    shape = (form.groups, form.outputs, form.inputs)
+    if isinstance(op, Linear):
+        x = channels_second(x)
+        w = w.at(0, (*shape, *[1] * len(form.parts[0])), (0, major, minor, *[0] * len(form.parts[0])))
+    elif isinstance(op, ConvDgrad):
+        w = w.at(0, (*shape, *w.shape[2:]), (major * form.inputs, minor, major, *taps))
+    else:
+        w = w.at(0, (*shape, *w.shape[2:]), (major * form.outputs, major, minor, *taps))
+    return x, w, bias[0] if bias else None
+
+
+def taps_of(w: Array, sweeps: Sequence[Sweep]) -> Array:
+    """The taps of w that one correlation uses."""
+    pairs = list(zip(sweeps, w.strides[3:], strict=True))
+    offset = sum(sweep.first_tap * stride for sweep, stride in pairs)
+    strides = (*w.strides[:3], *(sweep.tap_spacing * stride for sweep, stride in pairs))
+    return w.at(offset, (*w.shape[:3], *(sweep.taps for sweep in sweeps)), strides)
+
+
+def sweep_arguments(x: Array, sweeps: Sequence[Sweep], form: Form) -> dict[str, Any]:
+    """Each sweep's fields by dimension, x's strides, and where the outputs lie among the result's rows."""
+    sizes = [
+        max(part[axis].first + (part[axis].outputs - 1) * part[axis].spacing for part in form.parts) + 1
+        for axis in range(len(sweeps))
+    ]
+    arguments: dict[str, Any] = {"x": x.ref, "x_sample": x.strides[0], "row_sample": math.prod(sizes), "row_first": 0}
+    for axis, sweep in enumerate(sweeps):
+        rows = math.prod(sizes[axis + 1 :])
+        arguments["row_first"] += sweep.first * rows
+        arguments |= {
+            f"{field}{axis}": getattr(sweep, field) for field in ("outputs", "extent", "taps", "origin", "step", "gap")
+        }
+        arguments |= {f"x_stride{axis}": x.strides[2 + axis], f"row_stride{axis}": sweep.spacing * rows}
+    return arguments

@@ -1,0 +1,1 @@
+"""Operators that are tables of taps."""

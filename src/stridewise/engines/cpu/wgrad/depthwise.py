@@ -1,0 +1,184 @@
+"""The weight gradient of a depthwise convolution: channels in the lanes, the sums of one filter row in registers."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from stridewise import layout
+from stridewise.codegen import Index, Kernel, Pointer, Type, Value, Var
+from stridewise.engines.cpu import costs
+from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, ceil_div, current_target, even_block, numbered
+from stridewise.engines.cpu.elementwise.epilogue import channel_blocks
+from stridewise.engines.cpu.elementwise.pointwise import copied, with_inner_channels
+from stridewise.engines.cpu.product import packing
+from stridewise.engines.cpu.product.form import Sweep, sweep_arguments, tap_count
+from stridewise.engines.cpu.wgrad.partial_sums import gradient_form, partial_results, require_floats
+from stridewise.engines.procedure import Fixed
+from stridewise.engines.protocol import Candidate, Declined, Problem
+from stridewise.engines.registry import register
+from stridewise.ir.ops import ConvWgrad
+from stridewise.layout import Layout
+
+_MAX_KINDS = 5  # of tile; with more, padding the input is cheaper than their code
+_MAX_ROW_TAPS = 64  # a filter row is unrolled
+_TERMS = 128  # tiles in a segment, and segments in a split: the terms of one sum
+
+
+class Kind(NamedTuple):
+    """A tile of `pixels` outputs. Its input columns `low` to `high`, counted from its first tap, are inside x."""
+
+    pixels: int
+    low: int
+    high: int
+
+
+@dataclass(frozen=True)
+class DepthwiseGradient:
+    """An item is a run of segments of rows of dy, and has a private result, [tap][channel].
+
+    Tiles number `bound{i}` up to `bound{i + 1}` of a row are of kind `kinds[i]`. `held` taps are summed at a time.
+    """
+
+    element: Type
+    pixels: int
+    taps: int
+    step: int
+    gap: int
+    held: int
+    width: int
+    rank: int
+    kinds: tuple[Kind, ...]
+
+    def emit(self, k: Kernel) -> None:
+        compute, channels, last = self.element.computed, k.size("channels"), self.rank - 1
+        result = k.pointer("partial", compute) + k.item * k.size("tap_count") * channels
+        with k.loop(k.size("tap_count")) as tap:
+            zeros = result + tap * channels
+            channel_blocks(k, channels, self.width, lambda c, lanes: (zeros + c).store(k.constant(0, compute, lanes)))
+        with k.loop(k.item * k.size("share"), k.min((k.item + 1) * k.size("share"), k.size("units"))) as unit:
+            sample, *outer, segment = k.unravel(
+                unit, [*(k.size(f"outputs{a}") for a in range(last)), k.size("segments")]
+            )
+            dy = k.pointer("dy", self.element) + sample * k.size("dy_sample")
+            dy += sum(position * k.size(f"dy_stride{axis}") for axis, position in enumerate(outer))
+
+            def visit(x: Pointer, flat: Index, axis: int) -> None:
+                if axis == last:
+                    sums = result + flat * (self.taps * channels)
+                    channel_blocks(
+                        k, channels, self.width, lambda c, n: self._row(k, x + c, dy + c, sums + c, segment, n)
+                    )
+                    return
+                with k.loop(k.size(f"taps{axis}")) as tap:
+                    at = outer[axis] * k.size(f"step{axis}") + k.size(f"origin{axis}") + tap * k.size(f"gap{axis}")
+                    with k.when(at.within(k.size(f"extent{axis}"))):
+                        visit(x + at * k.size(f"x_stride{axis}"), flat * k.size(f"taps{axis}") + tap, axis + 1)
+
+            origin = sample * k.size("x_sample") + k.size(f"origin{last}") * k.size(f"x_stride{last}")
+            visit(k.pointer("x", self.element) + origin, 0, 0)
+
+    def _row(self, k: Kernel, x: Pointer, dy: Pointer, result: Pointer, segment: Value, lanes: int) -> None:
+        x_step, dy_step = (k.size(f"{name}_stride{self.rank - 1}") for name in ("x", "dy"))
+        for first in range(0, self.taps, self.held):
+            zero = k.constant(0, self.element.computed, lanes)
+            sums = {tap: k.var(zero) for tap in range(first, min(first + self.held, self.taps))}
+            for index, kind in enumerate(self.kinds):
+                start = k.max(segment * _TERMS, k.size(f"bound{index}"))
+                with k.loop(start, k.min((segment + 1) * _TERMS, k.size(f"bound{index + 1}"))) as tile:
+                    sources = x + tile * (self.pixels * self.step * x_step), dy + tile * (self.pixels * dy_step)
+                    self._tile(k, *sources, kind, sums, lanes)
+            for tap, total in sums.items():
+                place = result + tap * k.size("channels")
+                place.store(place.load(lanes) + total.value)
+
+    def _tile(self, k: Kernel, x: Pointer, dy: Pointer, kind: Kind, sums: dict[int, Var], lanes: int) -> None:
+        """Each element is loaded once. The next row's are asked for meanwhile."""
+        x_step, dy_step = (k.size(f"{name}_stride{self.rank - 1}") for name in ("x", "dy"))
+        gradients = [(dy + pixel * dy_step).load(lanes) for pixel in range(kind.pixels)]
+        if k.has("dy_ahead"):
+            for pixel in range(kind.pixels):
+                (dy + k.size("dy_ahead") + pixel * dy_step).prefetch(2)
+            for column in range(kind.pixels * self.step):
+                (x + k.size("x_ahead") + column * x_step).prefetch(2)
+        uses = sorted((p * self.step + tap * self.gap, p, tap) for p in range(kind.pixels) for tap in sums)
+        for column, group in itertools.groupby(uses, key=lambda use: use[0]):
+            if kind.low <= column <= kind.high:
+                value = (x + column * x_step).load(lanes)
+                for _, pixel, tap in group:
+                    sums[tap].value = k.fma(value, gradients[pixel], sums[tap].value)
+
+
+def _kinds(sweep: Sweep, pixels: int) -> list[tuple[int, Kind]]:
+    """Each kind of tile along a row, with the number of its first tile."""
+    tiles = ceil_div(sweep.outputs, pixels)
+    near = max(sweep.margins) // (pixels * sweep.step) + 3  # only so many at each end can touch the padding
+    kinds: list[tuple[int, Kind]] = []
+    for tile in sorted({*range(min(near, tiles)), *range(max(tiles - near, 0), tiles)}):
+        count, start = min(pixels, sweep.outputs - tile * pixels), sweep.origin + tile * pixels * sweep.step
+        reach = (count - 1) * sweep.step + (sweep.taps - 1) * sweep.gap
+        kind = Kind(count, max(-start, 0), min(reach, sweep.extent - 1 - start))
+        if not kinds or kinds[-1][1] != kind:
+            kinds.append((tile, kind))
+    return kinds
+
+
+def _tiling(taps: int, vectors: int) -> tuple[int, int]:
+    """Pixels in a tile and taps at a time: (pixels + taps + 1) * vectors registers."""
+    room = current_target().registers // vectors - 1
+    held = even_block(taps, room - 3)
+    return min(room - held, 7), held
+
+
+def add_depthwise_wgrad(b: Builder, vectors: int) -> None:
+    form, (x, dy) = gradient_form(b.problem), b.inputs
+    (sweeps,), channels, last = form.parts, dy.shape[1], len(dy.shape) - 3
+    if form.outputs > 1:  # a depth multiplier: each channel of x so many times over
+        shape = (form.batch, form.groups, form.outputs, *x.shape[2:])
+        dense = layout.channels_last((form.batch, channels, *x.shape[2:]))
+        spread = Layout(shape, (dense.strides[0], form.outputs, 1, *dense.strides[2:]))
+        x = copied(b, x.at(0, shape, (*x.strides[:2], 0, *x.strides[2:])), spread)._replace(layout=dense)
+    row = sweeps[-1]
+    pixels, held = _tiling(row.taps, vectors)
+    if len(_kinds(row, pixels)) > _MAX_KINDS:
+        x = packing.padded(b, x, [*[(0, 0)] * last, row.margins], x.dtype)
+        row = row._replace(origin=row.origin + row.margins[0], extent=x.shape[-1])
+    x, dy, kinds = with_inner_channels(b, x), with_inner_channels(b, dy), _kinds(row, pixels)
+    tiles = ceil_div(row.outputs, pixels)
+    units = form.rows(sweeps[:-1]) * ceil_div(tiles, _TERMS)
+    share = even_block(units, min(_TERMS, ceil_div(units, 4 * b.threads)))
+    order = layout.contiguous((*b.outputs[0].shape[2:], channels)).strides
+    partial = partial_results(b, ceil_div(units, share), Layout(b.outputs[0].shape, (1, 1, *order[:-1])))
+    arguments: dict[str, Any] = sweep_arguments(x, (*sweeps[:-1], row), form) | numbered("dy_stride", dy.strides[2:])
+    arguments |= {name: Fixed(arguments[name]) for name in (f"x_stride{last}", f"dy_stride{last}")}
+    arguments |= numbered("bound", [*(tile for tile, _ in kinds), tiles])
+    arguments |= {"dy": dy.ref, "dy_sample": dy.strides[0], "partial": partial.ref, "channels": Fixed(channels)}
+    arguments |= {"tap_count": tap_count(sweeps), "units": units, "share": share, "segments": ceil_div(tiles, _TERMS)}
+    if last and row.taps <= 3:  # longer filters do enough arithmetic to hide the loads
+        arguments |= {"dy_ahead": dy.strides[-2], "x_ahead": x.strides[-2] * sweeps[-2].step}
+    width, shapes = vectors * b.target.lanes(x.type), tuple(kind for _, kind in kinds)
+    kernel = DepthwiseGradient(x.type, pixels, row.taps, row.step, row.gap, held, width, last + 1, shapes)
+    b.launch(kernel, arguments, ceil_div(units, share))
+
+
+@register
+class DepthwiseWeightGradientEngine(CpuEngine):
+    name = "cpu.wgrad_depthwise"
+    ops = (ConvWgrad,)
+
+    def offer(self, problem: Problem) -> Sequence[Candidate]:
+        require_floats(problem)
+        form, dy = gradient_form(problem), problem.inputs[1]
+        (sweeps,) = form.parts
+        if form.inputs != 1 or form.groups == 1:
+            raise Declined("the convolution is not depthwise")
+        if sweeps[-1].taps > _MAX_ROW_TAPS:
+            raise Declined(f"a filter row is longer than {_MAX_ROW_TAPS}")
+        products = math.prod(dy.shape) * tap_count(sweeps) * dy.dtype.accumulator.size / current_target().vector_bytes
+
+        def cost(vectors: int) -> float:
+            pixels, held = _tiling(sweeps[-1].taps, vectors)
+            return costs.seconds(problem, products * max(0.5, 4 / (held * vectors), 1 / held + 1 / pixels), 0)
+
+        return [candidate(problem, add_depthwise_wgrad, {"vectors": n}, cost=cost(n)) for n in (1, 2)]

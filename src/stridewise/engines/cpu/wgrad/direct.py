@@ -1,0 +1,296 @@
+"""The weight gradient of any convolution, and of the linear layer, as one matrix product over pixels.
+
+Both operands are packed, a chunk of pixels at a time: their own rows are often a power of two apart, and would all fall
+into the same cache sets. Packing also widens half types and resolves stride, padding and dilation.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stridewise.codegen import I64, Index, Kernel, Pointer, Type, Value
+from stridewise.engines.cpu import costs
+from stridewise.engines.cpu.builder import Array, Builder, CpuEngine, candidate, ceil_div, current_target, even_block
+from stridewise.engines.cpu.elementwise.epilogue import as_matrix, matrix_strides
+from stridewise.engines.cpu.elementwise.pointwise import with_inner_channels
+from stridewise.engines.cpu.product import packing
+from stridewise.engines.cpu.product.form import Form, Sweep, sweep_arguments, tap_count
+from stridewise.engines.cpu.product.microkernel import Arithmetic, Tile
+from stridewise.engines.cpu.wgrad.partial_sums import (
+    STRIP,
+    UNROLL,
+    Multiplier,
+    gradient_form,
+    partial_results,
+    require_floats,
+    store_tile,
+)
+from stridewise.engines.procedure import Ref, Table
+from stridewise.engines.protocol import Candidate, Problem
+from stridewise.engines.registry import register
+from stridewise.ir.ops import ConvWgrad
+
+_CHUNK = 128  # pixels: a strip and a panel then share L1
+_BLOCK = 192, 256  # outputs and columns: their sums and packed chunks then share L2
+_MAX_CHUNKS = 256  # terms in one sum
+_SPLIT_PIXELS = 64  # a private result costs about as much as so many pixels
+_SKEW = 16  # words between strips, panels and rows of sums, to spread them over the cache sets
+
+
+def _runs(k: Kernel, first: Index, stop: Index, total: Index, width: int, rest: int, body: Callable[..., None]) -> None:
+    """`body(run, lanes)` for runs `first` to `stop` of `total` words. The last has `rest`, unless that is 0."""
+    whole = total // width
+    with k.loop(first, k.min(stop, whole) if rest else stop) as run:
+        body(run, width)
+    if rest:
+        with k.when(stop > whole):
+            body(whole, rest)
+
+
+def _copy_run(source: Pointer, destination: Pointer, lanes: int, width: int) -> None:
+    """A short run is filled up with its last word: stale memory could hold denormal numbers, which are slow."""
+    destination.store(source.load(lanes).shuffle(min(lane, lanes - 1) for lane in range(width)))
+
+
+@dataclass(frozen=True)
+class WeightGradient:
+    """An item is one split of the pixels, for a block of strips of outputs times a block of panels of (tap, input).
+
+    `rank` is the number of dimensions in which pixels are located; with 0 the rows of x are evenly spaced.
+    A group's last strip has `output_rest` outputs, and a tap's last panel `input_rest` inputs, if those are not 0.
+    """
+
+    element: Type
+    multiplier: Multiplier
+    output_rest: int
+    input_rest: int
+    rank: int
+
+    def emit(self, k: Kernel) -> None:
+        word, width = self.multiplier.arithmetic.word, self.multiplier.width
+        chunk, stride, outputs = k.size("chunk"), k.size("sum_stride"), k.size("outputs")
+        split, group, down, across = k.unravel(k.item, [k.size(n) for n in ("groups", "strip_blocks", "panel_blocks")])
+        first_strip, first_panel = down * k.size("strip_block"), across * k.size("panel_block")
+        strips = k.min(k.size("strip_block"), ceil_div(outputs, STRIP) - first_strip)
+        panels = k.min(k.size("panel_block"), k.size("panel_count") - first_panel)
+        sums = k.scratch(word)
+        packed_dy, packed_x = sums + k.size("dy_offset"), sums + k.size("x_offset")
+        strip_size, panel_size = chunk * STRIP + _SKEW, chunk * width + _SKEW
+        dy = k.pointer("dy", self.element) + group * outputs
+        x = k.pointer("x", self.element) + group * k.size("inputs")
+        begin = split * k.size("share")
+        end = k.min(begin + k.size("share"), k.size("pixels"))
+
+        with k.loop(begin, end, chunk) as start:
+            count = k.min(chunk, end - start)
+            depth = ceil_div(count, UNROLL) * UNROLL
+            self._pack_dy(k, dy + start * k.size("dy_rows"), count, first_strip, strips, packed_dy, strip_size)
+            self._pack_x(k, x, start, count, first_panel, panels, packed_x, panel_size)
+            with k.loop(count, depth) as pixel:
+                for packed, runs, size, lanes in (
+                    (packed_dy, strips, strip_size, STRIP),
+                    (packed_x, panels, panel_size, width),
+                ):
+                    with k.loop(runs) as run:
+                        (packed + run * size + pixel * lanes).store(k.constant(0, word, lanes))
+            ahead = self._lookahead(k, dy + first_strip * STRIP, x + first_panel * width, start + chunk, strips, panels)
+            with k.loop(panels) as panel, k.loop(strips) as strip:
+
+                def finish(tile: Tile, row: Index) -> None:
+                    for add, applies in ((False, start.eq(begin)), (True, start.ne(begin))):
+                        with k.when(applies):
+                            store_tile(tile, sums + (strip * STRIP + row) * stride + panel * width, stride, add)
+                    ahead()
+
+                left = outputs - (first_strip + strip) * STRIP
+                self.multiplier.multiply(
+                    k, packed_dy + strip * strip_size, packed_x + panel * panel_size, depth, left, finish
+                )
+
+        columns = k.size("depth") * k.size("tap_count")
+        result = (
+            k.pointer("partial", word) + ((split * k.size("groups") + group) * outputs + first_strip * STRIP) * columns
+        )
+        with k.loop(k.min(strips * STRIP, outputs - first_strip * STRIP)) as row:
+
+            def write(tap: Index, first: Index, stop: Index, place: Index) -> None:
+                line, source = result + row * columns + tap * k.size("depth"), sums + row * stride + place * width
+                self._panels(k, first, stop, lambda run, n: (line + run * width).store((source + run * width).load(n)))
+
+            self._taps(k, first_panel, panels, write)
+
+    def _panels(self, k: Kernel, first: Index, stop: Index, body: Callable[..., None]) -> None:
+        _runs(k, first, stop, k.size("depth"), self.multiplier.width, self.input_rest, body)
+
+    def _taps(self, k: Kernel, first: Value, count: Value, body: Callable[..., None]) -> None:
+        """`body(tap, first, stop, place)` for each tap in the block: its panel p is the block's number place + p."""
+        if not self.rank:
+            body(0, first, first + count, -first)
+            return
+        per_tap = ceil_div(k.size("depth"), self.multiplier.width)
+        with k.loop(first // per_tap, ceil_div(first + count, per_tap)) as tap:
+            place = tap * per_tap - first
+            body(tap, k.max(-place, 0), k.min(count - place, per_tap), place)
+
+    def _pack_dy(
+        self, k: Kernel, dy: Pointer, count: Value, first: Value, strips: Value, packed: Pointer, size: Value
+    ) -> None:
+        with k.loop(count) as pixel:
+            source, destination = dy + pixel * k.size("dy_rows"), packed + pixel * STRIP
+
+            def copy(strip: Index, lanes: int) -> None:
+                _copy_run(source + strip * STRIP, destination + (strip - first) * size, lanes, STRIP)
+
+            _runs(k, first, first + strips, k.size("outputs"), STRIP, self.output_rest, copy)
+
+    def _pack_x(
+        self,
+        k: Kernel,
+        x: Pointer,
+        start: Value,
+        count: Value,
+        first: Value,
+        panels: Value,
+        packed: Pointer,
+        size: Value,
+    ) -> None:
+        width, axes = self.multiplier.width, range(self.rank)
+        table = self._locate(k, start, count) if self.rank else None
+
+        def pack(tap: Index, first: Index, stop: Index, place: Index) -> None:
+            taps = k.unravel(tap, [k.size(f"taps{axis}") for axis in axes[1:]])
+            shifts = [taps[axis] * k.size(f"gap{axis}") for axis in axes]
+            moved = x + sum(shifts[axis] * k.size(f"x_stride{axis}") for axis in axes)
+            with k.loop(count) as pixel:
+                if table is None:
+                    source = x + (start + pixel) * k.size("x_rows")
+                else:
+                    entry, inside = table + pixel * (self.rank + 1), True
+                    for axis in axes:
+                        inside = ((entry + axis).load() + shifts[axis]).within(k.size(f"extent{axis}")) & inside
+                    source = k.select(inside, moved + (entry + self.rank).load(), k.pointer("zeros", self.element))
+                row = packed + place * size + pixel * width
+                self._panels(k, first, stop, lambda run, n: _copy_run(source + run * width, row + run * size, n, width))
+
+        self._taps(k, first, panels, pack)
+
+    def _locate(self, k: Kernel, start: Value, count: Value) -> Pointer:
+        """For each pixel of the chunk: where its first tap lies in each dimension, then that place's offset in x."""
+        table, axes = k.stack(I64, _CHUNK * (self.rank + 1)), range(self.rank)
+        with k.loop(count) as pixel:
+            sample, *position = k.unravel(start + pixel, [k.size(f"outputs{axis}") for axis in axes])
+            at = [position[axis] * k.size(f"step{axis}") + k.size(f"origin{axis}") for axis in axes]
+            offset = sum((at[axis] * k.size(f"x_stride{axis}") for axis in axes), sample * k.size("x_sample"))
+            for index, value in enumerate([*at, offset]):
+                (table + pixel * (self.rank + 1) + index).store(value)
+        return table
+
+    def _lookahead(
+        self, k: Kernel, dy: Pointer, x: Pointer, start: Value, strips: Value, panels: Value
+    ) -> Callable[[], None]:
+        """A function that, called after every tile, has pulled the next chunk into L2 by the end of this one."""
+        line = 64 // self.element.size
+        streams = [(dy, k.size("dy_rows"), strips * STRIP)]
+        streams += [] if self.rank else [(x, k.size("x_rows"), panels * self.multiplier.width)]
+        row, pace = k.var(start), ceil_div(k.size("chunk"), strips * panels * len(self.multiplier.heights))
+        end = start + k.size("chunk")
+
+        def advance() -> None:
+            stop = k.min(row.value + pace, end)
+            with k.loop(row.value, stop) as pixel:
+                for base, step, length in streams:
+                    with k.loop(0, length, line) as offset:
+                        (base + pixel * step + offset).prefetch(2)
+            row.value = stop
+
+        return advance
+
+
+def _splits(blocks: int, pixels: int, threads: int) -> int:
+    """Enough that the threads finish together, and that no sum grows long."""
+    chunks = ceil_div(pixels, _CHUNK)
+    least = ceil_div(chunks, _MAX_CHUNKS)
+
+    def time(splits: int) -> float:
+        return (ceil_div(blocks * splits, threads) + 0.25) * (pixels / splits + _SPLIT_PIXELS * (splits > 1))
+
+    return min(range(least, min(chunks, least + 8 * threads) + 1), key=time)
+
+
+def _merged(b: Builder, x: Array, sweeps: Sequence[Sweep]) -> tuple[Array, tuple[Sweep, ...]]:
+    """With few channels, a filter row becomes one tap: its pixels are adjacent once the padding is in memory."""
+    x = packing.padded(b, x, [sweep.margins for sweep in sweeps], x.dtype)
+    moved = [s._replace(origin=s.origin + s.margins[0], extent=n) for s, n in zip(sweeps, x.shape[2:], strict=True)]
+    return x, (*moved[:-1], moved[-1]._replace(taps=1))
+
+
+def add_wgrad(b: Builder, rows: int, vectors: int, merge: bool) -> None:
+    form, (x, dy) = gradient_form(b.problem), b.inputs
+    (sweeps,), arithmetic = form.parts, Arithmetic.of(x.dtype, b.target)
+    word, width = arithmetic.word, vectors * b.target.lanes(arithmetic.word)
+    depth = form.inputs * (sweeps[-1].taps if merge else 1)
+    x, sweeps = _merged(b, x, sweeps) if merge else (with_inner_channels(b, x), sweeps)
+    dy, dy_rows = as_matrix(b, dy, 1)
+    evenly = all(s.taps == 1 and s.outputs == s.extent and (s.origin, s.step) == (0, 1) for s in sweeps)
+    strides = matrix_strides(x, x.shape, 1) if evenly else None
+    arguments: dict[str, Any] = {"x": x.ref, "x_rows": strides[0]} if strides else sweep_arguments(x, sweeps, form)
+
+    pixels, strips, panels = (
+        form.rows(sweeps),
+        ceil_div(form.outputs, STRIP),
+        tap_count(sweeps) * ceil_div(depth, width),
+    )
+    strip_block, panel_block = even_block(strips, _BLOCK[0] // STRIP), even_block(panels, _BLOCK[1] // width)
+    strip_blocks, panel_blocks = ceil_div(strips, strip_block), ceil_div(panels, panel_block)
+    blocks = form.groups * strip_blocks * panel_blocks
+    share = ceil_div(pixels, _splits(blocks, pixels, b.threads) * UNROLL) * UNROLL
+    splits, chunk, stride = ceil_div(pixels, share), even_block(share, _CHUNK, UNROLL), panel_block * width + _SKEW
+    dy_offset = strip_block * STRIP * stride
+    x_offset = dy_offset + strip_block * (chunk * STRIP + _SKEW)
+    arguments |= {
+        **{"dy": dy.ref, "dy_rows": dy_rows, "partial": partial_results(b, splits).ref},
+        **{"zeros": Ref(Table(np.zeros(depth * x.dtype.size, np.uint8))), "tap_count": tap_count(sweeps)},
+        **{"groups": form.groups, "outputs": form.outputs, "inputs": form.inputs, "depth": depth},
+        **{"pixels": pixels, "share": share, "chunk": chunk, "panel_count": panels},
+        **{"strip_block": strip_block, "strip_blocks": strip_blocks, "panel_block": panel_block},
+        **{"panel_blocks": panel_blocks, "sum_stride": stride, "dy_offset": dy_offset, "x_offset": x_offset},
+    }
+    multiplier = Multiplier(arithmetic, rows, width)
+    kernel = WeightGradient(x.type, multiplier, form.outputs % STRIP, depth % width, 0 if strides else len(sweeps))
+    b.launch(kernel, arguments, splits * blocks, (x_offset + panel_block * (chunk * width + _SKEW)) * word.size)
+
+
+def _cost(problem: Problem, form: Form, rows: int, vectors: int, merge: bool) -> float:
+    target, (sweeps,) = current_target(), form.parts
+    arithmetic = Arithmetic.of(problem.inputs[0].dtype, target)
+    width, merged = vectors * target.lanes(arithmetic.word), sweeps[-1].taps if merge else 1
+    panels = tap_count(sweeps) // merged * ceil_div(form.inputs * merged, width)
+    per_pixel = panels * (
+        ceil_div(form.outputs, STRIP) * Multiplier(arithmetic, rows, width).cycles(target) + vectors + 1
+    )
+    moved = sum(math.prod(spec.shape) * spec.dtype.size for spec in (*problem.inputs, *problem.outputs))
+    return costs.seconds(problem, form.groups * form.rows(sweeps) * per_pixel, 0, moved / 2)
+
+
+@register
+class WeightGradientEngine(CpuEngine):
+    name = "cpu.wgrad"
+    ops = (ConvWgrad,)
+
+    def offer(self, problem: Problem) -> Sequence[Candidate]:
+        require_floats(problem)
+        form, target = gradient_form(problem), current_target()
+        lanes, last = target.lanes(Arithmetic.of(problem.inputs[0].dtype, target).word), form.parts[0][-1]
+        mergeable = form.groups == last.gap == 1 < last.taps and form.inputs < 32
+        offers = []
+        for merge in (False, True)[: 1 + mergeable]:
+            needed = ceil_div(form.inputs * (last.taps if merge else 1), lanes)
+            # The tallest tile of each width that there are inputs for.
+            tiles = {min(vectors, needed): rows for rows, vectors in sorted(target.tiles)} if needed > 1 else {1: 8}
+            for vectors, rows in tiles.items():
+                knobs = {"rows": rows, "vectors": vectors, "merge": merge}
+                offers.append(candidate(problem, add_wgrad, knobs, cost=_cost(problem, form, rows, vectors, merge)))
+        return offers

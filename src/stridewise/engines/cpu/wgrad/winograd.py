@@ -1,0 +1,273 @@
+"""The weight gradient by Winograd's method, transposed: dw = Gᵀ (sum over tiles of Aᵀ dy ⊙ B x).
+
+At each position the sum over tiles is one matrix product. Transformed operands are [chunk][run of channels][position]
+[tile][channel]. They are made for a portion of the tiles at a time, which bounds the workspace and keeps it in cache.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stridewise import layout
+from stridewise.codegen import F32, I64, Index, Kernel, Pointer, Type, Value
+from stridewise.engines.cpu import costs
+from stridewise.engines.cpu.builder import (
+    Array,
+    Builder,
+    CpuEngine,
+    candidate,
+    ceil_div,
+    current_target,
+    even_block,
+    numbered,
+)
+from stridewise.engines.cpu.elementwise.copy import add_pad
+from stridewise.engines.cpu.elementwise.pointwise import with_inner_channels
+from stridewise.engines.cpu.product.form import Form
+from stridewise.engines.cpu.product.microkernel import Arithmetic
+from stridewise.engines.cpu.wgrad.partial_sums import (
+    STRIP,
+    UNROLL,
+    Multiplier,
+    gradient_form,
+    partial_results,
+    require_floats,
+    store_tile,
+)
+from stridewise.engines.cpu.winograd import matrices
+from stridewise.engines.procedure import STATUS, Ref, Table
+from stridewise.engines.protocol import Candidate, Declined, Problem
+from stridewise.engines.registry import register
+from stridewise.ir.ops import ConvWgrad
+from stridewise.ir.types import DType
+
+_MIN_CHANNELS = 12
+_MAX_POSITIONS = 64  # the transforms are unrolled
+_CHUNK = 128  # tiles
+_BLOCK = 32  # outputs and inputs of an item: their products at every position stay in L2
+_PORTION_BYTES = 8 << 20
+_SKEW = 16  # floats between positions, so that they do not all fall into one cache set
+Transform = Callable[[list[Value]], list[Value]]
+
+
+def _separable(
+    load: Callable[[int], Value], sizes: Sequence[int], transforms: Sequence[Transform]
+) -> Iterator[tuple[tuple[int, ...], Value]]:
+    """Apply a transform along each axis of a row-major block. Gives each result with its coordinates."""
+    if len(sizes) == 1:
+        yield from (((index,), value) for index, value in enumerate(transforms[0]([load(i) for i in range(sizes[0])])))
+        return
+    inner = math.prod(sizes[1:])
+
+    def transformed(at: int) -> dict[tuple[int, ...], Value]:
+        return dict(_separable(lambda i: load(at * inner + i), sizes[1:], transforms[1:]))
+
+    slices = [transformed(at) for at in range(sizes[0])]
+    for rest in slices[0]:
+        yield from (((index, *rest), value) for index, value in enumerate(transforms[0]([s[rest] for s in slices])))
+
+
+def _transposed(matrix: matrices.Matrix) -> matrices.Matrix:
+    return tuple(zip(*matrix, strict=True))
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Transforms x, or with `gradient` dy, into runs of `width` channels.
+
+    An item is UNROLL tiles. Those past the end are zero.
+    """
+
+    element: Type
+    outputs: tuple[int, ...]
+    taps: tuple[int, ...]
+    width: int
+    gradient: bool
+
+    def emit(self, k: Kernel) -> None:
+        found = map(matrices.transforms, self.outputs, self.taps)
+        matrices = [_transposed(each.output) if self.gradient else each.data for each in found]
+        window, sizes = [len(matrix[0]) for matrix in matrices], [len(matrix) for matrix in matrices]
+        transforms: list[Transform] = [lambda line, m=m: matrices.evaluate_at_points(m, line) for m in matrices]  # type: ignore[misc]
+        pixels, lanes, stride = math.prod(window), k.target.lanes(F32), k.size("position_stride")
+        table = k.stack(I64, UNROLL * pixels)
+        with k.loop(UNROLL) as tile:
+            self._list_pixels(k, k.size("first") + k.item * UNROLL + tile, window, table + tile * pixels)
+        chunk, row = k.unravel(k.item * UNROLL, [k.size("chunk")])
+        with k.loop(k.size("runs")) as run, k.loop(UNROLL) as tile, k.loop(0, self.width, lanes) as lane:
+            start = (chunk * k.size("runs") + run) * stride * math.prod(sizes) + (row + tile) * self.width + lane
+            destination, channel = k.pointer("transformed", F32) + start, run * self.width + lane
+
+            def load(pixel: int) -> Value:
+                return ((table + tile * pixels + pixel).load_pointer(self.element) + channel).load(lanes)
+
+            for at, value in _separable(load, window, transforms):
+                (destination + stride * int(np.ravel_multi_index(at, sizes))).store(value)
+
+    def _list_pixels(self, k: Kernel, tile: Value, window: Sequence[int], table: Pointer) -> None:
+        sample, *corner = k.unravel(tile, [k.size(f"tiles{axis}") for axis in range(len(window))])
+
+        def visit(source: Pointer, inside: Value, slot: Index, axis: int) -> None:
+            if axis == len(window):
+                (table + slot).store_pointer(k.select(inside, source, k.pointer("zeros", self.element)))
+                return
+            with k.loop(window[axis]) as offset:
+                at = corner[axis] * self.outputs[axis] + k.size(f"origin{axis}") + offset
+                here = inside & at.within(k.size(f"extent{axis}"))
+                visit(source + at * k.size(f"stride{axis}"), here, slot * window[axis] + offset, axis + 1)
+
+        visit(k.pointer("source", self.element) + sample * k.size("sample"), tile < k.size("tile_count"), 0, 0)
+
+
+@dataclass(frozen=True)
+class Gather:
+    """An item is one chunk of tiles, for a block of strips times a block of panels, through to that chunk's result.
+
+    With `add` set, it is added to what an earlier portion left there.
+    """
+
+    multiplier: Multiplier
+    outputs: tuple[int, ...]
+    taps: tuple[int, ...]
+
+    def emit(self, k: Kernel) -> None:
+        width, lanes = self.multiplier.width, k.target.lanes(F32)
+        strip_block, panel_block = _block(width)
+        matrices = [_transposed(each.filter) for each in map(matrices.transforms, self.outputs, self.taps)]
+        sizes, columns = [len(matrix[0]) for matrix in matrices], panel_block * width
+        positions, size = math.prod(sizes), strip_block * STRIP * columns + _SKEW
+        chunk, down, across = k.unravel(k.item, [k.size("strip_blocks"), k.size("panel_blocks")])
+        first_strip, first_panel = down * strip_block, across * panel_block
+        strips = k.min(strip_block, k.size("strips") - first_strip)
+        panels = k.min(panel_block, k.size("panels") - first_panel)
+        depth, products = k.min(k.size("chunk"), k.size("count") - chunk * k.size("chunk")), k.scratch(F32)
+
+        with k.loop(positions) as position, k.loop(panels) as panel, k.loop(strips) as strip:
+            dy = (chunk * k.size("strips") + first_strip + strip) * positions + position
+            x = (chunk * k.size("panels") + first_panel + panel) * positions + position
+            destination = products + position * size + strip * (STRIP * columns) + panel * width
+            self.multiplier.multiply(
+                k,
+                k.pointer("dy", F32) + dy * k.size("dy_stride"),
+                k.pointer("x", F32) + x * k.size("x_stride"),
+                depth,
+                k.constant(STRIP, I64),
+                lambda tile, row: store_tile(tile, destination + row * columns, columns),
+            )
+
+        transforms: list[Transform] = [lambda line, m=m: matrices.interpolate(m, line) for m in matrices]  # type: ignore[misc]
+        inputs, outputs, taps = k.size("inputs"), k.size("outputs"), math.prod(self.taps)
+        checksum, add = k.var(k.constant(0, F32, lanes)), k.size("add").ne(0)
+        count = k.min(panels * width, inputs - first_panel * width)
+        with k.loop(k.min(strips * STRIP, outputs - first_strip * STRIP)) as row, k.loop(0, count, lanes) as column:
+            source, output = products + row * columns + column, chunk * outputs + first_strip * STRIP + row
+            result = k.pointer("partial", F32) + output * inputs * taps + first_panel * width + column
+            values = dict(_separable(lambda position: (source + position * size).load(lanes), sizes, transforms))
+            checksum.value += sum(values.values())
+            for adding, applies in ((False, ~add), (True, add)):
+                with k.when(applies):
+                    for at, value in values.items():
+                        place = result + inputs * int(np.ravel_multi_index(at, self.taps))
+                        place.store(value + place.load(lanes) if adding else value)
+        with k.when((checksum.value * 0.0).is_nan().any()):
+            k.pointer("status", I64).store(1)
+
+
+def _block(width: int) -> tuple[int, int]:
+    """Strips and panels."""
+    return _BLOCK // STRIP, ceil_div(_BLOCK, width)
+
+
+def _whole_runs(b: Builder, source: Array, width: int) -> Array:
+    batch, channels, *space = source.shape
+    if channels % width == 0:
+        return with_inner_channels(b, source)
+    copy = b.temp(layout.channels_last((batch, ceil_div(channels, width) * width, *space)), source.dtype)
+    add_pad(b, source, copy, [0] * len(source.shape), 0)
+    return copy
+
+
+def _multiplier(form: Form) -> Multiplier:
+    target = current_target()
+    rows, vectors = target.tiles[0]
+    width = min(vectors, ceil_div(form.inputs, target.lanes(F32))) * target.lanes(F32)
+    return Multiplier(Arithmetic.of(DType.float32, target), rows, width)
+
+
+def add_winograd_wgrad(b: Builder, tile: str) -> None:
+    form = gradient_form(b.problem)
+    (sweeps,), multiplier, outputs = form.parts, _multiplier(form), tuple(map(int, tile.split("x")))
+    taps, tiles = tuple(s.taps for s in sweeps), [ceil_div(s.outputs, m) for s, m in zip(sweeps, outputs, strict=True)]
+    positions, count = math.prod(m + r - 1 for m, r in zip(outputs, taps, strict=True)), form.batch * math.prod(tiles)
+    total, chunk = ceil_div(count, UNROLL) * UNROLL, even_block(count, _CHUNK, UNROLL)
+    fitting = _PORTION_BYTES * max(b.threads // 2, 1) // (positions * chunk * (form.inputs + form.outputs) * F32.size)
+    chunks = even_block(ceil_div(total, chunk), fitting)
+
+    spreads, shared = [], {"chunk": chunk, "outputs": form.outputs, "inputs": form.inputs, "status": STATUS}
+    for source, name, unit, width in zip(
+        b.inputs, ("x", "dy"), ("panel", "strip"), (multiplier.width, STRIP), strict=True
+    ):
+        source = _whole_runs(b, source, width)
+        runs, stride = source.shape[1] // width, chunk * width + _SKEW
+        transformed = b.temp(layout.contiguous((chunks, runs, positions, stride)), DType.float32).ref
+        arguments: dict[str, Any] = {
+            **{"source": source.ref, "sample": source.strides[0], "transformed": transformed, "tile_count": count},
+            **{"zeros": Ref(Table(np.zeros(source.shape[1], np.float32))), "runs": runs, "chunk": chunk},
+            **numbered("origin", (s.origin * (name == "x") for s in sweeps)),
+            **numbered("extent", source.shape[2:]) | numbered("stride", source.strides[2:]) | numbered("tiles", tiles),
+            "position_stride": stride,
+        }
+        spreads.append((Spread(source.type, outputs, taps, width, name == "dy"), arguments))
+        blocks = ceil_div(runs, _block(multiplier.width)[name == "x"])
+        shared |= {name: transformed, f"{name}_stride": stride, f"{unit}s": runs, f"{unit}_blocks": blocks}
+    shared["partial"] = partial_results(b, chunks).ref
+    scratch = positions * (math.prod(_block(multiplier.width)) * STRIP * multiplier.width + _SKEW) * F32.size
+    for first in range(0, total, chunks * chunk):
+        portion = min(chunks * chunk, total - first)
+        for kernel, arguments in spreads:
+            b.launch(kernel, arguments | {"first": first}, portion // UNROLL)
+        items = ceil_div(portion, chunk) * shared["strip_blocks"] * shared["panel_blocks"]
+        b.launch(Gather(multiplier, outputs, taps), shared | {"count": portion, "add": int(first > 0)}, items, scratch)
+
+
+def _cost(problem: Problem, form: Form, outputs: Sequence[int], positions: int) -> float:
+    target, multiplier = current_target(), _multiplier(form)
+    count = form.batch * math.prod(ceil_div(s.outputs, m) for s, m in zip(form.parts[0], outputs, strict=True))
+    pairs = ceil_div(form.outputs, STRIP) * ceil_div(form.inputs, multiplier.width)
+    product = pairs * (count + 12 * ceil_div(count, _CHUNK)) * multiplier.cycles(target)
+    transforms = 8 * count * (form.inputs + form.outputs) / target.lanes(F32)
+    moved = sum(math.prod(spec.shape) * spec.dtype.size for spec in (*problem.inputs, *problem.outputs))
+    return costs.seconds(problem, positions * (product + transforms), 0, moved / 2)
+
+
+@register
+class WinogradWeightGradientEngine(CpuEngine):
+    name = "cpu.wgrad_winograd"
+    ops = (ConvWgrad,)
+
+    def offer(self, problem: Problem) -> Sequence[Candidate]:
+        require_floats(problem)
+        form, op, lanes = gradient_form(problem), problem.anchor, current_target().lanes(F32)
+        assert isinstance(op, ConvWgrad)
+        choices = [matrices.output_counts(taps) for taps in op.taps]
+        if not all(choices) or max(map(max, choices)) == 1:
+            raise Declined("it needs filters of 3 or 5 taps")
+        if max(*op.stride, *op.dilation, op.groups) > 1:
+            raise Declined("it needs stride, dilation and groups of 1")
+        if problem.inputs[0].dtype is DType.float64:
+            raise Declined("it computes in float32")
+        if min(form.inputs, form.outputs) < _MIN_CHANNELS or form.inputs % lanes:
+            raise Declined(f"it needs at least {_MIN_CHANNELS} channels, and inputs in multiples of {lanes}")
+        offers = []
+        for outputs in itertools.product(*choices):
+            positions = math.prod(m + r - 1 for m, r in zip(outputs, op.taps, strict=True))
+            if positions <= _MAX_POSITIONS:
+                knobs, cost = {"tile": "x".join(map(str, outputs))}, _cost(problem, form, outputs, positions)
+                offers.append(candidate(problem, add_winograd_wgrad, knobs, cost=cost, notes=frozenset({"winograd"})))
+        if not offers:
+            raise Declined(f"a tile would have more than {_MAX_POSITIONS} positions")
+        return offers

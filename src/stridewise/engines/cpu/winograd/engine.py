@@ -1,0 +1,187 @@
+"""Winograd convolution: fewer multiplications for filters of 3 or 5 taps, at the price of larger weights.
+
+One infinity would turn a whole tile into NaN, so the kernel reports non-finite results and the run is redone directly.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stridewise import layout
+from stridewise.codegen import F32, F64, Target
+from stridewise.engines.cpu import costs
+from stridewise.engines.cpu.builder import (
+    Array,
+    Builder,
+    CpuEngine,
+    candidate,
+    ceil_div,
+    current_target,
+    even_block,
+    numbered,
+)
+from stridewise.engines.cpu.elementwise.copy import add_pad
+from stridewise.engines.cpu.elementwise.epilogue import bind_epilogue
+from stridewise.engines.cpu.elementwise.pointwise import with_inner_channels
+from stridewise.engines.cpu.product import packing
+from stridewise.engines.cpu.product.form import Form, form_of, operands, sweep_arguments
+from stridewise.engines.cpu.product.microkernel import Lookahead, tile_cycles
+from stridewise.engines.cpu.winograd.kernels import CHUNK, SPAN, DataTransform, FilterTransform, Product, Scheme
+from stridewise.engines.cpu.winograd.matrices import Filtering
+from stridewise.engines.procedure import STATUS, Fixed, Ref, Table
+from stridewise.engines.protocol import Candidate, Declined, Problem
+from stridewise.engines.registry import register
+from stridewise.ir.ops import Conv, ConvDgrad
+from stridewise.ir.types import DType
+
+_MIN_CHANNELS = 12
+_MAX_POSITIONS = 144  # F(4, 3) in all three dimensions would lose too many digits
+_SKEW = 16  # floats between positions, so that they do not all fall into one cache set
+
+
+def _scheme(target: Target, form: Form, tile: str, rows: int) -> Scheme:
+    width = min(target.tiles[0][1], ceil_div(form.outputs, target.lanes(F32))) * target.lanes(F32)
+    axes = (Filtering(int(m), sweep.taps, sweep.step) for m, sweep in zip(tile.split("x"), form.parts[0], strict=True))
+    return Scheme(tuple(axes), rows, width, width * max(32 // width, 1))
+
+
+def _tile_counts(form: Form, scheme: Scheme) -> list[int]:
+    counts = []
+    for sweep, m in zip(form.parts[0], scheme.outputs, strict=True):
+        runs, rest = divmod(sweep.outputs, m * abs(sweep.gap))
+        counts.append(runs * abs(sweep.gap) + min(rest, abs(sweep.gap)))
+    return counts
+
+
+def _weights(
+    b: Builder, w: Array, scheme: Scheme, flipped: bool, read_once: bool
+) -> tuple[FilterTransform | None, dict[str, Any]]:
+    """The product's `filters`, and its arguments for the weights. Those that last are worth transforming in float64.
+
+    Those that change, and that one item alone reads, are left to that item, so that they never go out to memory.
+    """
+    _, outputs, channels, *_ = w.shape
+    kernel = FilterTransform(scheme.axes, scheme.width, flipped, F64 if w.constant else F32)
+    panels, stride = packing.panels(b, w, scheme.width, DType.float32), scheme.columns * channels + _SKEW
+    if read_once and not w.constant:
+        return kernel, {"panels": panels.ref, "weight_stride": stride}
+    shape = (ceil_div(outputs, scheme.columns), scheme.positions, stride)
+    result = {"weights": b.temp(layout.contiguous(shape), DType.float32, w.constant).ref, "weight_stride": stride}
+    arguments = result | {"panels": panels.ref, "channels": channels, "block_panels": scheme.columns // scheme.width}
+    arguments["weight_block_stride"] = scheme.positions * stride
+    b.launch(kernel, arguments, ceil_div(outputs, scheme.width) * ceil_div(channels, SPAN), ahead=w.constant)
+    return None, result
+
+
+def _whole_chunks(b: Builder, x: Array) -> Array:
+    if x.shape[1] % CHUNK == 0:
+        return with_inner_channels(b, x, DType.float32)
+    copy = b.temp(layout.channels_last((x.shape[0], ceil_div(x.shape[1], CHUNK) * CHUNK, *x.shape[2:])), DType.float32)
+    add_pad(b, x, copy, [0] * len(x.shape), 0)
+    return copy
+
+
+def _block(target: Target, form: Form, scheme: Scheme, threads: int) -> tuple[int, bool]:
+    """Tiles in a block, and whether each block transforms its own.
+
+    Every block reads all the weights, so few tiles with large weights are better shared out by columns.
+    """
+    count = form.batch * math.prod(_tile_counts(form, scheme))
+    weights = scheme.positions * form.inputs * form.outputs * F32.size
+    fitting = target.l2_bytes * 5 // 8 // (scheme.positions * (form.inputs + scheme.columns) * F32.size)
+    limit = max(fitting, 4 * scheme.rows)
+    if weights <= 8 * target.l2_bytes and count >= 4 * threads * limit * (weights > target.l2_bytes):
+        return even_block(count, min(limit, ceil_div(count, 4 * threads)), scheme.rows), True
+    return even_block(
+        count, max(target.l2_bytes // 2 // (scheme.positions * scheme.columns * F32.size), 4 * scheme.rows), scheme.rows
+    ), False
+
+
+def add_winograd(b: Builder, tile: str, rows: int) -> None:
+    form = form_of(b.problem)
+    scheme, (x, w, bias) = _scheme(b.target, form, tile, rows), operands(b, form)
+    flipped = isinstance(b.problem.anchor, ConvDgrad)
+    sweeps = [s._replace(origin=s.origin + (s.taps - 1) * s.gap, gap=-s.gap) if flipped else s for s in form.parts[0]]
+    x, counts = _whole_chunks(b, x), _tile_counts(form, scheme)
+    epilogue, arguments = bind_epilogue(b, 1, bias)
+    count, (block, local) = form.batch * math.prod(counts), _block(b.target, form, scheme, b.threads)
+    blocks, block_stride, product_stride = (
+        ceil_div(count, block),
+        block * x.shape[1] + _SKEW,
+        block * scheme.columns + _SKEW,
+    )
+    filters, weights = _weights(b, w, scheme, flipped, read_once=blocks == 1 and not local)
+    shared: dict[str, Any] = sweep_arguments(x, sweeps, form) | numbered("tiles", counts)
+    if len(sweeps) > 1:  # it spares the inner loops of the transforms some arithmetic
+        shared |= {f"gap{axis}": Fixed(1) for axis, sweep in enumerate(sweeps) if sweep.gap == 1}
+    shared |= {"channels": form.inputs, "tile_count": count, "block": block, "block_stride": block_stride}
+    shared["zeros"] = Ref(Table(np.zeros(x.shape[1], np.float32)))
+    if not local:
+        shared["transformed"] = b.temp(layout.contiguous((blocks, scheme.positions, block_stride)), DType.float32).ref
+        b.launch(DataTransform(scheme), shared, ceil_div(count, rows) * rows)
+    column_blocks = ceil_div(form.outputs, scheme.columns)
+    arguments |= shared | weights | {"lookahead": max(form.inputs * scheme.width, 2048), "status": STATUS}
+    arguments |= {"columns": form.outputs, "run": column_blocks if local else 1, "blocks": blocks}
+    arguments |= {"product_stride": product_stride, "channel_rest": Fixed(form.inputs % CHUNK)}
+    arguments["sparsity"] = Fixed(Lookahead.sparsity(1 if b.problem.dynamic else block // rows))
+    own = weights["weight_stride"] if filters else local * block_stride
+    kernel = Product(scheme, form.outputs % scheme.columns, filters, epilogue)
+    scratch = scheme.positions * (product_stride + own) * F32.size
+    b.launch(kernel, arguments, blocks * (1 if local else column_blocks), scratch)
+
+
+def _cost(problem: Problem, target: Target, form: Form, scheme: Scheme) -> float:
+    count, lanes = form.batch * math.prod(_tile_counts(form, scheme)), target.lanes(F32)
+    groups = count / scheme.rows + 0.5 if problem.dynamic else ceil_div(count, scheme.rows)
+    product = (
+        groups
+        * ceil_div(form.outputs, scheme.width)
+        * (form.inputs + 4)
+        * tile_cycles(scheme.rows, scheme.width // lanes)
+    )
+    transforms = count * (form.inputs + form.outputs) / lanes * (2 * len(scheme.axes) + 1)
+    weights, x = scheme.positions * form.inputs * form.outputs * F32.size, problem.inputs[0]
+    copied = (x.layout.strides[1] != 1 or form.inputs % CHUNK != 0) * x.layout.numel * F32.size
+    if not problem.inputs[1].constant and weights > 8 * target.l2_bytes:  # each further block reads them from memory
+        copied += weights * (ceil_div(count, _block(target, form, scheme, problem.threads)[0]) - 1)
+    return costs.seconds(problem, scheme.positions * (product + transforms), weights, copied)
+
+
+@register
+class WinogradEngine(CpuEngine):
+    name = "cpu.winograd"
+    ops = (Conv, ConvDgrad)
+
+    def offer(self, problem: Problem) -> Sequence[Candidate]:
+        form, target, op = form_of(problem), current_target(), problem.anchor
+        assert isinstance(op, Conv | ConvDgrad)
+        choices = list(map(Filtering.choices, problem.inputs[1].shape[2:], op.stride))
+        if not all(choices) or max(problem.inputs[1].shape[2:]) == 1:
+            raise Declined("it needs filters of 3 or 5 taps, or of 3 taps at stride 2")
+        if op.groups > 1:
+            raise Declined("it takes no groups")
+        if any(min(pair) > 1 for pair in zip(op.stride, op.dilation, strict=True)):
+            raise Declined("it takes a stride or a dilation, but not both")
+        if isinstance(op, ConvDgrad) and max(op.stride) > 1:
+            raise Declined("it needs a transposed convolution to have stride 1")
+        if problem.inputs[0].dtype not in (DType.float32, DType.float16, DType.bfloat16):
+            raise Declined("it computes in float32")
+        if min(form.inputs, form.outputs) < _MIN_CHANNELS:
+            raise Declined(f"it needs at least {_MIN_CHANNELS} channels")
+        if problem.inputs[0].constant:
+            raise Declined("the input is a constant")
+        schedules = itertools.product(itertools.product(*choices), range(target.tiles[0][0], 3, -1))
+        if problem.dynamic and len(choices) < 3:  # the extremes must do, or each new shape would bring new kernels
+            extremes = dict.fromkeys(tuple(map(pick, choices)) for pick in (max, min)[: len(choices)])
+            schedules = itertools.product(extremes, [target.tiles[0][0]])
+        offers = []
+        for axes, rows in schedules:
+            tile = "x".join(str(axis.outputs) for axis in axes)
+            scheme = _scheme(target, form, tile, rows)
+            if scheme.positions <= _MAX_POSITIONS:
+                knobs, cost = {"tile": tile, "rows": rows}, _cost(problem, target, form, scheme)
+                offers.append(candidate(problem, add_winograd, knobs, cost=cost, notes=frozenset({"winograd"})))
+        return offers

@@ -1,0 +1,284 @@
+"""The three kernels of Winograd convolution, in 1 to 3 dimensions.
+
+The result is cut into tiles. Each tile's inputs are transformed to `positions` values a channel; at each position,
+tiles times channels is one matrix product with the transformed weights; and the products are transformed back.
+With a dilation of `gap`, a tile's inputs and outputs lie that far apart, and that many tiles interleave.
+
+Transformed pixels are [position][rows of tiles][channels / 16][row][16], and transformed weights
+[column block][position][panel][channel][width], so that the product reads each as one forward stream.
+"""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stridewise.codegen import F32, I64, Index, Kernel, Pointer, Type, Value
+from stridewise.engines.cpu.builder import ceil_div
+from stridewise.engines.cpu.elementwise.epilogue import Epilogue, whole_or_ragged
+from stridewise.engines.cpu.product.microkernel import Arithmetic, Lookahead, Tile
+from stridewise.engines.cpu.winograd.matrices import Filtering
+from stridewise.ir.types import DType
+
+CHUNK = 16  # channels that lie together in transformed pixels: a cache line
+SPAN = 64  # channels that one pass of a transform covers, so that a tile's values stay in L1
+_FLOAT = Arithmetic(F32, DType.float32, DType.float32)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """A filtering for each dimension, on product tiles of `rows` by `width` within blocks of `columns`."""
+
+    axes: tuple[Filtering, ...]
+    rows: int
+    width: int
+    columns: int
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        return tuple(axis.outputs for axis in self.axes)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.axes)
+
+    @property
+    def positions(self) -> int:
+        return math.prod(self.sizes)
+
+    def stride(self, axis: int) -> int:
+        """Between neighbouring positions along an axis."""
+        return math.prod(self.sizes[axis + 1 :])
+
+    def __repr__(self) -> str:
+        return "x".join(map(str, (*self.outputs, self.rows, self.width)))
+
+
+@dataclass(frozen=True)
+class FilterTransform:
+    """An item is one panel, [*taps][channel][width], for a run of channels."""
+
+    axes: tuple[Filtering, ...]
+    width: int
+    flipped: bool
+    compute: Type
+
+    @property
+    def taps(self) -> list[int]:
+        return [axis.taps for axis in self.axes]
+
+    def emit(self, k: Kernel) -> None:
+        panel, part = k.unravel(k.item, [ceil_div(k.size("channels"), SPAN)])
+        block, within = k.unravel(panel, [k.size("block_panels")])
+        destination = k.pointer("weights", F32) + block * k.size("weight_block_stride")
+        stop = k.min((part + 1) * SPAN, k.size("channels"))
+        self.transform(k, panel, destination + within * k.size("channels") * self.width, part * SPAN, stop)
+
+    def transform(self, k: Kernel, panel: Index, destination: Pointer, first: Index, stop: Index) -> None:
+        """Those channels of one panel."""
+        size, lanes = k.size("channels") * self.width, k.target.lanes(self.compute)
+        source = k.pointer("panels", F32) + panel * size * math.prod(self.taps)
+        with k.loop(first * self.width, stop * self.width, lanes) as at:
+            order = list(itertools.product(*map(range, self.taps)))
+            values = {
+                tap: (source + at + size * index).load(lanes).to(self.compute)
+                for index, tap in enumerate(order[::-1] if self.flipped else order)
+            }
+            self._transform(k, values, destination + at, 0, 0)
+
+    def _transform(self, k: Kernel, values: dict[Any, Value], destination: Pointer, position: int, axis: int) -> None:
+        if axis == len(self.taps):
+            (destination + k.size("weight_stride") * position).store(values[()])
+            return
+        size = self.axes[axis].size
+        lines = {
+            rest: self.axes[axis].filter([values[(tap, *rest)] for tap in range(self.taps[axis])])
+            for rest in itertools.product(*map(range, self.taps[axis + 1 :]))
+        }
+        for point in range(size):
+            self._transform(
+                k,
+                {rest: line[point] for rest, line in lines.items()},
+                destination,
+                position * size + point,
+                axis + 1,
+            )
+
+
+@contextlib.contextmanager
+def _lines(k: Kernel, extents: Sequence[Index], scheme: Scheme, axis: int) -> Iterator[tuple[list[Any], Any]]:
+    """A loop over the lines along `axis`: their coordinates, 0 on that axis, and their first position."""
+    with contextlib.ExitStack() as stack:
+        at = [0 if other == axis else stack.enter_context(k.loop(extent)) for other, extent in enumerate(extents)]
+        yield at, sum(coordinate * scheme.stride(other) for other, coordinate in enumerate(at))
+
+
+def _in_chunk(chunk: Pointer, row: int, channel: int) -> Pointer:
+    return chunk + (row * CHUNK + channel)
+
+
+def _locate(k: Kernel, scheme: Scheme, tile: Index) -> tuple[Any, list[Any]]:
+    """A tile's sample, and its first output in each dimension."""
+    sample, *at = k.unravel(tile, [k.size(f"tiles{axis}") for axis in range(len(scheme.axes))])
+    corner = []
+    for axis, (coordinate, outputs) in enumerate(zip(at, scheme.outputs, strict=True)):
+        gap = k.size(f"gap{axis}")
+        run, phase = k.unravel(coordinate, [gap])
+        corner.append(run * (outputs * gap) + phase)
+    return sample, corner
+
+
+def transform_tile(k: Kernel, scheme: Scheme, tile: Index, block: Pointer, row: Index) -> None:
+    """Transform a tile's inputs into that row of a block. Channels come in whole chunks."""
+    channels, last, lanes = k.size("channels"), len(scheme.axes) - 1, k.target.lanes(F32)
+    sample, corner = _locate(k, scheme, k.min(tile, k.size("tile_count") - 1))
+    image, staged = k.pointer("x", F32) + sample * k.size("x_sample"), k.stack(F32, scheme.positions * SPAN)
+    group, within = k.unravel(row, [scheme.rows])
+    destination = block + group * (scheme.rows * ceil_div(channels, CHUNK) * CHUNK) + within * CHUNK
+
+    def pixel(at: Sequence[Index]) -> Pointer:
+        source, inside = image, True
+        for axis, offset in enumerate(at):
+            position = corner[axis] * scheme.axes[axis].step + k.size(f"origin{axis}") + offset * k.size(f"gap{axis}")
+            source, inside = (
+                source + position * k.size(f"x_stride{axis}"),
+                position.within(k.size(f"extent{axis}")) & inside,
+            )
+        return k.select(inside, source, k.pointer("zeros", F32))
+
+    with k.loop(0, channels, SPAN) as first:
+        count = k.min(SPAN, channels - first)
+        for axis in range(last, -1, -1):
+            with _lines(k, scheme.sizes, scheme, axis) as (at, position):
+                points = [position + point * scheme.stride(axis) for point in range(scheme.sizes[axis])]
+                slots = [staged + point * SPAN for point in points]
+                sources = (
+                    [pixel([*at[:last], point]) + first for point in range(len(points))] if axis == last else slots
+                )
+                targets = [destination + point * k.size("block_stride") + first * scheme.rows for point in points]
+                with k.loop(0, count, CHUNK) as chunk:
+                    for lane in range(0, CHUNK, lanes):
+                        values = [(source + chunk + lane).load(lanes) for source in sources]
+                        results = scheme.axes[axis].data(values)
+                        for slot, target, result in zip(slots, targets, results, strict=True):
+                            (slot + chunk + lane if axis else target + chunk * scheme.rows + lane).store(result)
+
+
+@dataclass(frozen=True)
+class DataTransform:
+    """An item is one tile."""
+
+    scheme: Scheme
+
+    def emit(self, k: Kernel) -> None:
+        block, row = k.unravel(k.item, [k.size("block")])
+        transformed = k.pointer("transformed", F32) + block * k.size("block_stride") * self.scheme.positions
+        transform_tile(k, self.scheme, k.item, transformed, row)
+
+
+@dataclass(frozen=True)
+class Product:
+    """An item is a block of tiles times a run of column blocks, through to the result.
+
+    Without a `transformed` argument it transforms its own tiles first, and they never leave the core's cache.
+    With `filters` it does the same for each column block's weights.
+    The last column block has `ragged` columns, if that is not 0.
+    """
+
+    scheme: Scheme
+    ragged: int
+    filters: FilterTransform | None
+    epilogue: Epilogue
+
+    def emit(self, k: Kernel) -> None:
+        scheme, block, run = self.scheme, k.size("block"), k.size("run")
+        column_part, part = k.unravel(k.item, [k.size("blocks")])
+        first = part * block
+        count = k.min(block, k.size("tile_count") - first)
+        products, size = k.scratch(F32), k.size("block_stride") * scheme.positions
+        if k.has("transformed"):
+            pixels = k.pointer("transformed", F32) + part * size
+        else:
+            pixels = products + k.size("product_stride") * scheme.positions
+            with k.loop(ceil_div(count, scheme.rows) * scheme.rows) as row:
+                transform_tile(k, scheme, first + row, pixels, row)
+        with k.loop(
+            column_part * run, k.min((column_part + 1) * run, ceil_div(k.size("columns"), scheme.columns))
+        ) as index:
+            column = index * scheme.columns
+            left = k.size("columns") - column
+            if self.filters:
+                weights = products + k.size("product_stride") * scheme.positions
+                with k.loop(0, k.min(left, scheme.columns), scheme.width) as within:
+                    panel = (column + within) // scheme.width
+                    self.filters.transform(k, panel, weights + within * k.size("channels"), 0, k.size("channels"))
+            else:
+                weights = k.pointer("weights", F32) + index * k.size("weight_stride") * scheme.positions
+            self._multiply(k, pixels, weights, products, ceil_div(count, scheme.rows), k.min(left, scheme.columns))
+            for columns in whole_or_ragged(k, left, scheme.columns, self.ragged):
+                with k.loop(count) as row:
+                    self._finish(k, products + row * scheme.columns, first + row, column, columns)
+
+    def _multiply(
+        self, k: Kernel, pixels: Pointer, weights: Pointer, products: Pointer, groups: Value, columns: Value
+    ) -> None:
+        scheme, channels, rest = self.scheme, k.size("channels"), k.size("channel_rest")
+        rows, width = scheme.rows, scheme.width
+        with k.loop(scheme.positions) as position, k.loop(0, columns, width) as column:
+            panel = weights + position * k.size("weight_stride") + column * channels
+            ahead = Lookahead(k, panel + k.size("lookahead"), width * F32.size, groups, k.size("sparsity"))
+            with k.loop(groups) as group:
+                source = pixels + position * k.size("block_stride") + group * (rows * ceil_div(channels, CHUNK) * CHUNK)
+                tile = Tile(k, _FLOAT, rows, width)
+
+                def accumulate(start: Index, depth: int) -> None:
+                    for c in range(0, depth, 4):
+                        ahead.advance(min(4, depth - c))
+                        pixel = functools.partial(_in_chunk, source + start * rows + c)
+                        tile.accumulate(pixel, panel + start * width + c * width, width, min(4, depth - c))
+
+                with k.loop(0, channels - rest, CHUNK) as start:
+                    accumulate(start, CHUNK)
+                accumulate(channels - rest, rest)
+                destination = products + position * k.size("product_stride") + group * (rows * scheme.columns) + column
+                for r, offset in itertools.product(range(rows), tile.offsets):
+                    (destination + (r * scheme.columns + offset)).store(tile[r, offset])
+
+    def _finish(self, k: Kernel, products: Pointer, tile: Index, column: Value, columns: int) -> None:
+        """Transform one tile back, and put it through the epilogue."""
+        scheme, last = self.scheme, len(self.scheme.axes) - 1
+        lanes = min(k.target.lanes(F32), columns)
+        sample, corner = _locate(k, scheme, tile)
+        staged, checksum = k.stack(F32, scheme.positions * scheme.columns), k.var(k.constant(0, F32, lanes))
+        gaps = [k.size(f"gap{axis}") for axis in range(last + 1)]
+        inside = [
+            k.min(m, ceil_div(k.size(f"outputs{axis}") - at, gaps[axis]))
+            for axis, (m, at) in enumerate(zip(scheme.outputs, corner, strict=True))
+        ]
+        for axis in range(last + 1):
+            with _lines(k, [*inside[:axis], *scheme.sizes[axis:]], scheme, axis) as (at, position):
+                points = [position + point * scheme.stride(axis) for point in range(scheme.sizes[axis])]
+                slots = [staged + point * scheme.columns for point in points]
+                sources = slots if axis else [products + point * k.size("product_stride") for point in points]
+                row = sum(
+                    ((corner[a] + at[a] * gaps[a]) * k.size(f"row_stride{a}") for a in range(last + 1)),
+                    sample * k.size("row_sample"),
+                )
+                with k.loop(0, columns, lanes) as start:
+                    # The last pass may overlap its vectors; the others work in place, and so run over instead.
+                    offset = k.min(start, columns - lanes) if axis == last and columns % lanes else start
+                    results = scheme.axes[axis].output([(source + offset).load(lanes) for source in sources])
+                    if axis < last:
+                        for slot, result in zip(slots, results, strict=False):
+                            (slot + offset).store(result)
+                        continue
+                    finish = self.epilogue.at(k, column + offset, lanes)
+                    checksum.value += sum(results[1:], results[0])
+                    for index, result in enumerate(results):
+                        with k.when(inside[last] > index if index else True):
+                            finish(result, row + index * gaps[last])
+        with k.when((checksum.value * 0.0).is_nan().any()):
+            k.pointer("status", I64).store(1)

@@ -33,9 +33,9 @@ def h100(monkeypatch):
 @pytest.fixture
 def interpreter(monkeypatch):
     """Triton's engines run CPU problems. The value gathers the source of every kernel that they build."""
-    from stridewise.engines.cuda import _triton
+    from stridewise.engines.cuda.triton import _launch
 
-    sources, interpret = {}, _triton.interpret
+    sources, interpret = {}, _launch.interpret
 
     def recorded(launch):
         sources[launch.source] = None

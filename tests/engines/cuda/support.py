@@ -29,8 +29,8 @@ def gpu_problem(op, *shapes, dtype=DType.float16, last=True):
 
 def compile_for_hopper(source, misaligned=()):
     """The kernel's PTX, after ptxas has made machine code of it."""
-    from stridewise.engines.cuda import _triton
+    from stridewise.engines.cuda.triton import _launch
 
-    kernel = _triton.compiled(source, device.Device("H100", 90, 132), misaligned)
+    kernel = _launch.compiled(source, device.Device("H100", 90, 132), misaligned)
     assert kernel.asm["cubin"].startswith(b"\x7fELF") and ".target sm_90" in kernel.asm["ptx"]
     return kernel.asm["ptx"]

@@ -10,8 +10,7 @@ import torch
 from stridewise import Policy, layout
 from stridewise.compat.tracing import fake_mode, trace
 from stridewise.engines import Host
-from stridewise.engines.cuda import base
-from stridewise.engines.cuda.recipes import recipes
+from stridewise.engines.cuda.cudnn.recipes import recipes
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.lowering.table import fake
 from stridewise.frontend.partition import REASON, partition
@@ -103,10 +102,10 @@ def test_uneven_padding():
 def test_the_heuristic_list_comes_in_order_and_then_the_fallback_list(h100):
     import cudnn
 
-    from stridewise.engines.cuda import _cudnn
+    from stridewise.engines.cuda.cudnn import _library
 
     problem = gpu_problem(conv(), X, W)
-    graph = _cudnn.graph_of(recipes(problem)[0].pattern, h100)
+    graph = _library.graph_of(recipes(problem)[0].pattern, h100)
     graph.create_execution_plans([cudnn.heur_mode.A])
     listed = [graph.get_engine_and_knobs_at_index(i) for i in range(graph.get_execution_plan_count())]
     theirs = [{"fusion": "separate", "id": i, **{k.name.lower(): v for k, v in knobs.items()}} for i, knobs in listed]
@@ -119,7 +118,7 @@ def test_the_heuristic_list_comes_in_order_and_then_the_fallback_list(h100):
 def test_notes_are_those_that_cudnn_filters_by(h100):
     import cudnn
 
-    from stridewise.engines.cuda import _cudnn
+    from stridewise.engines.cuda.cudnn import _library
 
     seen = set()
     for problem in (
@@ -127,9 +126,9 @@ def test_notes_are_those_that_cudnn_filters_by(h100):
         gpu_problem(conv(kind=ConvWgrad, taps=(3, 3)), X, (8, 128, 28, 28), dtype=DType.float32, last=False),
     ):
         pattern = recipes(problem)[0].pattern
-        for config in {config.engine: config for config in _cudnn.configs(pattern, h100)}.values():
-            for note in _cudnn._NOTES:
-                graph = _cudnn._configured(pattern, config, h100)
+        for config in {config.engine: config for config in _library.configs(pattern, h100)}.values():
+            for note in _library._NOTES:
+                graph = _library._configured(pattern, config, h100)
                 graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note.upper())])
                 try:
                     graph.build_plan_at_index(0)
@@ -175,11 +174,11 @@ def test_errata_block_an_engine_by_its_id_within_a_range_of_versions(tmp_path):
 
 
 def test_strides_of_size_one_dimensions_are_canonical(h100):
-    from stridewise.engines.cuda import _cudnn
+    from stridewise.engines.cuda.cudnn import _library
 
     problem = gpu_problem(conv(padding=3, groups=96), (8, 96, 56, 56), (96, 1, 7, 7))
     assert problem.inputs[1].layout == layout.contiguous((96, 1, 7, 7))
-    graph = _cudnn.graph_of(recipes(problem)[0].pattern, h100)
+    graph = _library.graph_of(recipes(problem)[0].pattern, h100)
     assert list(graph.find_tensor(2).get_stride()) == [49, 1, 7, 1]
 
 
@@ -200,10 +199,10 @@ def test_a_refusal_is_a_reason_and_another_engine_steps_in():
 def test_the_frontends_private_entry_takes_our_arguments(h100):
     import cudnn
 
-    from stridewise.engines.cuda import _cudnn
+    from stridewise.engines.cuda.cudnn import _library
 
     pattern = recipes(gpu_problem(conv(), X, W))[0].pattern
-    plan = _cudnn.Plan(pattern, _cudnn.configs(pattern, h100)[0], h100)
+    plan = _library.Plan(pattern, _library.configs(pattern, h100)[0], h100)
     with pytest.raises(ValueError, match="Uid 3 not found"):  # the result is left out, so it stops short of the card
         plan._execute({1: 256, 2: 512}, 1024, cudnn.Handle(None))
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from stridewise.engines import aten
-from stridewise.engines.cuda import base
 from stridewise.engines.dtypes import FROM_TORCH
 from stridewise.ir.formula import PRIMITIVES, Formula
 from stridewise.ir.ops import (

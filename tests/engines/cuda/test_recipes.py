@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from stridewise.engines import Candidate, Declined, aten
-from stridewise.engines.cuda.base import Builder
-from stridewise.engines.cuda.convolution import realigned
-from stridewise.engines.cuda.folding import fold
-from stridewise.engines.cuda.recipes import as_convolution, recipes
+from stridewise.engines.cuda.cudnn.engine import realigned
+from stridewise.engines.cuda.cudnn.folding import fold
+from stridewise.engines.cuda.cudnn.recipes import as_convolution, recipes
+from stridewise.engines.cuda.triton.builder import Builder
 from stridewise.engines.dtypes import FROM_TORCH, TO_TORCH
 from stridewise.ir.formula import Formula
 from stridewise.ir.ops import ConvDgrad, ConvWgrad, Linear

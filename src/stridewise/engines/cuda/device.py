@@ -48,9 +48,9 @@ def device_of(name: str) -> Device:
 
 def cudnn_version() -> int:
     """92400 for 9.24.0."""
-    from stridewise.engines.cuda import _cudnn
+    from stridewise.engines.cuda.cudnn import _library
 
-    return _cudnn.version()
+    return _library.version()
 
 
 def identity(name: str) -> str:

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from stridewise import layout
 from stridewise.engines.cpu.builder import Array
 from stridewise.engines.cpu.loops import broadcast_strides
-from stridewise.engines.cuda.base import BYTES_PER_SECOND, LAUNCH_SECONDS, Builder
-from stridewise.engines.cuda.folding import fold
-from stridewise.engines.cuda.pointwise import add_copy, pointwise
+from stridewise.engines.cuda.cudnn.folding import fold
+from stridewise.engines.cuda.triton.builder import BYTES_PER_SECOND, LAUNCH_SECONDS, Builder
+from stridewise.engines.cuda.triton.pointwise import add_copy, pointwise
 from stridewise.engines.protocol import Declined, Problem, TensorSpec
 from stridewise.ir.formula import IDENTITY, Formula
 from stridewise.ir.ops import Conv, ConvDgrad, Convolution, Fused, Pointwise

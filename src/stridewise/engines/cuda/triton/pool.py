@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from stridewise import layout
 from stridewise.engines.cpu.builder import ceil_div
-from stridewise.engines.cuda.base import Builder, TritonEngine, candidate
-from stridewise.engines.cuda.language import Kernel, Var, all_of, flat_position, unravel
-from stridewise.engines.cuda.maths import Maths
-from stridewise.engines.cuda.pointwise import pointwise
-from stridewise.engines.cuda.reduce import add_reduce, split_or_whole
-from stridewise.engines.cuda.tiles import Tile, cover_channels
-from stridewise.engines.cuda.windows import UNROLLED
+from stridewise.engines.cuda.triton.builder import Builder, TritonEngine, candidate
+from stridewise.engines.cuda.triton.language import Kernel, Var, all_of, flat_position, unravel
+from stridewise.engines.cuda.triton.maths import Maths
+from stridewise.engines.cuda.triton.pointwise import pointwise
+from stridewise.engines.cuda.triton.reduce import add_reduce, split_or_whole
+from stridewise.engines.cuda.triton.resample import UNROLLED
+from stridewise.engines.cuda.triton.tiles import Tile, cover_channels
 from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Adaptive, AvgPool, Fused, MaxPool, Pointwise, Pool, Window

@@ -9,8 +9,8 @@ from typing import Any
 
 from stridewise.engines.cpu.builder import Array, ceil_div
 from stridewise.engines.cpu.loops import broadcast_strides
-from stridewise.engines.cuda import maths
-from stridewise.engines.cuda.language import Kernel, Var, all_of
+from stridewise.engines.cuda.triton import maths
+from stridewise.engines.cuda.triton.language import Kernel, Var, all_of
 from stridewise.ir.ops import Pointwise
 from stridewise.ir.types import DType, Shape
 

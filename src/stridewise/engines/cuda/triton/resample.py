@@ -11,9 +11,9 @@ import numpy as np
 from stridewise.engines.cpu.pool.engine import pooling_taps
 from stridewise.engines.cpu.resample.engine import resampling_taps
 from stridewise.engines.cpu.resample.separable import Taps
-from stridewise.engines.cuda.base import Builder, TritonEngine
-from stridewise.engines.cuda.language import Var, all_of, flat_position, unravel
-from stridewise.engines.cuda.tiles import Tile, cover_channels
+from stridewise.engines.cuda.triton.builder import Builder, TritonEngine
+from stridewise.engines.cuda.triton.language import Var, all_of, flat_position, unravel
+from stridewise.engines.cuda.triton.tiles import Tile, cover_channels
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Op, Pool
 from stridewise.ir.ops.base import is_channels_inner

@@ -9,7 +9,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stridewise.engines.cuda.language import Kernel, Var
+from stridewise.engines.cuda.triton.language import Kernel, Var
 from stridewise.engines.protocol import Declined
 from stridewise.ir.formula import Formula
 from stridewise.ir.types import FLOATS, DType

@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stridewise.engines.cuda.base import AFTER_ATEN, Builder, TritonEngine, candidate
-from stridewise.engines.cuda.language import Var, all_of, unravel
-from stridewise.engines.cuda.tiles import Tile, cover, cover_channels
+from stridewise.engines.cuda.triton.builder import AFTER_ATEN, Builder, TritonEngine, candidate
+from stridewise.engines.cuda.triton.language import Var, all_of, unravel
+from stridewise.engines.cuda.triton.tiles import Tile, cover, cover_channels
 from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Conv, ConvDgrad, Convolution, ConvWgrad, Fused, Linear

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from stridewise.engines.cpu.builder import Array
 from stridewise.engines.cpu.loops import axes_of
-from stridewise.engines.cuda.base import Builder, TritonEngine, candidate
-from stridewise.engines.cuda.language import Launch, all_of
-from stridewise.engines.cuda.maths import Maths
-from stridewise.engines.cuda.tiles import SHARED_ROW, TILE, Tile, cover
+from stridewise.engines.cuda.triton.builder import Builder, TritonEngine, candidate
+from stridewise.engines.cuda.triton.language import Launch, all_of
+from stridewise.engines.cuda.triton.maths import Maths
+from stridewise.engines.cuda.triton.tiles import SHARED_ROW, TILE, Tile, cover
 from stridewise.engines.protocol import Candidate, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Cat, Pad, Permute, Pointwise, Reshape, Slice

@@ -10,12 +10,12 @@ from typing import Any
 
 from stridewise import layout
 from stridewise.engines.cpu.builder import ceil_div
-from stridewise.engines.cuda import base
-from stridewise.engines.cuda.base import Builder, TritonEngine, candidate, require_elements
-from stridewise.engines.cuda.language import all_of, unravel
-from stridewise.engines.cuda.maths import widened
-from stridewise.engines.cuda.pointwise import add_copy
-from stridewise.engines.cuda.tiles import cover_channels
+from stridewise.engines.cuda.triton import builder
+from stridewise.engines.cuda.triton.builder import Builder, TritonEngine, candidate, require_elements
+from stridewise.engines.cuda.triton.language import all_of, unravel
+from stridewise.engines.cuda.triton.maths import widened
+from stridewise.engines.cuda.triton.pointwise import add_copy
+from stridewise.engines.cuda.triton.tiles import cover_channels
 from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Conv
@@ -89,7 +89,7 @@ class Depthwise(TritonEngine):
         def cost(run: int, pack: bool) -> float:
             loads = len({i * op.stride[-1] + tap * op.dilation[-1] for i in range(run) for tap in range(taps)})
             work = (run * taps + 1.5 * loads + (1.5 if pack or not inner else 8) * taps) * ceil_div(width, run)
-            return base.traffic(problem) + problem.flops * work / (taps * width) / base.SCALAR_FLOPS
+            return builder.traffic(problem) + problem.flops * work / (taps * width) / builder.SCALAR_FLOPS
 
         runs = [run for run in _RUNS if run <= width] if inner else [1]
         choices = [(run, True) for run in runs if inner] + [(runs[-1], False)]

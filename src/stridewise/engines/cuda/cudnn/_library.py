@@ -11,8 +11,8 @@ import cudnn
 import torch
 
 from stridewise.compat.cuda import cudnn_executor, current_stream
+from stridewise.engines.cuda.cudnn.recipes import Pattern
 from stridewise.engines.cuda.device import Device
-from stridewise.engines.cuda.recipes import Pattern
 from stridewise.engines.dtypes import TO_TORCH
 from stridewise.engines.protocol import Declined
 from stridewise.ir.ops import Conv, ConvDgrad

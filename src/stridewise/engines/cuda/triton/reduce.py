@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from stridewise import layout
 from stridewise.engines.cpu.builder import Array, ceil_div
-from stridewise.engines.cuda.base import Builder, TritonEngine, candidate
-from stridewise.engines.cuda.language import Var
-from stridewise.engines.cuda.maths import Maths
-from stridewise.engines.cuda.pointwise import merged, pointwise
-from stridewise.engines.cuda.tiles import TILE, Span, Tile, block_for
+from stridewise.engines.cuda.triton.builder import Builder, TritonEngine, candidate
+from stridewise.engines.cuda.triton.language import Var
+from stridewise.engines.cuda.triton.maths import Maths
+from stridewise.engines.cuda.triton.pointwise import merged, pointwise
+from stridewise.engines.cuda.triton.tiles import TILE, Span, Tile, block_for
 from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.formula import Formula

@@ -9,11 +9,11 @@ import torch
 
 from stridewise import layout
 from stridewise.engines.cpu.builder import Array
-from stridewise.engines.cuda import base
-from stridewise.engines.cuda.base import Action, Builder, require_elements
+from stridewise.engines.cuda.cudnn.recipes import Pattern, Recipe, as_convolution, recipes
 from stridewise.engines.cuda.device import cudnn_version, device_of, has_extra
-from stridewise.engines.cuda.pointwise import pointwise
-from stridewise.engines.cuda.recipes import Pattern, Recipe, as_convolution, recipes
+from stridewise.engines.cuda.triton import builder
+from stridewise.engines.cuda.triton.builder import Action, Builder, require_elements
+from stridewise.engines.cuda.triton.pointwise import pointwise
 from stridewise.engines.procedure import Host, Ref
 from stridewise.engines.protocol import API_VERSION, Candidate, Declined, Problem
 from stridewise.engines.registry import register
@@ -21,7 +21,7 @@ from stridewise.ir.ops import Conv, ConvDgrad, ConvWgrad, Linear, Pointwise
 from stridewise.ir.types import DType, TensorType
 
 if TYPE_CHECKING:
-    from stridewise.engines.cuda._cudnn import Config
+    from stridewise.engines.cuda.cudnn._library import Config
 
 _TENSOR_ALIGNMENT = 16  # what cudnn-frontend declares for every tensor
 _WORKSPACE_ALIGNMENT = 256  # what cudaMalloc would give
@@ -38,7 +38,7 @@ def realigned(b: Builder, action: Action, tensors: Sequence[TensorType]) -> Acti
     def copier(index: int) -> Action:
         dense, dtype = layout.contiguous((tensors[index].numel,)), tensors[index].dtype
         source, destination = (Array(Ref(None, name), dense, dtype) for name in range(2))
-        return base.load(pointwise(b, Pointwise.copy(dtype), [source], [destination]), b.device)
+        return builder.load(pointwise(b, Pointwise.copy(dtype), [source], [destination]), b.device)
 
     def run(addresses: list[int]) -> None:
         odd = [index for index in range(len(tensors)) if addresses[index] % _TENSOR_ALIGNMENT]
@@ -59,10 +59,10 @@ def realigned(b: Builder, action: Action, tensors: Sequence[TensorType]) -> Acti
 
 
 def _build(problem: Problem, recipe: Recipe, config: "Config") -> Host:
-    from stridewise.engines.cuda import _cudnn
+    from stridewise.engines.cuda.cudnn import _library
 
     builder = Builder(problem)
-    plan = _cudnn.Plan(recipe.pattern, config, builder.device)
+    plan = _library.Plan(recipe.pattern, config, builder.device)
 
     def execute(addresses: list[int]) -> None:
         workspace = addresses.pop() if plan.workspace_size else 0
@@ -82,8 +82,8 @@ def _rate(pattern: Pattern, config: "Config") -> float:
     """Flops in a second. A depthwise convolution is too narrow for tensor cores, whatever the notes say."""
     op = pattern.op
     if op.groups > 1 and op.groups == pattern.a.shape[1]:
-        return base.SCALAR_FLOPS / (8 if pattern.bias else 5)  # the special depthwise kernels have no epilogue
-    return base.TENSOR_FLOPS if "tensor_core" in config.notes else base.SCALAR_FLOPS
+        return builder.SCALAR_FLOPS / (8 if pattern.bias else 5)  # the special depthwise kernels have no epilogue
+    return builder.TENSOR_FLOPS if "tensor_core" in config.notes else builder.SCALAR_FLOPS
 
 
 @register
@@ -103,22 +103,22 @@ class Cudnn:
         return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
 
     def offer(self, problem: Problem) -> Sequence[Candidate]:
-        from stridewise.engines.cuda import _cudnn
+        from stridewise.engines.cuda.cudnn import _library
 
         require_elements(problem)
         if isinstance(problem.anchor, Linear):  # cuBLAS, through ATen, is made for these; a tuner may find otherwise
-            return [replace(candidate, **base.AFTER_ATEN) for candidate in self.offer(as_convolution(problem))]
+            return [replace(candidate, **builder.AFTER_ATEN) for candidate in self.offer(as_convolution(problem))]
         found, reason = [], None
         for recipe in recipes(problem):
             try:
-                configs = _cudnn.configs(recipe.pattern, device_of(problem.device))
+                configs = _library.configs(recipe.pattern, device_of(problem.device))
             except Declined as declined:
                 reason = declined
                 continue
             seconds = 0.0
             for rank, config in enumerate(configs):  # the costs keep cuDNN's order
                 seconds = max(seconds, problem.flops / _rate(recipe.pattern, config))
-                cost = (base.traffic(problem) + recipe.overhead + seconds) * (1 + _RANK_PENALTY * rank)
+                cost = (builder.traffic(problem) + recipe.overhead + seconds) * (1 + _RANK_PENALTY * rank)
                 knobs: dict[str, int | str] = {"fusion": recipe.fusion, "id": config.engine, **dict(config.knobs)}
                 build = functools.partial(_build, problem, recipe, config)
                 found.append(Candidate(build, knobs, cost, config.notes | recipe.notes, general=config.fallback))

@@ -10,8 +10,8 @@ import torch
 from stridewise.compat.cuda import on_device
 from stridewise.engines.cpu.builder import Array
 from stridewise.engines.cuda.device import Device, device_of, served
-from stridewise.engines.cuda.language import Kernel, Launch, Var
-from stridewise.engines.cuda.tiles import Tile
+from stridewise.engines.cuda.triton.language import Kernel, Launch, Var
+from stridewise.engines.cuda.triton.tiles import Tile
 from stridewise.engines.procedure import Host, Operand, Ref, Table, Temp, aligned
 from stridewise.engines.protocol import API_VERSION, Candidate, Declined, Problem
 from stridewise.errors import UnsupportedError
@@ -29,9 +29,9 @@ _NARROW = 1 << 30  # positions in arrays below this size fit 32 bits, with room 
 
 
 def load(launch: Launch, device: Device) -> Action:
-    from stridewise.engines.cuda import _triton
+    from stridewise.engines.cuda.triton import _launch
 
-    return _triton.interpret(launch) if device.interpreted else _triton.load(launch, device)
+    return _launch.interpret(launch) if device.interpreted else _launch.load(launch, device)
 
 
 class Builder:

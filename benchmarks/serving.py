@@ -21,7 +21,7 @@ from stridewise.cli import options
 from stridewise.cli.bench.runner import alternate
 from stridewise.cli.models import ModelSpec, load_model
 from stridewise.engines.cpu.peaks import arithmetic_probe
-from stridewise.runtime.batch import run_launches
+from stridewise.runtime.link import run_launches
 
 LEAST_SCALING = 1.8
 MOST_FOR_TEN_TIMES_THE_BATCH = 11

@@ -5,9 +5,9 @@ import pytest
 
 from stridewise import layout
 from stridewise.errors import DTypeError, ShapeError
-from stridewise.ir.fusion import fuse, split
 from stridewise.ir.graph import Graph
 from stridewise.ir.ops import Conv, Fused, Linear, Pad, Pointwise, Reduce, View
+from stridewise.ir.passes.fusion import fuse, split
 from stridewise.ir.types import DType
 
 CONV = Conv((1, 1), ((0, 0), (0, 0)), (1, 1), 1)

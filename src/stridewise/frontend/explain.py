@@ -15,7 +15,7 @@ from stridewise.frontend.recording import Recorder
 from stridewise.frontend.report import Report
 from stridewise.planning.policy import Policy
 from stridewise.runtime import run_launches
-from stridewise.runtime.batch import address_of
+from stridewise.runtime.link import address_of
 from stridewise.runtime.memory import allocate_bytes
 
 

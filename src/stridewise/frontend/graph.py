@@ -16,7 +16,6 @@ from stridewise.frontend.lowering.pools import windows
 from stridewise.frontend.plan import Frozen, Plan, Tensor, all_plans
 from stridewise.ir import graph as ir
 from stridewise.ir.formula import Expr
-from stridewise.ir.fusion import fuse
 from stridewise.ir.ops import (
     Adaptive,
     AvgPool,
@@ -29,6 +28,7 @@ from stridewise.ir.ops import (
     Pointwise,
     Pool,
 )
+from stridewise.ir.passes.fusion import fuse
 from stridewise.ir.types import FLOATS, DType
 from stridewise.layout import Layout
 from stridewise.planning.executable import Executable

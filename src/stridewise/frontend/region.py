@@ -19,9 +19,9 @@ from stridewise.frontend.handover import eager_layouts, use_preferred_layouts
 from stridewise.frontend.lowering import Lowered, Lowering
 from stridewise.frontend.lowering.pointwise import Varying
 from stridewise.frontend.lowering.table import fake, fake_results
-from stridewise.ir.fusion import fuse
 from stridewise.ir.graph import Graph
-from stridewise.ir.training import arranged
+from stridewise.ir.passes.fusion import fuse
+from stridewise.ir.passes.training import arranged
 from stridewise.layout import Layout
 from stridewise.planning.executable import Executable, settings
 from stridewise.planning.policy import Policy

@@ -7,10 +7,10 @@ from stridewise import layout
 from stridewise.engines import Problem, TensorSpec
 from stridewise.engines.dtypes import TO_TORCH
 from stridewise.errors import NoPlanError
-from stridewise.ir import fusion
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Cat, Fused, Op, Pointwise, Slice, View
 from stridewise.ir.ops.base import ordered_like
+from stridewise.ir.passes import fusion
 from stridewise.layout import Layout
 from stridewise.planning.choice import Choice
 from stridewise.runtime import Placed, Role, Step, Storage

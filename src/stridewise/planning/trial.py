@@ -17,7 +17,7 @@ from stridewise.ir.ops import Pointwise
 from stridewise.ir.types import FLOATS, DType
 from stridewise.planning.agreement import Reference
 from stridewise.runtime import Placed, Program, Role, Step, Storage, WeightSet, run_launches
-from stridewise.runtime.batch import address_of
+from stridewise.runtime.link import address_of
 from stridewise.runtime.memory import allocate_bytes
 
 GUARD_BYTES = 64 << 10

@@ -9,7 +9,7 @@ import torch
 
 from stridewise.engines.dtypes import TO_TORCH
 from stridewise.engines.procedure import Call, Host, Launch, Native, Operand, Temp, aligned, temps_of
-from stridewise.runtime.batch import Batch, Linked, Location
+from stridewise.runtime.link import Batch, Linked, Location
 from stridewise.runtime.memory import Lifetime, pack
 from stridewise.runtime.steps import Placed, Role, Step, Storage
 

@@ -14,8 +14,8 @@ from stridewise.engines.cuda.cudnn.recipes import recipes
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.lowering.table import fake
 from stridewise.frontend.partition import REASON, partition
-from stridewise.ir.fusion import fuse
 from stridewise.ir.ops import Conv, ConvDgrad, ConvWgrad, Linear
+from stridewise.ir.passes.fusion import fuse
 from stridewise.ir.types import DType
 from stridewise.planning.choice import Planner, candidates, choose
 from stridewise.planning.schedule import Schedule

@@ -12,7 +12,7 @@ from stridewise.compat.schemas import Operator, operator_name
 from stridewise.engines.dtypes import FROM_TORCH
 from stridewise.errors import DTypeError
 from stridewise.frontend.lowering import Lowered, Lowering
-from stridewise.ir.fusion import fuse
+from stridewise.ir.passes.fusion import fuse
 from stridewise.layout import Layout
 from stridewise.planning.executable import Executable, settings
 from stridewise.planning.policy import current

@@ -12,8 +12,8 @@ import torch
 from stridewise.codegen import compile_kernel, host_target
 from stridewise.engines.procedure import ALIGNMENT, Fixed, Launch, Ref, Status, Table, aligned
 from stridewise.errors import UnsupportedError
-from stridewise.runtime import driver
-from stridewise.runtime.threads import run_on_threads
+from stridewise.native import driver
+from stridewise.runtime.openmp import run_on_threads
 
 Location = tuple[int, int]  # an index into the call's base addresses, and an offset in bytes
 

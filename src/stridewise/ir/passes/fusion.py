@@ -7,7 +7,7 @@ from typing import Any
 from stridewise.ir.formula import Formula
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Fused, Pointwise, Reduce
-from stridewise.ir.simplify import simplify
+from stridewise.ir.passes.simplify import simplify
 from stridewise.ir.types import FLOATS, DType
 
 _MAX_OPERATORS = 24  # keeps a kernel's operands in registers, and its compile time short

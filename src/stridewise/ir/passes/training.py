@@ -3,7 +3,7 @@
 from stridewise.ir.formula import Formula
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import ConvWgrad, Linear, Permute, Pointwise, Reshape, View
-from stridewise.ir.simplify import simplify
+from stridewise.ir.passes.simplify import simplify
 
 _POINTWISE_WGRAD = ConvWgrad((1,), ((0, 0),), (1,), 1, (1,))
 

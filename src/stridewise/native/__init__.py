@@ -1,0 +1,1 @@
+"""Runs a table of launches on bare addresses. It needs no torch."""

@@ -11,8 +11,8 @@ from stridewise.errors import Error, NoPlanError, StridewiseWarning
 __version__ = "0.1.0"
 
 _EXPORTS = {
-    "Graph": "stridewise.frontend.graph",
-    "Plan": "stridewise.frontend.plan",
+    "Graph": "stridewise.frontend.graph.builder",
+    "Plan": "stridewise.frontend.graph.plan",
     "Policy": "stridewise.planning.policy",
     "compile": "stridewise.frontend.api",
     "explain": "stridewise.frontend.explain",

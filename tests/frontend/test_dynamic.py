@@ -10,7 +10,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import stridewise as sw
-from stridewise.frontend import region
+from stridewise.frontend.capture import region
 from stridewise.planning.executable import Executable
 from tests.frontend.programs import assert_like_eager
 

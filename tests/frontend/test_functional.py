@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import stridewise as sw
 from stridewise.errors import AllocationError
-from stridewise.frontend.functional import execute
+from stridewise.functional import execute
 from tests.engines.harness import needs_kernels
 
 pytestmark = [needs_kernels, pytest.mark.filterwarnings("ignore:Using padding='same'")]

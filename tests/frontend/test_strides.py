@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import stridewise as sw
-from stridewise.frontend import strides
+from stridewise.frontend.capture import output_strides
 from tests.frontend.programs import assert_like_eager, random_program
 
 LAST = torch.channels_last
@@ -21,7 +21,7 @@ def _fresh():
 
 @pytest.fixture
 def shadow_runs(monkeypatch):
-    runs, real = [], strides.eager_outcome
+    runs, real = [], output_strides.eager_outcome
     monkeypatch.setattr(strides, "eager_outcome", lambda *args: runs.append(1) or real(*args))
     return runs
 

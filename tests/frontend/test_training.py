@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import stridewise as sw
-from stridewise.frontend.region import Region
+from stridewise.frontend.capture.region import Region
 from tests.engines.harness import needs_kernels
 
 pytestmark = needs_kernels
@@ -184,7 +184,7 @@ def test_norms_and_activations_are_recomputed_and_the_rest_is_saved_channels_las
 
 
 def test_a_backward_pass_frees_saved_tensors_as_it_goes(monkeypatch):
-    monkeypatch.setattr("stridewise.frontend.pieces._SMALLEST", 1)
+    monkeypatch.setattr("stridewise.frontend.capture.backward_cuts._SMALLEST", 1)
     made, alive, call = [], [], Region.__call__
 
     def watched(region, *args):

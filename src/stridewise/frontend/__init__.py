@@ -1,1 +1,1 @@
-"""What users call: the compile backend, `Graph` and `Plan`, `functional`, `explain`."""
+"""What users call: the compile backend, `Graph` and `Plan`, and `explain`."""

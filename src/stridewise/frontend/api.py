@@ -8,8 +8,8 @@ import torch
 
 from stridewise.compat.capture import OptimizedModule
 from stridewise.errors import ArgumentTypeError
-from stridewise.frontend import recording
 from stridewise.frontend.backend import backend, policy_of
+from stridewise.frontend.reporting import recording
 from stridewise.planning.policy import Policy
 from stridewise.runtime import weights
 

@@ -12,15 +12,15 @@ from stridewise.compat.capture import aot_autograd, boxed, traced_modules, unwat
 from stridewise.compat.recompiles import raise_recompile_limit
 from stridewise.compat.training import keep_saved_tensors
 from stridewise.errors import ArgumentError, NoPlanError, StridewiseWarning
-from stridewise.frontend import recording
-from stridewise.frontend.fallback import is_bookkeeping
+from stridewise.frontend.capture.host_rewrites import prepare
+from stridewise.frontend.capture.output_strides import with_eager_strides
+from stridewise.frontend.capture.partition import REASON, partition
+from stridewise.frontend.capture.region import Stage, is_symbolic
+from stridewise.frontend.capture.saved_tensors import divide
+from stridewise.frontend.capture.whole_ops import keep_whole
 from stridewise.frontend.lowering.table import fake
-from stridewise.frontend.partition import REASON, partition
-from stridewise.frontend.prepare import prepare
-from stridewise.frontend.region import Stage, is_symbolic
-from stridewise.frontend.saving import divide
-from stridewise.frontend.strides import with_eager_strides
-from stridewise.frontend.whole import keep_whole
+from stridewise.frontend.reporting import recording
+from stridewise.frontend.reporting.bookkeeping import is_bookkeeping
 from stridewise.planning.policy import Policy
 
 _MODES = {"default": False, "reduce-overhead": False, "max-autotune": True, "max-autotune-no-cudagraphs": True}

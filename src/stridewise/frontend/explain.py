@@ -11,8 +11,8 @@ from stridewise.engines.cpu import peaks
 from stridewise.engines.procedure import Launch
 from stridewise.frontend import api
 from stridewise.frontend.backend import policy_of
-from stridewise.frontend.recording import Recorder
-from stridewise.frontend.report import Report
+from stridewise.frontend.reporting.recording import Recorder
+from stridewise.frontend.reporting.report import Report
 from stridewise.planning.policy import Policy
 from stridewise.runtime import run_launches
 from stridewise.runtime.link import address_of

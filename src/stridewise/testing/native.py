@@ -11,8 +11,9 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from stridewise.compat.tracing import trace
-from stridewise.frontend import api, whole
+from stridewise.frontend import api
 from stridewise.frontend.backend import compile_aten_graph
+from stridewise.frontend.capture import whole_ops
 from stridewise.planning.policy import Policy, current, use
 from stridewise.testing.samples import Sample, tensors_in
 
@@ -31,14 +32,14 @@ def compile_call(function: Callable[..., Any], policy: Policy | None, dynamic: b
 
 
 class _KeepWhole(TorchFunctionMode):
-    """What `whole.keep_whole` does to Dynamo's graph, done to calls as they are traced."""
+    """What `whole_ops.keep_whole` does to Dynamo's graph, done to calls as they are traced."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.interpolate and args[0].is_cpu:
-            func = whole.interpolate
+            func = whole_ops.interpolate
         elif func is F.pad and "circular" in (kwargs.get("mode"), *args[2:3]) and args[0].is_cpu:
-            func = whole.pad
+            func = whole_ops.pad
         return func(*args, **kwargs)
 
 

@@ -10,7 +10,7 @@ import torch
 import stridewise as sw
 from stridewise.engines import registered
 from stridewise.engines.cuda import device
-from stridewise.frontend.partition import _unserved
+from stridewise.frontend.capture.partition import _unserved
 from stridewise.testing import check, op_db
 from stridewise.testing.native import Native
 from tests.engines.cuda.support import compile_for_hopper

@@ -12,8 +12,8 @@ from stridewise.compat.tracing import fake_mode, trace
 from stridewise.engines import Host
 from stridewise.engines.cuda.cudnn.recipes import recipes
 from stridewise.errors import UnsupportedError
+from stridewise.frontend.capture.partition import REASON, partition
 from stridewise.frontend.lowering.table import fake
-from stridewise.frontend.partition import REASON, partition
 from stridewise.ir.ops import Conv, ConvDgrad, ConvWgrad, Linear
 from stridewise.ir.passes.fusion import fuse
 from stridewise.ir.types import DType

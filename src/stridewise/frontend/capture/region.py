@@ -14,11 +14,11 @@ from stridewise import debug
 from stridewise.codegen.loader import llvm_lock
 from stridewise.compat.schemas import Operator
 from stridewise.engines.dtypes import FROM_TORCH
-from stridewise.frontend import recording
-from stridewise.frontend.handover import eager_layouts, use_preferred_layouts
+from stridewise.frontend.capture.handover import eager_layouts, use_preferred_layouts
 from stridewise.frontend.lowering import Lowered, Lowering
 from stridewise.frontend.lowering.pointwise import Varying
 from stridewise.frontend.lowering.table import fake, fake_results
+from stridewise.frontend.reporting import recording
 from stridewise.ir.graph import Graph
 from stridewise.ir.passes.fusion import fuse
 from stridewise.ir.passes.training import arranged

@@ -7,10 +7,10 @@ import torch
 
 from stridewise import layout
 from stridewise.errors import DTypeError, ShapeError
-from stridewise.frontend.functional.execute import lower_call
 from stridewise.frontend.lowering import Lowered, Lowering, norms
 from stridewise.frontend.lowering.reductions import reduce
 from stridewise.frontend.lowering.table import wrap
+from stridewise.functional.execute import lower_call
 
 aten = torch.ops.aten
 

@@ -9,9 +9,9 @@ from torch import fx
 from torch.fx import Node
 
 from stridewise.errors import DimensionError, ShapeError
+from stridewise.frontend.capture.region import is_symbolic
 from stridewise.frontend.lowering.losses import CHECKED
 from stridewise.frontend.lowering.table import fake, fake_tensors
-from stridewise.frontend.region import is_symbolic
 
 aten = torch.ops.aten
 _EXACT_CLASSES = 1 << 24  # class numbers are compared as float32

@@ -12,8 +12,8 @@ from torch import fx
 
 from stridewise.compat.shadow import example_tensors
 from stridewise.engines.aten.resample import upsampling_name
+from stridewise.frontend.capture.interpolation import interpolation
 from stridewise.frontend.eager_layout.table import Call, rule
-from stridewise.frontend.interpolation import interpolation
 from stridewise.layout import Layout, suggested_format
 
 Tensor = torch.Tensor

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from stridewise.frontend.functional.execute import Target, execute
-from stridewise.frontend.functional.gradients import GRADIENTS, Shaped
+from stridewise.functional.execute import Target, execute
+from stridewise.functional.gradients import GRADIENTS, Shaped
 from stridewise.planning.policy import current, use
 
 

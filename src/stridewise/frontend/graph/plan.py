@@ -12,7 +12,7 @@ from stridewise.engines import Problem
 from stridewise.engines.dtypes import TO_TORCH
 from stridewise.engines.procedure import ALIGNMENT
 from stridewise.errors import ArgumentError, ArgumentTypeError, DTypeError, NoPlanError, ShapeError
-from stridewise.frontend.arrays import Slot, as_tensor, extent
+from stridewise.frontend.graph.arrays import Slot, as_tensor, extent
 from stridewise.ir import graph as ir
 from stridewise.layout import Layout
 from stridewise.planning.choice import Choice, Planner

@@ -1,6 +1,10 @@
-"""Single operators on stridewise's kernels, with the signatures of `torch.nn.functional`, and with autograd."""
+"""Single operators on stridewise's kernels, with the signatures of `torch.nn.functional`, and with autograd.
 
-from stridewise.frontend.functional.convolutions import (
+Each function checks its arguments and becomes the ATen calls that eager would make. `execute` plans and runs one such
+call, `autograd` records it, and `gradients` differentiates it.
+"""
+
+from stridewise.functional.convolutions import (
     conv1d,
     conv2d,
     conv3d,
@@ -9,17 +13,9 @@ from stridewise.frontend.functional.convolutions import (
     conv_transpose3d,
     fused_conv,
 )
-from stridewise.frontend.functional.layers import (
-    channel_shuffle,
-    glu,
-    interpolate,
-    pad,
-    pixel_shuffle,
-    pixel_unshuffle,
-    prelu,
-)
-from stridewise.frontend.functional.norms import group_norm, instance_norm, weight_norm
-from stridewise.frontend.functional.pools import (
+from stridewise.functional.layers import channel_shuffle, glu, interpolate, pad, pixel_shuffle, pixel_unshuffle, prelu
+from stridewise.functional.norms import group_norm, instance_norm, weight_norm
+from stridewise.functional.pools import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
     adaptive_avg_pool3d,

@@ -10,8 +10,8 @@ from typing import Any
 from stridewise.compat.capture import CallWatcher
 from stridewise.engines import aten
 from stridewise.errors import NoPlanError
-from stridewise.frontend.fallback import is_bookkeeping
-from stridewise.frontend.report import Report, StepReport
+from stridewise.frontend.reporting.bookkeeping import is_bookkeeping
+from stridewise.frontend.reporting.report import Report, StepReport
 from stridewise.planning.executable import Executable
 from stridewise.runtime import Step
 from stridewise.runtime.constants import is_constant

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 
 from stridewise.compat import dispatch
 from stridewise.errors import ArgumentError, ShapeError
-from stridewise.frontend.functional import targets
-from stridewise.frontend.functional.arguments import autocast, flag, integer, is_torchs, real
-from stridewise.frontend.functional.autograd import call
 from stridewise.frontend.lowering.table import wrap
+from stridewise.functional import targets
+from stridewise.functional.arguments import autocast, flag, integer, is_torchs, real
+from stridewise.functional.autograd import call
 
 Tensor = torch.Tensor
 

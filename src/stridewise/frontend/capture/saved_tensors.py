@@ -13,7 +13,7 @@ from torch import fx
 from torch.fx import Node
 
 from stridewise.compat.training import default_partition, is_backward, is_checkpointed, mark_backward
-from stridewise.frontend.handover import hand_over, stays_inside
+from stridewise.frontend.capture.handover import hand_over, stays_inside
 from stridewise.frontend.lowering import objection, rule_of
 from stridewise.frontend.lowering.table import fake
 

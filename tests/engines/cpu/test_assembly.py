@@ -7,8 +7,8 @@ import torch
 
 from stridewise.codegen import TARGETS, assembly
 from stridewise.ir.ops import Linear
+from tests.engines.cpu.conv.test_convolution import conv, fused
 from tests.engines.harness import needs_kernels, offers, problem_of
-from tests.engines.test_convolution import conv, fused
 
 pytestmark = needs_kernels
 MULTIPLY_ADD = re.compile(r"\b(vfmadd\w+|fmla|vpmaddwd|vpdpbusd|sdot)\b")

@@ -11,7 +11,7 @@ import torch
 
 import stridewise as sw
 from stridewise.codegen import compiler
-from stridewise.runtime import openmp
+from stridewise.runtime import link, openmp
 from stridewise.runtime.memory import Lifetime, pack
 from tests.engines.harness import needs_kernels
 from tests.frontend.test_backend import STRICT, Net, assert_matches, image
@@ -43,7 +43,7 @@ def test_eight_threads_share_one_model(served):
 def test_the_thread_count_may_change_between_calls(served, monkeypatch):
     model, fast = served
     asked = []
-    monkeypatch.setattr(batch, "run_on_threads", lambda *call: (asked.append(call[2]), openmp.run_on_threads(*call)))
+    monkeypatch.setattr(link, "run_on_threads", lambda *call: (asked.append(call[2]), openmp.run_on_threads(*call)))
     for count in (1, 3, 1):
         torch.set_num_threads(count)
         assert_matches(fast, model, image())
@@ -53,7 +53,7 @@ def test_the_thread_count_may_change_between_calls(served, monkeypatch):
 def test_fewer_threads_than_asked_for_do_all_the_work(served, monkeypatch):
     model, fast = served
     torch.set_num_threads(3)
-    monkeypatch.setattr(batch, "run_on_threads", lambda function, table, _: openmp.run_on_threads(function, table, 1))
+    monkeypatch.setattr(link, "run_on_threads", lambda function, table, _: openmp.run_on_threads(function, table, 1))
     assert_matches(fast, model, image())
 
 

@@ -1,7 +1,5 @@
-"""What every function does first: read its arguments as torch would, and decide whether the call is ours to run."""
+"""What every function does first: check its tensors as torch would, and decide whether the call is ours to run."""
 
-import numbers
-import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -12,7 +10,6 @@ from stridewise.compat.tensors import is_plain
 from stridewise.errors import ArgumentTypeError, NoPlanError, ShapeError
 from stridewise.planning.policy import current
 
-Ints = int | Sequence[int]
 FLOATS = frozenset({torch.float64, torch.float32, torch.float16, torch.bfloat16})
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
@@ -59,36 +56,6 @@ def autocast(name: str, *tensors: Any, lower: bool = False) -> Sequence[Any]:
         return tensors
     dtype = torch.get_autocast_dtype(device) if lower else torch.float32
     return [x.to(dtype) if x is not None and x.dtype in FLOATS - {torch.float64} else x for x in tensors]
-
-
-def integer(name: str, argument: str, value: Any) -> int:
-    if type(value) is int:
-        return value
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise ArgumentTypeError(f"{name}: {argument} must be made of integers, but got {value!r}")
-    return operator.index(value)
-
-
-def integers(name: str, argument: str, value: Any, rank: int) -> tuple[int, ...]:
-    """One integer for each of `rank` dimensions, where one may stand for all."""
-    if not isinstance(value, tuple | list):
-        return (integer(name, argument, value),) * rank
-    values = tuple([integer(name, argument, item) for item in value])
-    if len(values) not in (1, rank):
-        raise ShapeError(f"{name}: {argument} must be one integer or {rank}, but got {list(values)}")
-    return values * (rank // len(values))
-
-
-def flag(name: str, argument: str, value: Any) -> bool:
-    if type(value) is not bool:
-        raise ArgumentTypeError(f"{name}: {argument} must be True or False, but got {value!r}")
-    return value
-
-
-def real(name: str, argument: str, value: Any) -> float:
-    if not isinstance(value, float | numbers.Real):
-        raise ArgumentTypeError(f"{name}: {argument} must be a number, but got {value!r}")
-    return float(value)
 
 
 def is_batched(name: str, input: torch.Tensor, rank: int) -> bool:

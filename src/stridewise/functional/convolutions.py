@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 
 from stridewise.errors import ArgumentError, DTypeError, ShapeError
+from stridewise.frontend.arguments import Ints, integer, integers, real
 from stridewise.frontend.lowering import Lowered, Lowering
 from stridewise.functional import fused
-from stridewise.functional.arguments import FLOATS, Ints, autocast, integer, integers, is_batched, is_torchs, real
+from stridewise.functional.arguments import FLOATS, autocast, is_batched, is_torchs
 from stridewise.functional.autograd import call, needs_grad
 from stridewise.functional.execute import execute, lower_call
 from stridewise.ir.formula import ACTIVATIONS

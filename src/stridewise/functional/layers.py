@@ -8,10 +8,11 @@ import torch.nn.functional as F
 
 from stridewise.engines.aten.resample import upsampling_name
 from stridewise.errors import ArgumentTypeError, DTypeError, ShapeError, UnsupportedError
+from stridewise.frontend.arguments import integer, real
 from stridewise.frontend.capture.interpolation import interpolation
 from stridewise.frontend.capture.whole_ops import CIRCULAR_PAD
 from stridewise.functional import pools
-from stridewise.functional.arguments import allow_fallback, autocast, integer, is_torchs, real
+from stridewise.functional.arguments import allow_fallback, autocast, is_torchs
 from stridewise.functional.autograd import call
 
 aten = torch.ops.aten

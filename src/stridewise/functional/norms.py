@@ -8,9 +8,10 @@ import torch.nn.functional as F
 
 from stridewise.compat import dispatch
 from stridewise.errors import ArgumentError, ShapeError
+from stridewise.frontend.arguments import flag, integer, real
 from stridewise.frontend.lowering.table import wrap
 from stridewise.functional import targets
-from stridewise.functional.arguments import autocast, flag, integer, is_torchs, real
+from stridewise.functional.arguments import autocast, is_torchs
 from stridewise.functional.autograd import call
 
 Tensor = torch.Tensor

@@ -41,7 +41,7 @@ def interpreter(monkeypatch):
         sources[launch.source] = None
         return interpret(launch)
 
-    monkeypatch.setattr(_triton, "interpret", recorded)
+    monkeypatch.setattr(_launch, "interpret", recorded)
     with device.interpreted():
         yield sources
     offers.offers.cache_clear()

@@ -22,7 +22,7 @@ def _fresh():
 @pytest.fixture
 def shadow_runs(monkeypatch):
     runs, real = [], output_strides.eager_outcome
-    monkeypatch.setattr(strides, "eager_outcome", lambda *args: runs.append(1) or real(*args))
+    monkeypatch.setattr(output_strides, "eager_outcome", lambda *args: runs.append(1) or real(*args))
     return runs
 
 

@@ -4,10 +4,7 @@ import torch
 
 from stridewise.engines.aten.reference import Tensors, aten, reference
 from stridewise.engines.aten.resample import upsampling_name, upsampling_settings
-from stridewise.ir.ops import Adaptive
-from stridewise.ir.ops.count import Count
-from stridewise.ir.ops.gradients import AvgPoolGrad, MaxPoolGrad, ResampleGrad
-from stridewise.ir.ops.resample import Upsample
+from stridewise.ir.ops import Adaptive, AvgPoolGrad, Count, MaxPoolGrad, ResampleGrad, Upsample
 
 
 def _widened(dy: torch.Tensor) -> torch.Tensor:

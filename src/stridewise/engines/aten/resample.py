@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from stridewise.engines.aten.reference import Tensors, reference
-from stridewise.ir.ops.resample import EdgePad, Regroup, Upsample
+from stridewise.ir.ops import EdgePad, Regroup, Upsample
 
 
 def upsampling_name(mode: str, rank: int) -> str:

@@ -1,34 +1,20 @@
-"""What the CPU engines share: arrays, the list of launches under construction, and how work is cut into items."""
+"""What the CPU engines share: the list of launches under construction, and how work is cut into items."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from stridewise import codegen
-from stridewise.codegen import Target, Type, host_target
+from stridewise.codegen import Target, host_target
 from stridewise.codegen.compiler import Generator
+from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.procedure import Launch, Native, Operand, Ref, Temp
 from stridewise.engines.protocol import API_VERSION, Candidate, Problem
-from stridewise.ir.ops import Op, View
-from stridewise.ir.types import DType, Shape
+from stridewise.errors import AllocationError
+from stridewise.ir.ops import Op
+from stridewise.ir.types import DType
 from stridewise.layout import Layout, span
 
-TYPES: dict[DType, Type] = {
-    DType.float64: codegen.F64,
-    DType.float32: codegen.F32,
-    DType.float16: codegen.F16,
-    DType.bfloat16: codegen.BF16,
-    DType.int64: codegen.I64,
-    DType.int32: codegen.I32,
-    DType.int16: codegen.I16,
-    DType.int8: codegen.I8,
-    DType.uint8: codegen.U8,
-    DType.bool: codegen.BOOL,
-}
 ITEM_ELEMENTS = 8192  # for a kernel that memory bounds: enough to hide the claiming of an item, few enough to balance
-
-
-def ceil_div(a: Any, b: Any) -> Any:
-    return (a + (b - 1)) // b
 
 
 def even_block(extent: int, limit: int, multiple: int = 1) -> int:
@@ -46,36 +32,6 @@ def current_target() -> Target:
     target = host_target()
     assert target is not None, "a CPU engine serves no device on this platform"
     return target
-
-
-class Array(NamedTuple):
-    """A tensor that launches can point to."""
-
-    ref: Ref
-    layout: Layout
-    dtype: DType
-    constant: bool = False
-
-    @property
-    def shape(self) -> Shape:
-        return self.layout.shape
-
-    @property
-    def strides(self) -> Shape:
-        return self.layout.strides
-
-    @property
-    def type(self) -> Type:
-        return TYPES[self.dtype]
-
-    def at(self, offset: int, shape: Iterable[int], strides: Iterable[int]) -> "Array":
-        """Another view of the same memory, `offset` elements on."""
-        return self._replace(ref=self.ref.moved(offset * self.dtype.size), layout=Layout(shape, strides))
-
-    def viewed(self, op: View) -> "Array":
-        viewed = op.view(self.layout)
-        assert viewed is not None, (op, self.layout)
-        return self.at(viewed[1], viewed[0].shape, viewed[0].strides)
 
 
 class Builder:
@@ -108,6 +64,15 @@ class Builder:
         for add_launches in reversed(self._deferred):
             add_launches()
         return Native(tuple(self._run), self.threads, tuple(self._prepare))
+
+
+def check_result_fits(b: Builder) -> None:
+    """Tables grow with the result, so one that could never be allocated is refused before they are built."""
+    result = b.outputs[0]
+    if max(result.shape) * 64 > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise AllocationError(
+            f"{b.problem.anchor.kind}: a result of shape {list(result.shape)} is too large for memory"
+        )
 
 
 def candidate(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from stridewise.codegen import BOOL, Kernel, Type, Value, maths
-from stridewise.engines.cpu.builder import TYPES
+from stridewise.engines.arrays import TYPES
 from stridewise.ir.formula import Formula
 from stridewise.ir.types import DType
 

@@ -1,35 +1,12 @@
 """Loop nests over strided arrays of one shape."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from stridewise.codegen import Index, Kernel, Pointer, Type
-from stridewise.engines.cpu.builder import Array, numbered
+from stridewise.engines.arrays import Array, Axis
+from stridewise.engines.cpu.builder import numbered
 from stridewise.engines.procedure import Fixed
-
-
-class Axis(NamedTuple):
-    """A dimension, with each array's stride along it."""
-
-    size: int
-    strides: tuple[int, ...]
-
-
-def broadcast_strides(array: Array, shape: Sequence[int]) -> list[int]:
-    own = [stride if size > 1 else 0 for size, stride in zip(array.shape, array.strides, strict=True)]
-    return [0] * (len(shape) - len(own)) + own
-
-
-def axes_of(arrays: Sequence[Array], shape: Sequence[int], leader: int) -> list[Axis]:
-    """The dimensions, outermost first for array number `leader`, with neighbours merged where all arrays allow."""
-    columns = zip(*(broadcast_strides(array, shape) for array in arrays), strict=True)
-    found = [Axis(size, strides) for size, strides in zip(shape, columns, strict=True) if size != 1]
-    merged: list[Axis] = []
-    for axis in sorted(found, key=lambda axis: -(axis.strides[leader] or 1 << 62)):
-        if merged and merged[-1].strides == tuple(stride * axis.size for stride in axis.strides):
-            axis = Axis(merged.pop().size * axis.size, axis.strides)
-        merged.append(axis)
-    return merged
 
 
 def axis_arguments(name: str, axis: Axis, fixed: Sequence[int] = (0,)) -> dict[str, Any]:

@@ -48,9 +48,7 @@ def device_of(name: str) -> Device:
 
 def cudnn_version() -> int:
     """92400 for 9.24.0."""
-    from stridewise.engines.cuda.cudnn import _library
-
-    return _library.version()
+    return importlib.import_module("cudnn").backend_version()
 
 
 def identity(name: str) -> str:

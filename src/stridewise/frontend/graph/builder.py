@@ -9,11 +9,11 @@ import torch
 from stridewise import layout
 from stridewise.engines.dtypes import FROM_TORCH, TO_TORCH
 from stridewise.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, UnsupportedError
+from stridewise.frontend.arguments import Ints, flag, integer, integers, real
 from stridewise.frontend.eager_layout import TensorMeta, result_layouts
 from stridewise.frontend.graph.arrays import as_tensor
 from stridewise.frontend.graph.plan import Frozen, Plan, Tensor, all_plans
 from stridewise.frontend.lowering.pools import windows
-from stridewise.functional.arguments import Ints, flag, integer, integers, real
 from stridewise.ir import graph as ir
 from stridewise.ir.formula import Expr
 from stridewise.ir.ops import (

@@ -14,9 +14,23 @@ from stridewise.frontend.lowering.pools import Setting, windows
 from stridewise.frontend.lowering.reductions import reduce
 from stridewise.frontend.lowering.table import Lowering, fake, lowers, not_floating, per_axis, wrap
 from stridewise.ir.graph import Value
-from stridewise.ir.ops import Adaptive, AsStrided, AvgPool, Cat, Conv, ConvDgrad, ConvWgrad, MaxPool, Pad
-from stridewise.ir.ops.gradients import AvgPoolGrad, MaxPoolGrad, ResampleGrad, SpatialGrad
-from stridewise.ir.ops.resample import EdgePad, Upsample
+from stridewise.ir.ops import (
+    Adaptive,
+    AsStrided,
+    AvgPool,
+    AvgPoolGrad,
+    Cat,
+    Conv,
+    ConvDgrad,
+    ConvWgrad,
+    EdgePad,
+    MaxPool,
+    MaxPoolGrad,
+    Pad,
+    ResampleGrad,
+    SpatialGrad,
+    Upsample,
+)
 from stridewise.layout import Layout
 
 

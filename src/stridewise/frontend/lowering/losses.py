@@ -11,7 +11,7 @@ from stridewise.frontend.lowering.reductions import reduce
 from stridewise.frontend.lowering.table import Lowering, fake, lowers, not_floating
 from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
-from stridewise.ir.ops.count import Count
+from stridewise.ir.ops import Count
 from stridewise.layout import Layout, elementwise, preserve
 
 _NONE, _MEAN = 0, 1

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from stridewise.errors import ShapeError
 from stridewise.frontend.lowering.table import Lowering, lowers, not_floating, wrap
 from stridewise.ir.graph import Value
-from stridewise.ir.ops import Cat
-from stridewise.ir.ops.resample import Regroup
+from stridewise.ir.ops import Cat, Regroup
 
 
 @lowers("channel_shuffle")

@@ -11,7 +11,7 @@ from stridewise.engines.aten.resample import upsampling_name
 from stridewise.errors import ShapeError
 from stridewise.frontend.lowering.table import Lowering, lowers, not_floating
 from stridewise.ir.graph import Value
-from stridewise.ir.ops.resample import EdgePad, Upsample
+from stridewise.ir.ops import EdgePad, Upsample
 from stridewise.ir.types import DType
 from stridewise.layout import Layout
 

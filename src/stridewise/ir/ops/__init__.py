@@ -2,24 +2,31 @@
 
 from stridewise.ir.ops.base import Fused, Op, Pointwise
 from stridewise.ir.ops.conv import Conv, ConvDgrad, Convolution, ConvWgrad, Linear
+from stridewise.ir.ops.count import Count
+from stridewise.ir.ops.gradients import AvgPoolGrad, MaxPoolGrad, ResampleGrad, SpatialGrad
 from stridewise.ir.ops.movement import Cat, Pad
 from stridewise.ir.ops.pool import Adaptive, AvgPool, MaxPool, Pool, Window
 from stridewise.ir.ops.reduce import Normalize, Reduce
+from stridewise.ir.ops.resample import EdgePad, Regroup, Upsample
 from stridewise.ir.ops.views import AsStrided, Expand, Permute, Reshape, Slice, View
 
 __all__ = [
     "Adaptive",
     "AsStrided",
     "AvgPool",
+    "AvgPoolGrad",
     "Cat",
     "Conv",
     "ConvDgrad",
     "ConvWgrad",
     "Convolution",
+    "Count",
+    "EdgePad",
     "Expand",
     "Fused",
     "Linear",
     "MaxPool",
+    "MaxPoolGrad",
     "Normalize",
     "Op",
     "Pad",
@@ -27,8 +34,12 @@ __all__ = [
     "Pointwise",
     "Pool",
     "Reduce",
+    "Regroup",
+    "ResampleGrad",
     "Reshape",
     "Slice",
+    "SpatialGrad",
+    "Upsample",
     "View",
     "Window",
 ]

@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from stridewise.engines import aten
-from stridewise.engines.cpu.resample.engine import resampling_taps
+from stridewise.engines.taps import resampling_taps
 from stridewise.ir.formula import Formula
-from stridewise.ir.ops import Fused, Pointwise
-from stridewise.ir.ops.resample import EdgePad, Regroup, Upsample
+from stridewise.ir.ops import EdgePad, Fused, Pointwise, Regroup, Upsample
 from stridewise.ir.types import DType
 from tests.engines.harness import check, make, needs_kernels, offers, problem_of, run
 

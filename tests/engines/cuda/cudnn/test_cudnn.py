@@ -11,6 +11,7 @@ from stridewise import Policy, layout
 from stridewise.compat.tracing import fake_mode, trace
 from stridewise.engines import Host
 from stridewise.engines.cuda.cudnn.recipes import recipes
+from stridewise.engines.cuda.triton import builder
 from stridewise.errors import UnsupportedError
 from stridewise.frontend.capture.partition import REASON, partition
 from stridewise.frontend.lowering.table import fake
@@ -215,6 +216,6 @@ def test_a_described_card_runs_nothing():
 def test_depthwise_goes_to_triton_which_needs_a_recent_card(h100, monkeypatch):
     problem = gpu_problem(conv(groups=64), X, (64, 1, 3, 3))
     assert choose(problem, Policy()).candidate.engine == "triton.depthwise"
-    monkeypatch.setattr(base, "device_of", lambda _: replace(h100, capability=70))
+    monkeypatch.setattr(builder, "device_of", lambda _: replace(h100, capability=70))
     choice = choose(replace(problem, threads=3), Policy())
     assert choice.candidate.engine == "cudnn" and "compute capability" in choice.declined["triton.depthwise"]

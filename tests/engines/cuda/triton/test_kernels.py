@@ -7,23 +7,26 @@ import pytest
 import torch
 
 from stridewise.engines import aten
+from stridewise.engines.cuda.triton import builder
 from stridewise.engines.dtypes import FROM_TORCH
 from stridewise.ir.formula import PRIMITIVES, Formula
 from stridewise.ir.ops import (
     Adaptive,
     AvgPool,
+    AvgPoolGrad,
     ConvDgrad,
     ConvWgrad,
+    Count,
     Linear,
     MaxPool,
+    MaxPoolGrad,
     Normalize,
     Pointwise,
     Reduce,
+    ResampleGrad,
+    Upsample,
     Window,
 )
-from stridewise.ir.ops.count import Count
-from stridewise.ir.ops.gradients import AvgPoolGrad, MaxPoolGrad, ResampleGrad
-from stridewise.ir.ops.resample import Upsample
 from stridewise.ir.types import DType
 from tests.engines import harness
 from tests.engines.cuda.support import compile_for_hopper, conv, fused
@@ -149,7 +152,7 @@ def test_count(interpreter):
 
 
 def test_positions_in_huge_tensors_are_counted_in_64_bits(interpreter, monkeypatch):
-    monkeypatch.setattr(base, "_NARROW", 0)
+    monkeypatch.setattr(builder, "_NARROW", 0)
     x = make(2, 8, 6, 7, last=True)
     check(MaxPool((Window(4, 2, 1),) * 2, indices=True), [x], "triton.")
     check(conv(groups=8), [x, make(8, 1, 3, 3)], "triton.depthwise", pick=lambda offered: offered[1:2])

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from stridewise import layout
 from stridewise.codegen import I64, Index, Kernel, Pointer, Type, Value
+from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu import costs, loops
-from stridewise.engines.cpu.builder import Array, Builder, CpuEngine, candidate, ceil_div, current_target, even_block
+from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, current_target, even_block
 from stridewise.engines.cpu.elementwise.epilogue import CHAINS, Epilogue, bind_epilogue, with_fixed_strides
 from stridewise.engines.cpu.elementwise.pointwise import add_copy, copied, with_inner_channels
 from stridewise.engines.cpu.product import packing

@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 
 from stridewise.codegen import I32, I64, Index, Kernel, Pointer, Target, Value
+from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu import costs
-from stridewise.engines.cpu.builder import Array, Builder, CpuEngine, candidate, ceil_div, current_target, even_block
+from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, current_target, even_block
 from stridewise.engines.cpu.elementwise.epilogue import (
     CHAINS,
     Epilogue,

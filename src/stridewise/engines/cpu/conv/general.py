@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from stridewise.codegen import I32, Index, Kernel, Pointer, Type, Value
+from stridewise.engines.arrays import TYPES, broadcast_strides, ceil_div
 from stridewise.engines.cpu import loops
-from stridewise.engines.cpu.builder import TYPES, Builder, CpuEngine, candidate, ceil_div, numbered
+from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, numbered
 from stridewise.engines.cpu.elementwise.epilogue import biased_epilogue
 from stridewise.engines.cpu.formulas import evaluate
 from stridewise.engines.cpu.product.form import PRODUCTS, channels_second, form_of, operands, sweep_arguments, taps_of
@@ -93,7 +94,7 @@ def add_general(b: Builder) -> None:
     x, w, bias = operands(b, form)
     op, others, outputs = biased_epilogue(b, form.channel, bias)
     shape = outputs[0].shape
-    arrays = [array.at(0, shape, loops.broadcast_strides(array, shape)) for array in (*others, *outputs)]
+    arrays = [array.at(0, shape, broadcast_strides(array, shape)) for array in (*others, *outputs)]
     if isinstance(b.problem.anchor, Linear):
         arrays = list(map(channels_second, arrays))
     lanes = loops.fitting_lanes(form.outputs, min(b.target.lanes(TYPES[op.compute]), 8))

@@ -13,17 +13,9 @@ import numpy as np
 
 from stridewise import layout
 from stridewise.codegen import Target
-from stridewise.engines.cpu import costs, loops
-from stridewise.engines.cpu.builder import (
-    TYPES,
-    Array,
-    Builder,
-    CpuEngine,
-    candidate,
-    ceil_div,
-    current_target,
-    even_block,
-)
+from stridewise.engines.arrays import TYPES, Array, broadcast_strides, ceil_div
+from stridewise.engines.cpu import costs
+from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, current_target, even_block
 from stridewise.engines.cpu.conv.planar_kernel import UNROLL, Planar
 from stridewise.engines.cpu.elementwise.epilogue import biased_epilogue
 from stridewise.engines.cpu.elementwise.pointwise import add_map, copied
@@ -187,7 +179,7 @@ def _epilogue_arguments(b: Builder, operands: Sequence[Array], outputs: Sequence
     shape = outputs[0].shape
     arguments: dict[str, Any] = {}
     for index, array in enumerate((*operands, *outputs)):
-        spread = array._replace(layout=Layout(shape, loops.broadcast_strides(array, shape)))
+        spread = array._replace(layout=Layout(shape, broadcast_strides(array, shape)))
         if _pixel_stride(spread.layout) not in (0, 1):
             spread = copied(b, spread._replace(constant=False), layout.contiguous(shape))
         fields = {"": spread.ref, "_sample": spread.strides[0], "_channel": spread.strides[1]}

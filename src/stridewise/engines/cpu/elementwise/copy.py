@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from stridewise.engines.cpu.builder import Array, Builder, CpuEngine
+from stridewise.engines.arrays import Array
+from stridewise.engines.cpu.builder import Builder, CpuEngine
 from stridewise.engines.cpu.elementwise.pointwise import add_copy, add_fill
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Cat, Pad, Slice

@@ -3,13 +3,13 @@
 import numpy as np
 
 from stridewise import layout
-from stridewise.engines.cpu.builder import Array, Builder, CpuEngine
+from stridewise.engines.arrays import Array
+from stridewise.engines.cpu.builder import Builder, CpuEngine
 from stridewise.engines.cpu.elementwise.pointwise import add_map
 from stridewise.engines.procedure import Ref, Table
 from stridewise.engines.registry import register
 from stridewise.ir.formula import Formula
-from stridewise.ir.ops import Pointwise
-from stridewise.ir.ops.count import Count
+from stridewise.ir.ops import Count, Pointwise
 from stridewise.ir.types import DType
 
 

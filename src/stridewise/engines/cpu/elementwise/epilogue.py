@@ -10,8 +10,8 @@ from typing import Any
 
 from stridewise import layout
 from stridewise.codegen import Index, Kernel, Pointer, Type, Value
-from stridewise.engines.cpu import loops
-from stridewise.engines.cpu.builder import TYPES, Array, Builder
+from stridewise.engines.arrays import TYPES, Array, broadcast_strides
+from stridewise.engines.cpu.builder import Builder
 from stridewise.engines.cpu.elementwise.pointwise import copied, copied_out
 from stridewise.engines.cpu.formulas import evaluate, is_heavy
 from stridewise.engines.procedure import Fixed
@@ -25,7 +25,7 @@ CHAINS = 3  # vectors that go through a long formula together; more would spill 
 
 def matrix_strides(array: Array, shape: Shape, channel: int) -> tuple[int, int] | None:
     """The row and column strides of an array broadcast to `shape`, if one row stride describes it."""
-    strides = loops.broadcast_strides(array, shape)
+    strides = broadcast_strides(array, shape)
     others = [
         (size, stride)
         for dim, (size, stride) in enumerate(zip(shape, strides, strict=True))

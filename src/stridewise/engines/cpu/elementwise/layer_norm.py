@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from stridewise.codegen import Index, Kernel, Pointer, Type, Value
-from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, ceil_div, even_block
+from stridewise.engines.arrays import ceil_div
+from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, even_block
 from stridewise.engines.cpu.elementwise.epilogue import Epilogue, as_matrix, bind_epilogue
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Normalize

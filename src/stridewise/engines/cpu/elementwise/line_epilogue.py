@@ -6,8 +6,8 @@ from typing import Any
 
 from stridewise import layout
 from stridewise.codegen import Kernel, Value
-from stridewise.engines.cpu import loops
-from stridewise.engines.cpu.builder import Array, Builder
+from stridewise.engines.arrays import Array, broadcast_strides
+from stridewise.engines.cpu.builder import Builder
 from stridewise.engines.cpu.elementwise.epilogue import Epilogue, bind_arrays
 from stridewise.engines.cpu.elementwise.pointwise import add_map, copied_out
 from stridewise.ir.ops import Pointwise
@@ -43,7 +43,7 @@ def _dense(shape: Shape, planar: bool) -> Layout:
 
 def _as_lines(array: Array, shape: Shape, planar: bool, columns: int) -> Array | None:
     """The array, broadcast to `shape`, as a matrix whose elements follow that format's order; if it can be seen so."""
-    spread = Layout(shape, loops.broadcast_strides(array, shape))
+    spread = Layout(shape, broadcast_strides(array, shape))
     ordered = spread if planar else layout.permute(spread, (0, *range(2, len(shape)), 1))
     viewed = layout.try_view(ordered, (ordered.numel // columns, columns))
     return None if viewed is None or (columns > 1 and viewed.strides[1] > 1) else array._replace(layout=viewed)

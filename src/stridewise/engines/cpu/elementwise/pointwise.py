@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from stridewise import layout
 from stridewise.codegen import Index, Kernel, Pointer, Type, Value
+from stridewise.engines.arrays import TYPES, Array, Axis, axes_of, ceil_div
 from stridewise.engines.cpu import loops
-from stridewise.engines.cpu.builder import ITEM_ELEMENTS, TYPES, Array, Builder, CpuEngine, ceil_div, even_block
+from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, even_block
 from stridewise.engines.cpu.formulas import evaluate, is_heavy
 from stridewise.engines.registry import register
 from stridewise.ir.formula import Formula
@@ -94,11 +95,11 @@ def add_map(b: Builder, op: Pointwise, inputs: Sequence[Array], outputs: Sequenc
     arrays, shape, arity = [*inputs, *outputs], outputs[0].shape, len(inputs)
     if 0 in shape:
         return
-    axes = loops.axes_of(arrays, shape, leader=arity)
-    columns = axes.pop() if axes else loops.Axis(1, (1,) * len(arrays))
+    axes = axes_of(arrays, shape, leader=arity)
+    columns = axes.pop() if axes else Axis(1, (1,) * len(arrays))
     crossing = [index for index, stride in enumerate(columns.strides[:arity]) if stride > 1]
     along = next((axis for axis in axes if any(axis.strides[index] == 1 for index in crossing)), None)
-    rows = along or (axes[-1] if axes else loops.Axis(1, (0,) * len(arrays)))
+    rows = along or (axes[-1] if axes else Axis(1, (0,) * len(arrays)))
     outer = [axis for axis in axes if axis is not rows]
 
     compute, heavy = TYPES[op.compute], is_heavy(op.formula)

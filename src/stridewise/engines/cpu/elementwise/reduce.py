@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stridewise.codegen import Index, Kernel, Pointer, Type, Value, maths
+from stridewise.engines.arrays import TYPES, Array, Axis, axes_of, ceil_div
 from stridewise.engines.cpu import loops
-from stridewise.engines.cpu.builder import ITEM_ELEMENTS, TYPES, Array, Builder, CpuEngine, ceil_div, even_block
+from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, even_block
 from stridewise.engines.cpu.formulas import evaluate
 from stridewise.engines.registry import register
 from stridewise.ir.formula import Formula
@@ -85,8 +86,8 @@ def add_reduce(
     leader = max(
         range(arity), key=lambda i: math.prod(n for n, s in zip(inputs[i].shape, inputs[i].strides, strict=True) if s)
     )
-    axes = loops.axes_of([*inputs, *outputs], shape, leader)
-    none = loops.Axis(1, (0,) * (arity + len(outputs)))
+    axes = axes_of([*inputs, *outputs], shape, leader)
+    none = Axis(1, (0,) * (arity + len(outputs)))
     reduced = [axis for axis in axes if axis.strides[arity] == 0]
     terms = next((axis for axis in reduced if axis.size == 0), reduced[-1] if reduced else none)
     along = bool(axes) and terms is axes[-1]
@@ -111,7 +112,7 @@ def add_reduce(
         kept = [size if axis.strides[arity] else 1 for size, axis in zip(sizes, spread, strict=True)]
         outputs = [y.at(0, kept, (axis.strides[index] for axis in spread)) for index, y in enumerate(outputs, arity)]
         *outer, terms, columns = (
-            loops.Axis(axis.size, (*axis.strides[:arity], *[stride] * len(results)))
+            Axis(axis.size, (*axis.strides[:arity], *[stride] * len(results)))
             for axis, stride in zip((*outer, terms, columns), dense, strict=True)
         )
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from stridewise.codegen import F64, I32, I64
-from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Array, Builder, CpuEngine, ceil_div, even_block
+from stridewise.engines.arrays import Array, ceil_div
+from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, check_result_fits, even_block
 from stridewise.engines.cpu.elementwise.line_epilogue import bind_lines, written_lines
 from stridewise.engines.cpu.elementwise.pointwise import add_map
 from stridewise.engines.cpu.elementwise.reduce import add_reduce
@@ -16,33 +17,15 @@ from stridewise.engines.cpu.pool.by_row import RowPool
 from stridewise.engines.cpu.pool.by_window import CACHE_LINE, DirectPool
 from stridewise.engines.cpu.pool.combine import Combine
 from stridewise.engines.cpu.pool.windows import Slide, slides_of
-from stridewise.engines.cpu.resample.separable import Taps, check_result_fits
 from stridewise.engines.procedure import Fixed, Ref, Table, aligned
 from stridewise.engines.registry import register
+from stridewise.engines.taps import adaptive_windows
 from stridewise.ir.ops import Adaptive, AvgPool, MaxPool, Pointwise, Pool
 from stridewise.layout import contiguous, is_contiguous
 
 _CHAIN = 256  # the most terms that one float32 accumulator takes; longer sums are made in float64
 _PREFETCH_BYTES = 1024
 _SCRATCH_ELEMENTS = 4096  # of combined rows, which should stay in L1 between the two passes
-
-
-def pooling_taps(op: Pool, axis: int, extent: int) -> Taps:
-    """The windows along one dimension, as a table. The product of the dimensions' weights is one over the divisor."""
-    window = op.axes[axis]
-    outputs = np.arange(window.outputs(extent))
-    if isinstance(window, Adaptive):
-        first, counts = _adaptive_windows(extent, window.count)
-        return Taps.runs(first, counts, 1 / counts)
-    start = outputs * window.stride - window.padding
-    skipped = -(np.minimum(start, 0) // window.dilation)
-    counts = np.maximum(np.minimum(window.taps, -((start - extent) // window.dilation)) - skipped, 0)
-    divisors = np.maximum(counts, 1)
-    if isinstance(op, AvgPool) and op.divisor is not None:
-        divisors = np.full(len(outputs), op.divisor if axis == 0 else 1)
-    elif isinstance(op, AvgPool) and op.count_include_pad:  # but not what ceil_mode adds beyond the padding
-        divisors = np.minimum(window.taps, extent + window.padding - start)
-    return Taps.runs(start + skipped * window.dilation, counts, 1 / divisors, window.dilation)
 
 
 def _power_of_two(limit: int) -> int:
@@ -195,15 +178,8 @@ class _Plan:
         self.b.launch(kernel, bound | arguments, items, scratch)
 
 
-def _adaptive_windows(extent: int, count: int) -> Sequence[np.ndarray]:
-    """The start and the length of each window."""
-    outputs = np.arange(count)
-    first = outputs * extent // count
-    return first, ceil_div((outputs + 1) * extent, count) - first
-
-
 def _adaptive_tables(slide: Slide) -> dict[str, Ref]:
-    tables = _adaptive_windows(slide.extent, slide.outputs)
+    tables = adaptive_windows(slide.extent, slide.outputs)
     return {name: Ref(Table(table.astype(np.int32))) for name, table in zip(("starts", "counts"), tables, strict=True)}
 
 

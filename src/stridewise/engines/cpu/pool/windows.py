@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from stridewise.codegen import Index, Kernel, Pointer
-from stridewise.engines.cpu.builder import ceil_div
+from stridewise.engines.arrays import ceil_div
 from stridewise.engines.procedure import Fixed
 from stridewise.ir.ops import Adaptive, AvgPool, Pool, Window
 

@@ -10,7 +10,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from stridewise.engines.cpu.builder import Array, Builder
+from stridewise.engines.arrays import Array
+from stridewise.engines.cpu.builder import Builder
 from stridewise.engines.protocol import Problem
 from stridewise.ir.ops import Conv, ConvDgrad, Linear
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from stridewise.codegen import F32, F64, I32, U8, Index, Kernel, Pointer, Target, Type, Value
-from stridewise.engines.cpu.builder import TYPES
+from stridewise.engines.arrays import TYPES
 from stridewise.ir.types import DType
 
 _LATENCY = 8  # accumulators that keep two multiply-add units of four cycles busy

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 
 from stridewise import layout
-from stridewise.engines.cpu.builder import Array, Builder, ceil_div
+from stridewise.engines.arrays import Array, ceil_div
+from stridewise.engines.cpu.builder import Builder
 from stridewise.engines.cpu.elementwise.copy import add_pad
 from stridewise.engines.cpu.elementwise.pointwise import add_copy, add_fill, add_map, with_inner_channels
 from stridewise.engines.cpu.elementwise.reduce import add_reduce

@@ -5,16 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stridewise.codegen import I32, I64, Index, Kernel, Type, Value
-from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, ceil_div, even_block, numbered
+from stridewise.engines.arrays import ceil_div
+from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, even_block, numbered
 from stridewise.engines.cpu.elementwise.epilogue import Epilogue, as_matrix, bind_epilogue, channel_blocks
-from stridewise.engines.cpu.pool.engine import pooling_taps
-from stridewise.engines.cpu.resample.engine import resampling_taps
-from stridewise.engines.cpu.resample.separable import Taps, add_windows
+from stridewise.engines.cpu.resample.separable import add_windows
 from stridewise.engines.procedure import Fixed, Ref, Table
 from stridewise.engines.registry import register
-from stridewise.ir.ops import Pool
-from stridewise.ir.ops.gradients import AvgPoolGrad, MaxPoolGrad, ResampleGrad, SpatialGrad
-from stridewise.ir.ops.resample import EdgePad, Upsample
+from stridewise.engines.taps import Taps, pooling_taps, resampling_taps
+from stridewise.ir.ops import AvgPoolGrad, EdgePad, MaxPoolGrad, Pool, ResampleGrad, SpatialGrad, Upsample
 
 
 @dataclass(frozen=True)

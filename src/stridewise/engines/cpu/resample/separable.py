@@ -5,67 +5,20 @@ weighted sum over the product of those lists.
 """
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from stridewise.codegen import BOOL, F64, I32, I64, Index, Kernel, Pointer, Type, Value
-from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Array, Builder, ceil_div, even_block, numbered
+from stridewise.engines.arrays import Array, ceil_div
+from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, even_block, numbered
 from stridewise.engines.cpu.elementwise.epilogue import Epilogue, channel_blocks
 from stridewise.engines.cpu.elementwise.line_epilogue import bind_lines, walk
 from stridewise.engines.cpu.loops import fitting_lanes
 from stridewise.engines.procedure import Fixed, Ref, Table
-from stridewise.errors import AllocationError
-
-
-class Taps(NamedTuple):
-    """A sparse matrix by rows: output o reads `positions[starts[o]:starts[o + 1]]`, with those `weights`."""
-
-    starts: np.ndarray  # int64, one more than there are outputs
-    positions: np.ndarray  # int64
-    weights: np.ndarray  # float64
-
-    @staticmethod
-    def runs(first: np.ndarray, counts: np.ndarray, weights: np.ndarray, step: int = 1) -> "Taps":
-        """Output o reads `counts[o]` positions, `step` apart from `first[o]`, all with weight `weights[o]`."""
-        starts = np.concatenate(([0], np.cumsum(counts)), dtype=np.int64)
-        within = np.arange(starts[-1]) - np.repeat(starts[:-1], counts)
-        return Taps(
-            starts,
-            (np.repeat(first, counts) + within * step).astype(np.int64),
-            np.repeat(weights, counts).astype(np.float64),
-        )
-
-    @staticmethod
-    def uniform(positions: np.ndarray, weights: np.ndarray) -> "Taps":
-        """From two matrices with a row for each output."""
-        starts = np.arange(len(positions) + 1, dtype=np.int64) * positions.shape[1]
-        return Taps(starts, positions.astype(np.int64).ravel(), weights.astype(np.float64).ravel())
-
-    def transposed(self, extent: int) -> "Taps":
-        """The table of the gradient, for an input of this extent."""
-        order = np.argsort(self.positions, kind="stable")
-        outputs = np.repeat(np.arange(len(self.starts) - 1, dtype=np.int64), np.diff(self.starts))
-        starts = np.searchsorted(self.positions[order], np.arange(extent + 1)).astype(np.int64)
-        return Taps(starts, outputs[order], self.weights[order])
-
-    @property
-    def counts(self) -> np.ndarray:
-        return np.diff(self.starts)
-
-    @property
-    def only_picks(self) -> bool:
-        """Whether every output is a copy of one input."""
-        return bool((self.counts == 1).all() and (self.weights == 1).all())
-
-    def arguments(self, axis: int) -> dict[str, Any]:
-        """The tables that a kernel cannot do without."""
-        tables = {"positions": self.positions} if self.only_picks else self._asdict()
-        found: dict[str, Any] = {f"{name}{axis}": Ref(Table(table)) for name, table in tables.items()}
-        return found | ({f"taps{axis}": Fixed(2)} if (self.counts == 2).all() else {})
+from stridewise.engines.taps import Taps
 
 
 def _weighted(k: Kernel, source: Pointer, output: Sequence[Index], lanes: int, step: Index, axis: int = 0) -> Value:
@@ -182,15 +135,6 @@ def _by_columns(taps: Taps, lanes: int, compute: Type) -> dict[str, Any]:
     tables = {"positions": positions.T.copy(), "weights": weights.T.copy()}
     tables |= {} if present.all() else {"counts": counts.astype(np.int32)}
     return {name: Ref(Table(table)) for name, table in tables.items()} | {"taps": present.shape[1]}
-
-
-def check_result_fits(b: Builder) -> None:
-    """Tables grow with the result, so one that could never be allocated is refused before they are built."""
-    result = b.outputs[0]
-    if max(result.shape) * 64 > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
-        raise AllocationError(
-            f"{b.problem.anchor.kind}: a result of shape {list(result.shape)} is too large for memory"
-        )
 
 
 def add_windows(b: Builder, x: Array, taps: Sequence[Taps]) -> None:

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from stridewise import layout
 from stridewise.codegen import Index, Kernel, Pointer, Type, Value, Var
+from stridewise.engines.arrays import ceil_div
 from stridewise.engines.cpu import costs
-from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, ceil_div, current_target, even_block, numbered
+from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, current_target, even_block, numbered
 from stridewise.engines.cpu.elementwise.epilogue import channel_blocks
 from stridewise.engines.cpu.elementwise.pointwise import copied, with_inner_channels
 from stridewise.engines.cpu.product import packing

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stridewise.codegen import F64, Kernel, Pointer, Type
+from stridewise.engines.arrays import ceil_div
 from stridewise.engines.cpu import loops
-from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, ceil_div, numbered
+from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, numbered
 from stridewise.engines.cpu.product.form import sweep_arguments, tap_count
 from stridewise.engines.cpu.wgrad.partial_sums import gradient_form
 from stridewise.engines.protocol import Candidate, Problem

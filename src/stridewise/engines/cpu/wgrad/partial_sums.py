@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 from stridewise import layout
 from stridewise.codegen import Index, Kernel, Pointer, Target, Value
-from stridewise.engines.cpu.builder import Array, Builder, ceil_div
+from stridewise.engines.arrays import Array, ceil_div
+from stridewise.engines.cpu.builder import Builder
 from stridewise.engines.cpu.elementwise.pointwise import add_copy
 from stridewise.engines.cpu.elementwise.reduce import add_reduce
 from stridewise.engines.cpu.product.form import Form, Sweep

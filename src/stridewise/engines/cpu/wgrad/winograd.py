@@ -14,17 +14,9 @@ import numpy as np
 
 from stridewise import layout
 from stridewise.codegen import F32, I64, Index, Kernel, Pointer, Type, Value
+from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu import costs
-from stridewise.engines.cpu.builder import (
-    Array,
-    Builder,
-    CpuEngine,
-    candidate,
-    ceil_div,
-    current_target,
-    even_block,
-    numbered,
-)
+from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, current_target, even_block, numbered
 from stridewise.engines.cpu.elementwise.copy import add_pad
 from stridewise.engines.cpu.elementwise.pointwise import with_inner_channels
 from stridewise.engines.cpu.product.form import Form
@@ -38,7 +30,7 @@ from stridewise.engines.cpu.wgrad.partial_sums import (
     require_floats,
     store_tile,
 )
-from stridewise.engines.cpu.winograd import matrices
+from stridewise.engines.cpu.winograd import matrices as cook_toom
 from stridewise.engines.procedure import STATUS, Ref, Table
 from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
@@ -71,7 +63,7 @@ def _separable(
         yield from (((index, *rest), value) for index, value in enumerate(transforms[0]([s[rest] for s in slices])))
 
 
-def _transposed(matrix: matrices.Matrix) -> matrices.Matrix:
+def _transposed(matrix: cook_toom.Matrix) -> cook_toom.Matrix:
     return tuple(zip(*matrix, strict=True))
 
 
@@ -89,10 +81,10 @@ class Spread:
     gradient: bool
 
     def emit(self, k: Kernel) -> None:
-        found = map(matrices.transforms, self.outputs, self.taps)
+        found = map(cook_toom.transforms, self.outputs, self.taps)
         matrices = [_transposed(each.output) if self.gradient else each.data for each in found]
         window, sizes = [len(matrix[0]) for matrix in matrices], [len(matrix) for matrix in matrices]
-        transforms: list[Transform] = [lambda line, m=m: matrices.evaluate_at_points(m, line) for m in matrices]  # type: ignore[misc]
+        transforms: list[Transform] = [lambda line, m=m: cook_toom.evaluate_at_points(m, line) for m in matrices]  # type: ignore[misc]
         pixels, lanes, stride = math.prod(window), k.target.lanes(F32), k.size("position_stride")
         table = k.stack(I64, UNROLL * pixels)
         with k.loop(UNROLL) as tile:
@@ -137,7 +129,7 @@ class Gather:
     def emit(self, k: Kernel) -> None:
         width, lanes = self.multiplier.width, k.target.lanes(F32)
         strip_block, panel_block = _block(width)
-        matrices = [_transposed(each.filter) for each in map(matrices.transforms, self.outputs, self.taps)]
+        matrices = [_transposed(each.filter) for each in map(cook_toom.transforms, self.outputs, self.taps)]
         sizes, columns = [len(matrix[0]) for matrix in matrices], panel_block * width
         positions, size = math.prod(sizes), strip_block * STRIP * columns + _SKEW
         chunk, down, across = k.unravel(k.item, [k.size("strip_blocks"), k.size("panel_blocks")])
@@ -159,7 +151,7 @@ class Gather:
                 lambda tile, row: store_tile(tile, destination + row * columns, columns),
             )
 
-        transforms: list[Transform] = [lambda line, m=m: matrices.interpolate(m, line) for m in matrices]  # type: ignore[misc]
+        transforms: list[Transform] = [lambda line, m=m: cook_toom.interpolate(m, line) for m in matrices]  # type: ignore[misc]
         inputs, outputs, taps = k.size("inputs"), k.size("outputs"), math.prod(self.taps)
         checksum, add = k.var(k.constant(0, F32, lanes)), k.size("add").ne(0)
         count = k.min(panels * width, inputs - first_panel * width)
@@ -253,7 +245,7 @@ class WinogradWeightGradientEngine(CpuEngine):
         require_floats(problem)
         form, op, lanes = gradient_form(problem), problem.anchor, current_target().lanes(F32)
         assert isinstance(op, ConvWgrad)
-        choices = [matrices.output_counts(taps) for taps in op.taps]
+        choices = [cook_toom.output_counts(taps) for taps in op.taps]
         if not all(choices) or max(map(max, choices)) == 1:
             raise Declined("it needs filters of 3 or 5 taps")
         if max(*op.stride, *op.dilation, op.groups) > 1:

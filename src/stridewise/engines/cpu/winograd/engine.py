@@ -12,17 +12,9 @@ import numpy as np
 
 from stridewise import layout
 from stridewise.codegen import F32, F64, Target
+from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu import costs
-from stridewise.engines.cpu.builder import (
-    Array,
-    Builder,
-    CpuEngine,
-    candidate,
-    ceil_div,
-    current_target,
-    even_block,
-    numbered,
-)
+from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, current_target, even_block, numbered
 from stridewise.engines.cpu.elementwise.copy import add_pad
 from stridewise.engines.cpu.elementwise.epilogue import bind_epilogue
 from stridewise.engines.cpu.elementwise.pointwise import with_inner_channels

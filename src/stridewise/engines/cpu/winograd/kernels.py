@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stridewise.codegen import F32, I64, Index, Kernel, Pointer, Type, Value
-from stridewise.engines.cpu.builder import ceil_div
+from stridewise.engines.arrays import ceil_div
 from stridewise.engines.cpu.elementwise.epilogue import Epilogue, whole_or_ragged
 from stridewise.engines.cpu.product.microkernel import Arithmetic, Lookahead, Tile
 from stridewise.engines.cpu.winograd.matrices import Filtering

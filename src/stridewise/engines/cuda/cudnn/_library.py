@@ -39,10 +39,6 @@ class Config(NamedTuple):
     fallback: bool = False
 
 
-def version() -> int:
-    return cudnn.backend_version()
-
-
 def _handle(index: int) -> Any:
     """This thread's handle for the current card, set to torch's current stream. cuDNN's handles can't be shared."""
     handles = vars(_thread).setdefault("handles", {})

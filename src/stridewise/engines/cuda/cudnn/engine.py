@@ -8,11 +8,19 @@ from typing import TYPE_CHECKING
 import torch
 
 from stridewise import layout
-from stridewise.engines.cpu.builder import Array
+from stridewise.engines.arrays import Array
 from stridewise.engines.cuda.cudnn.recipes import Pattern, Recipe, as_convolution, recipes
 from stridewise.engines.cuda.device import cudnn_version, device_of, has_extra
-from stridewise.engines.cuda.triton import builder
-from stridewise.engines.cuda.triton.builder import Action, Builder, require_elements
+from stridewise.engines.cuda.triton.builder import (
+    AFTER_ATEN,
+    SCALAR_FLOPS,
+    TENSOR_FLOPS,
+    Builder,
+    load,
+    require_elements,
+    traffic,
+)
+from stridewise.engines.cuda.triton.language import Action
 from stridewise.engines.cuda.triton.pointwise import pointwise
 from stridewise.engines.procedure import Host, Ref
 from stridewise.engines.protocol import API_VERSION, Candidate, Declined, Problem
@@ -38,7 +46,7 @@ def realigned(b: Builder, action: Action, tensors: Sequence[TensorType]) -> Acti
     def copier(index: int) -> Action:
         dense, dtype = layout.contiguous((tensors[index].numel,)), tensors[index].dtype
         source, destination = (Array(Ref(None, name), dense, dtype) for name in range(2))
-        return builder.load(pointwise(b, Pointwise.copy(dtype), [source], [destination]), b.device)
+        return load(pointwise(b, Pointwise.copy(dtype), [source], [destination]), b.device)
 
     def run(addresses: list[int]) -> None:
         odd = [index for index in range(len(tensors)) if addresses[index] % _TENSOR_ALIGNMENT]
@@ -82,8 +90,8 @@ def _rate(pattern: Pattern, config: "Config") -> float:
     """Flops in a second. A depthwise convolution is too narrow for tensor cores, whatever the notes say."""
     op = pattern.op
     if op.groups > 1 and op.groups == pattern.a.shape[1]:
-        return builder.SCALAR_FLOPS / (8 if pattern.bias else 5)  # the special depthwise kernels have no epilogue
-    return builder.TENSOR_FLOPS if "tensor_core" in config.notes else builder.SCALAR_FLOPS
+        return SCALAR_FLOPS / (8 if pattern.bias else 5)  # the special depthwise kernels have no epilogue
+    return TENSOR_FLOPS if "tensor_core" in config.notes else SCALAR_FLOPS
 
 
 @register
@@ -107,7 +115,7 @@ class Cudnn:
 
         require_elements(problem)
         if isinstance(problem.anchor, Linear):  # cuBLAS, through ATen, is made for these; a tuner may find otherwise
-            return [replace(candidate, **builder.AFTER_ATEN) for candidate in self.offer(as_convolution(problem))]
+            return [replace(candidate, **AFTER_ATEN) for candidate in self.offer(as_convolution(problem))]
         found, reason = [], None
         for recipe in recipes(problem):
             try:
@@ -118,7 +126,7 @@ class Cudnn:
             seconds = 0.0
             for rank, config in enumerate(configs):  # the costs keep cuDNN's order
                 seconds = max(seconds, problem.flops / _rate(recipe.pattern, config))
-                cost = (builder.traffic(problem) + recipe.overhead + seconds) * (1 + _RANK_PENALTY * rank)
+                cost = (traffic(problem) + recipe.overhead + seconds) * (1 + _RANK_PENALTY * rank)
                 knobs: dict[str, int | str] = {"fusion": recipe.fusion, "id": config.engine, **dict(config.knobs)}
                 build = functools.partial(_build, problem, recipe, config)
                 found.append(Candidate(build, knobs, cost, config.notes | recipe.notes, general=config.fallback))

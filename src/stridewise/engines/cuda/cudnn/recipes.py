@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from stridewise import layout
-from stridewise.engines.cpu.builder import Array
-from stridewise.engines.cpu.loops import broadcast_strides
+from stridewise.engines.arrays import Array, broadcast_strides
 from stridewise.engines.cuda.cudnn.folding import fold
 from stridewise.engines.cuda.triton.builder import BYTES_PER_SECOND, LAUNCH_SECONDS, Builder
 from stridewise.engines.cuda.triton.pointwise import add_copy, pointwise

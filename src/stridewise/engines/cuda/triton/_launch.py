@@ -21,8 +21,7 @@ from triton.language.extra import libdevice
 from stridewise import debug
 from stridewise.compat.cuda import current_stream, interpreted_reductions
 from stridewise.engines.cuda.device import Device
-from stridewise.engines.cuda.triton.builder import Action
-from stridewise.engines.cuda.triton.language import Launch, Source
+from stridewise.engines.cuda.triton.language import Action, Launch, Source
 from stridewise.engines.protocol import Declined
 
 VECTOR_BYTES = 16

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from stridewise.compat.cuda import on_device
-from stridewise.engines.cpu.builder import Array
+from stridewise.engines.arrays import Array
 from stridewise.engines.cuda.device import Device, device_of, served
-from stridewise.engines.cuda.triton.language import Kernel, Launch, Var
+from stridewise.engines.cuda.triton.language import Action, Kernel, Launch, Var
 from stridewise.engines.cuda.triton.tiles import Tile
 from stridewise.engines.procedure import Host, Operand, Ref, Table, Temp, aligned
 from stridewise.engines.protocol import API_VERSION, Candidate, Declined, Problem
@@ -18,8 +18,6 @@ from stridewise.errors import UnsupportedError
 from stridewise.ir.ops import Op
 from stridewise.ir.types import DType, Shape
 from stridewise.layout import Layout, contiguous, span
-
-Action = Callable[[list[int]], None]  # queues work on the current stream, given the addresses that it asked for
 
 # Round figures for a data-centre GPU. They only rank candidates, so their ratios matter and their sizes do not.
 BYTES_PER_SECOND, SCALAR_FLOPS, TENSOR_FLOPS, LAUNCH_SECONDS = 2.5e12, 4e13, 5e14, 2e-6

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stridewise import layout
-from stridewise.engines.cpu.builder import ceil_div
+from stridewise.engines.arrays import ceil_div
 from stridewise.engines.cuda.triton import builder
 from stridewise.engines.cuda.triton.builder import Builder, TritonEngine, candidate, require_elements
 from stridewise.engines.cuda.triton.language import all_of, unravel

@@ -11,9 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from stridewise.engines.cpu.builder import Array
+from stridewise.engines.arrays import Array
 from stridewise.engines.procedure import Ref
 from stridewise.ir.types import DType
+
+Action = Callable[[list[int]], None]  # queues work on the current stream, given the addresses that it asked for
 
 # How each dtype lies in memory. bfloat16 is converted by its bits, because the interpreter's own conversion truncates.
 STORED = {dtype: dtype.value for dtype in DType} | {DType.bfloat16: "int16", DType.bool: "uint8"}

@@ -2,17 +2,14 @@
 
 from collections.abc import Sequence
 
-from stridewise.engines.cpu.builder import Array
-from stridewise.engines.cpu.loops import axes_of
+from stridewise.engines.arrays import Array, axes_of
 from stridewise.engines.cuda.triton.builder import Builder, TritonEngine, candidate
 from stridewise.engines.cuda.triton.language import Launch, all_of
 from stridewise.engines.cuda.triton.maths import Maths
 from stridewise.engines.cuda.triton.tiles import SHARED_ROW, TILE, Tile, cover
 from stridewise.engines.protocol import Candidate, Problem
 from stridewise.engines.registry import register
-from stridewise.ir.ops import Cat, Pad, Permute, Pointwise, Reshape, Slice
-from stridewise.ir.ops.count import Count
-from stridewise.ir.ops.resample import Regroup
+from stridewise.ir.ops import Cat, Count, Pad, Permute, Pointwise, Regroup, Reshape, Slice
 from stridewise.ir.types import Shape
 
 

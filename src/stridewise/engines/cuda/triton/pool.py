@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from stridewise import layout
-from stridewise.engines.cpu.builder import ceil_div
+from stridewise.engines.arrays import ceil_div
 from stridewise.engines.cuda.triton.builder import Builder, TritonEngine, candidate
 from stridewise.engines.cuda.triton.language import Kernel, Var, all_of, flat_position, unravel
 from stridewise.engines.cuda.triton.maths import Maths

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from stridewise import layout
-from stridewise.engines.cpu.builder import Array, ceil_div
+from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cuda.triton.builder import Builder, TritonEngine, candidate
 from stridewise.engines.cuda.triton.language import Var
 from stridewise.engines.cuda.triton.maths import Maths

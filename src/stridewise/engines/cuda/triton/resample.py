@@ -8,17 +8,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from stridewise.engines.cpu.pool.engine import pooling_taps
-from stridewise.engines.cpu.resample.engine import resampling_taps
-from stridewise.engines.cpu.resample.separable import Taps
 from stridewise.engines.cuda.triton.builder import Builder, TritonEngine
 from stridewise.engines.cuda.triton.language import Var, all_of, flat_position, unravel
 from stridewise.engines.cuda.triton.tiles import Tile, cover_channels
 from stridewise.engines.registry import register
-from stridewise.ir.ops import Op, Pool
+from stridewise.engines.taps import Taps, pooling_taps, resampling_taps
+from stridewise.ir.ops import AvgPoolGrad, EdgePad, MaxPoolGrad, Op, Pool, ResampleGrad, SpatialGrad, Upsample
 from stridewise.ir.ops.base import is_channels_inner
-from stridewise.ir.ops.gradients import AvgPoolGrad, MaxPoolGrad, ResampleGrad, SpatialGrad
-from stridewise.ir.ops.resample import EdgePad, Upsample
 from stridewise.ir.types import FLOATS, DType
 
 UNROLLED = 9  # taps

@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from stridewise.engines.cpu.builder import Array, ceil_div
-from stridewise.engines.cpu.loops import broadcast_strides
+from stridewise.engines.arrays import Array, broadcast_strides, ceil_div
 from stridewise.engines.cuda.triton import maths
 from stridewise.engines.cuda.triton.language import Kernel, Var, all_of
 from stridewise.ir.ops import Pointwise

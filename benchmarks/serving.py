@@ -20,6 +20,7 @@ import stridewise as sw
 from stridewise.cli import options
 from stridewise.cli.bench.runner import alternate
 from stridewise.cli.models import ModelSpec, load_model
+from stridewise.codegen import host_target
 from stridewise.engines.cpu.peaks import arithmetic_probe
 from stridewise.runtime.link import run_launches
 
@@ -42,7 +43,7 @@ def call(fast: nn.Module, x: Tensor, threads: int | None = None) -> Tensor:
 def multiply(threads: int) -> None:
     """Arithmetic with no memory traffic. Two virtual CPUs may share one core, and then not even this scales."""
     torch.set_num_threads(threads)
-    run_launches([arithmetic_probe(2)[0]])
+    run_launches([arithmetic_probe(host_target(), 2)[0]])
 
 
 def milliseconds(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
+from stridewise.codegen import Target, host_target
 from stridewise.engines.procedure import Procedure
 from stridewise.ir.ops import Fused, Op, Pointwise
 from stridewise.ir.types import DType, Shape, TensorType
@@ -39,6 +40,11 @@ class Problem:
     device: str = "cpu"
     threads: int = 1
     dynamic: bool = False  # the same step will come with other batch sizes and resolutions
+    target: Target | None = None  # what CPU kernels are made for, by default this processor; None on a GPU
+
+    def __post_init__(self) -> None:
+        if self.target is None and self.device == "cpu":
+            object.__setattr__(self, "target", host_target())
 
     @property
     def anchor(self) -> Op:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from stridewise.codegen import Target, host_target
 from stridewise.compat.capture import compile_options, uncompiled
 from stridewise.engines.cpu import peaks
 from stridewise.engines.procedure import Launch
@@ -20,15 +21,15 @@ from stridewise.runtime.memory import allocate_bytes
 
 
 @functools.cache
-def _peaks(threads: int) -> tuple[float, float]:
+def _peaks(target: Target, threads: int) -> tuple[float, float]:
     """GFLOP/s, and GB/s read from memory: the best of a few runs."""
 
     def seconds(launch: Launch) -> float:
         return min(timeit.repeat(lambda: run_launches([launch]), number=1, repeat=5))
 
-    arithmetic, flops = peaks.arithmetic_probe(threads)
+    arithmetic, flops = peaks.arithmetic_probe(target, threads)
     data = allocate_bytes(peaks.MEMORY_BYTES, "cpu").zero_()
-    return flops / seconds(arithmetic) / 1e9, data.nbytes / seconds(peaks.memory_probe(address_of(data))) / 1e9
+    return flops / seconds(arithmetic) / 1e9, data.nbytes / seconds(peaks.memory_probe(target, address_of(data))) / 1e9
 
 
 def explain(model: Any, *inputs: Any, policy: Policy | None = None) -> Report:
@@ -44,8 +45,8 @@ def explain(model: Any, *inputs: Any, policy: Policy | None = None) -> Report:
     with recorder.recording():
         compiled(*inputs)
     report = recorder.report
-    if any(step.engine.startswith("cpu.") for step in report.steps):
-        report.peak_gflops, report.peak_gbytes = _peaks(torch.get_num_threads())
+    if (target := host_target()) and any(step.engine.startswith("cpu.") for step in report.steps):
+        report.peak_gflops, report.peak_gbytes = _peaks(target, torch.get_num_threads())
     if any(not step.captured for step in report.steps):
         report.warnings.append("torch.compile did not capture all of the model; TORCH_LOGS=graph_breaks says why")
     return report

@@ -6,7 +6,7 @@ import hashlib
 import platform
 from pathlib import Path
 
-from stridewise.codegen import host_target
+from stridewise.codegen import Target, host_target
 from stridewise.codegen.target import host_machine
 
 
@@ -26,13 +26,13 @@ def _cpu(target: str) -> str:
     return f"{cpu_name()} ({machine.cpu}, {target}, features {hashlib.sha256(present.encode()).hexdigest()[:8]})"
 
 
-def describe(device: str) -> str:
+def describe(device: str, target: Target | None = None) -> str:
     """The CPU's model and features, or the GPU's model and cuDNN's version."""
     if device != "cpu":
         from stridewise.engines.cuda.device import identity
 
         return identity(device)
-    target = host_target()
+    target = target or host_target()
     return _cpu(target.name if target else "no kernels")
 
 

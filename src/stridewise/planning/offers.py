@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stridewise import __version__
-from stridewise.codegen import Target, host_target
 from stridewise.engines import Call, Candidate, Declined, Engine, Host, Native, Problem, aten, registered
 from stridewise.errors import StridewiseWarning
 
@@ -73,21 +72,19 @@ class Offer:
 
 @dataclass(frozen=True, eq=False)
 class Roster:
-    """The engines and the CPU target at one moment. It is compared by identity, so an engine need not be hashable."""
+    """The engines at one moment. It is compared by identity, so an engine need not be hashable."""
 
     engines: tuple[Engine, ...]
-    target: Target | None
 
 
-_latest = Roster((), None)
+_latest = Roster(())
 
 
 def roster() -> Roster:
     global _latest
-    engines, target, latest = registered(), host_target(), _latest
-    same = len(engines) == len(latest.engines) and all(map(operator.is_, engines, latest.engines))
-    if not same or target is not latest.target:
-        _latest = latest = Roster(engines, target)
+    engines, latest = registered(), _latest
+    if len(engines) != len(latest.engines) or not all(map(operator.is_, engines, latest.engines)):
+        _latest = latest = Roster(engines)
     return latest
 
 

@@ -26,7 +26,7 @@ class Key:
     @staticmethod
     def of(problem: Problem) -> "Key":
         """It leaves out `dynamic`, which changes at most what is on offer, and that is matched by name anyway."""
-        return _key(problem, hardware.describe(problem.device))
+        return _key(problem, hardware.describe(problem.device, problem.target))
 
     @functools.cached_property
     def task(self) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from stridewise import layout
+from stridewise.codegen import Target
 from stridewise.engines import Problem, TensorSpec
 from stridewise.engines.dtypes import TO_TORCH
 from stridewise.errors import NoPlanError
@@ -52,8 +53,9 @@ def _sliced(whole: Placed, view: Slice) -> Placed:
 class Schedule:
     """The steps of a fused graph. Live inputs and weights are each numbered in the graph's order."""
 
-    def __init__(self, graph: Graph, choose: Chooser, threads: int) -> None:
-        self._graph, self._choose, self._threads = graph, choose, threads
+    def __init__(self, graph: Graph, choose: Chooser, threads: int, target: Target | None = None) -> None:
+        """`target` is what CPU kernels are made for, by default this processor."""
+        self._graph, self._choose, self._threads, self._target = graph, choose, threads, target
         self.planned: list[Planned] = []
         self._placed: dict[Value, Placed] = {}
         for role in (Role.INPUT, Role.WEIGHT):
@@ -149,7 +151,13 @@ class Schedule:
         for placed in outputs if graph.device == "cpu" else ():
             check_allocatable(placed.layout.shape, TO_TORCH[placed.dtype])
         return Problem(
-            op, tuple(map(_spec, inputs)), tuple(map(_spec, outputs)), graph.device, self._threads, graph.dynamic
+            op,
+            tuple(map(_spec, inputs)),
+            tuple(map(_spec, outputs)),
+            graph.device,
+            self._threads,
+            graph.dynamic,
+            self._target,
         )
 
     def _add(

@@ -28,17 +28,16 @@ def numbered(name: str, values: Iterable[Any]) -> dict[str, Any]:
     return {f"{name}{index}": value for index, value in enumerate(values)}
 
 
-def current_target() -> Target:
-    target = host_target()
-    assert target is not None, "a CPU engine serves no device on this platform"
-    return target
+def target_of(problem: Problem) -> Target:
+    assert problem.target is not None, "a CPU engine serves no device on this platform"
+    return problem.target
 
 
 class Builder:
     """Collects a step's launches. Those that `defer` is given run after all others."""
 
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.target, self.threads = problem, current_target(), problem.threads
+        self.problem, self.target, self.threads = problem, target_of(problem), problem.threads
         arrays = [Array(Ref(Operand(i)), *spec) for i, spec in enumerate(problem.inputs + problem.outputs)]
         self.inputs = arrays[: len(problem.inputs)]
         self.outputs = [array._replace(constant=False) for array in arrays[len(problem.inputs) :]]
@@ -94,6 +93,7 @@ class CpuEngine:
     name: str
     ops: tuple[type[Op], ...]
     api_version = API_VERSION
+    revision = 1  # an engine raises its own when its kernels or knobs change so much that old timings mislead
 
     @property
     def devices(self) -> tuple[str, ...]:

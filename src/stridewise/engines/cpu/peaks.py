@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from stridewise.codegen import F32, Kernel
-from stridewise.engines.cpu.builder import current_target
+from stridewise.codegen import F32, Kernel, Target
 from stridewise.engines.procedure import Launch, Ref
 
 _CHAINS, _TURNS = 12, 20_000
@@ -34,13 +33,13 @@ class Read:
         k.scratch(F32).store(total.value)
 
 
-def arithmetic_probe(threads: int) -> tuple[Launch, int]:
+def arithmetic_probe(target: Target, threads: int) -> tuple[Launch, int]:
     """A launch that only multiplies and adds, and its FLOP."""
-    target, items = current_target(), 64 * threads
+    items = 64 * threads
     launch = Launch(MultiplyAdd(), {"factor": 0.5}, items, _CHAINS * target.vector_bytes)
     return launch, 2 * items * _TURNS * _CHAINS * target.lanes(F32)
 
 
-def memory_probe(data: Ref) -> Launch:
+def memory_probe(target: Target, data: Ref) -> Launch:
     """A launch that reads `MEMORY_BYTES` once."""
-    return Launch(Read(), {"data": data}, MEMORY_BYTES // _ITEM_BYTES, 4 * current_target().vector_bytes)
+    return Launch(Read(), {"data": data}, MEMORY_BYTES // _ITEM_BYTES, 4 * target.vector_bytes)

@@ -10,7 +10,7 @@ from stridewise import layout
 from stridewise.codegen import I64, Index, Kernel, Pointer, Type, Value
 from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu import costs, loops
-from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, current_target, even_block
+from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
 from stridewise.engines.cpu.elementwise.epilogue import CHAINS, Epilogue, bind_epilogue, with_fixed_strides
 from stridewise.engines.cpu.elementwise.pointwise import add_copy, copied, with_inner_channels
 from stridewise.engines.cpu.product import packing
@@ -205,7 +205,7 @@ def add_depthwise(b: Builder, pixels: int) -> None:
 
 def _cost(problem: Problem, form: Form, pixels: int) -> float:
     dtype, cycles = problem.inputs[0].dtype.accumulator, 0.0
-    vectors = ceil_div(form.groups * form.outputs * dtype.size, current_target().vector_bytes)
+    vectors = ceil_div(form.groups * form.outputs * dtype.size, target_of(problem).vector_bytes)
     for *outer, row in form.parts:
         count = min(pixels, row.outputs)
         tiles = row.outputs / count + 0.5 if problem.dynamic else ceil_div(row.outputs, count)
@@ -229,7 +229,7 @@ class DepthwiseEngine(CpuEngine):
         if problem.inputs[0].dtype is DType.int8 and max(map(tap_count, form.parts)) > _EXACT_TAPS:
             raise Declined(f"an int8 filter has more than {_EXACT_TAPS} taps")
         width = form.parts[0][-1].outputs
-        choices = (8, 7, 6, 4) if current_target().registers < 32 else (14, 8, 7, 4)
+        choices = (8, 7, 6, 4) if target_of(problem).registers < 32 else (14, 8, 7, 4)
         return [
             candidate(problem, add_depthwise, {"pixels": pixels}, cost=_cost(problem, form, pixels))
             for pixels in dict.fromkeys(min(pixels, width) for pixels in choices)

@@ -17,7 +17,7 @@ import numpy as np
 from stridewise.codegen import I32, I64, Index, Kernel, Pointer, Target, Value
 from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu import costs
-from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, current_target, even_block
+from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
 from stridewise.engines.cpu.elementwise.epilogue import (
     CHAINS,
     Epilogue,
@@ -361,7 +361,7 @@ class DirectEngine(CpuEngine):
     ops = PRODUCTS
 
     def offer(self, problem: Problem) -> Sequence[Candidate]:
-        form, target = form_of(problem), current_target()
+        form, target = form_of(problem), target_of(problem)
         arithmetic = Arithmetic.of(problem.inputs[0].dtype, target)
         lanes, last = target.lanes(arithmetic.word), form.parts[0][-1]
         mergeable = (

@@ -15,7 +15,7 @@ from stridewise import layout
 from stridewise.codegen import Target
 from stridewise.engines.arrays import TYPES, Array, broadcast_strides, ceil_div
 from stridewise.engines.cpu import costs
-from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, current_target, even_block
+from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
 from stridewise.engines.cpu.conv.planar_kernel import UNROLL, Planar
 from stridewise.engines.cpu.elementwise.epilogue import biased_epilogue
 from stridewise.engines.cpu.elementwise.pointwise import add_map, copied
@@ -237,7 +237,7 @@ class PlanarEngine(CpuEngine):
     ops = (Conv, ConvDgrad)
 
     def offer(self, problem: Problem) -> Sequence[Candidate]:
-        form, target, size = _planar_form(problem), current_target(), problem.inputs[0].dtype.size
+        form, target, size = _planar_form(problem), target_of(problem), problem.inputs[0].dtype.size
         if problem.flops < _WORTH_A_KERNEL:
             raise Declined("the convolution is too small to be worth a kernel of its own")
         found = []

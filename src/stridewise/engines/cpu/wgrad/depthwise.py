@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stridewise import layout
-from stridewise.codegen import Index, Kernel, Pointer, Type, Value, Var
+from stridewise.codegen import Index, Kernel, Pointer, Target, Type, Value, Var
 from stridewise.engines.arrays import ceil_div
 from stridewise.engines.cpu import costs
-from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, current_target, even_block, numbered
+from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, numbered, target_of
 from stridewise.engines.cpu.elementwise.epilogue import channel_blocks
 from stridewise.engines.cpu.elementwise.pointwise import copied, with_inner_channels
 from stridewise.engines.cpu.product import packing
@@ -125,9 +125,9 @@ def _kinds(sweep: Sweep, pixels: int) -> list[tuple[int, Kind]]:
     return kinds
 
 
-def _tiling(taps: int, vectors: int) -> tuple[int, int]:
+def _tiling(target: Target, taps: int, vectors: int) -> tuple[int, int]:
     """Pixels in a tile and taps at a time: (pixels + taps + 1) * vectors registers."""
-    room = current_target().registers // vectors - 1
+    room = target.registers // vectors - 1
     held = even_block(taps, room - 3)
     return min(room - held, 7), held
 
@@ -141,7 +141,7 @@ def add_depthwise_wgrad(b: Builder, vectors: int) -> None:
         spread = Layout(shape, (dense.strides[0], form.outputs, 1, *dense.strides[2:]))
         x = copied(b, x.at(0, shape, (*x.strides[:2], 0, *x.strides[2:])), spread)._replace(layout=dense)
     row = sweeps[-1]
-    pixels, held = _tiling(row.taps, vectors)
+    pixels, held = _tiling(b.target, row.taps, vectors)
     if len(_kinds(row, pixels)) > _MAX_KINDS:
         x = packing.padded(b, x, [*[(0, 0)] * last, row.margins], x.dtype)
         row = row._replace(origin=row.origin + row.margins[0], extent=x.shape[-1])
@@ -176,10 +176,10 @@ class DepthwiseWeightGradientEngine(CpuEngine):
             raise Declined("the convolution is not depthwise")
         if sweeps[-1].taps > _MAX_ROW_TAPS:
             raise Declined(f"a filter row is longer than {_MAX_ROW_TAPS}")
-        products = math.prod(dy.shape) * tap_count(sweeps) * dy.dtype.accumulator.size / current_target().vector_bytes
+        products = math.prod(dy.shape) * tap_count(sweeps) * dy.dtype.accumulator.size / target_of(problem).vector_bytes
 
         def cost(vectors: int) -> float:
-            pixels, held = _tiling(sweeps[-1].taps, vectors)
+            pixels, held = _tiling(target_of(problem), sweeps[-1].taps, vectors)
             return costs.seconds(problem, products * max(0.5, 4 / (held * vectors), 1 / held + 1 / pixels), 0)
 
         return [candidate(problem, add_depthwise_wgrad, {"vectors": n}, cost=cost(n)) for n in (1, 2)]

@@ -14,7 +14,7 @@ import numpy as np
 from stridewise.codegen import I64, Index, Kernel, Pointer, Type, Value
 from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu import costs
-from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, current_target, even_block
+from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
 from stridewise.engines.cpu.elementwise.epilogue import as_matrix, matrix_strides
 from stridewise.engines.cpu.elementwise.pointwise import with_inner_channels
 from stridewise.engines.cpu.product import packing
@@ -265,7 +265,7 @@ def add_wgrad(b: Builder, rows: int, vectors: int, merge: bool) -> None:
 
 
 def _cost(problem: Problem, form: Form, rows: int, vectors: int, merge: bool) -> float:
-    target, (sweeps,) = current_target(), form.parts
+    target, (sweeps,) = target_of(problem), form.parts
     arithmetic = Arithmetic.of(problem.inputs[0].dtype, target)
     width, merged = vectors * target.lanes(arithmetic.word), sweeps[-1].taps if merge else 1
     panels = tap_count(sweeps) // merged * ceil_div(form.inputs * merged, width)
@@ -283,7 +283,7 @@ class WeightGradientEngine(CpuEngine):
 
     def offer(self, problem: Problem) -> Sequence[Candidate]:
         require_floats(problem)
-        form, target = gradient_form(problem), current_target()
+        form, target = gradient_form(problem), target_of(problem)
         lanes, last = target.lanes(Arithmetic.of(problem.inputs[0].dtype, target).word), form.parts[0][-1]
         mergeable = form.groups == last.gap == 1 < last.taps and form.inputs < 32
         offers = []

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from stridewise import layout
-from stridewise.codegen import F32, I64, Index, Kernel, Pointer, Type, Value
+from stridewise.codegen import F32, I64, Index, Kernel, Pointer, Target, Type, Value
 from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu import costs
-from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, current_target, even_block, numbered
+from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, numbered, target_of
 from stridewise.engines.cpu.elementwise.copy import add_pad
 from stridewise.engines.cpu.elementwise.pointwise import with_inner_channels
 from stridewise.engines.cpu.product.form import Form
@@ -183,8 +183,7 @@ def _whole_runs(b: Builder, source: Array, width: int) -> Array:
     return copy
 
 
-def _multiplier(form: Form) -> Multiplier:
-    target = current_target()
+def _multiplier(target: Target, form: Form) -> Multiplier:
     rows, vectors = target.tiles[0]
     width = min(vectors, ceil_div(form.inputs, target.lanes(F32))) * target.lanes(F32)
     return Multiplier(Arithmetic.of(DType.float32, target), rows, width)
@@ -192,7 +191,7 @@ def _multiplier(form: Form) -> Multiplier:
 
 def add_winograd_wgrad(b: Builder, tile: str) -> None:
     form = gradient_form(b.problem)
-    (sweeps,), multiplier, outputs = form.parts, _multiplier(form), tuple(map(int, tile.split("x")))
+    (sweeps,), multiplier, outputs = form.parts, _multiplier(b.target, form), tuple(map(int, tile.split("x")))
     taps, tiles = tuple(s.taps for s in sweeps), [ceil_div(s.outputs, m) for s, m in zip(sweeps, outputs, strict=True)]
     positions, count = math.prod(m + r - 1 for m, r in zip(outputs, taps, strict=True)), form.batch * math.prod(tiles)
     total, chunk = ceil_div(count, UNROLL) * UNROLL, even_block(count, _CHUNK, UNROLL)
@@ -227,7 +226,8 @@ def add_winograd_wgrad(b: Builder, tile: str) -> None:
 
 
 def _cost(problem: Problem, form: Form, outputs: Sequence[int], positions: int) -> float:
-    target, multiplier = current_target(), _multiplier(form)
+    target = target_of(problem)
+    multiplier = _multiplier(target, form)
     count = form.batch * math.prod(ceil_div(s.outputs, m) for s, m in zip(form.parts[0], outputs, strict=True))
     pairs = ceil_div(form.outputs, STRIP) * ceil_div(form.inputs, multiplier.width)
     product = pairs * (count + 12 * ceil_div(count, _CHUNK)) * multiplier.cycles(target)
@@ -243,7 +243,7 @@ class WinogradWeightGradientEngine(CpuEngine):
 
     def offer(self, problem: Problem) -> Sequence[Candidate]:
         require_floats(problem)
-        form, op, lanes = gradient_form(problem), problem.anchor, current_target().lanes(F32)
+        form, op, lanes = gradient_form(problem), problem.anchor, target_of(problem).lanes(F32)
         assert isinstance(op, ConvWgrad)
         choices = [cook_toom.output_counts(taps) for taps in op.taps]
         if not all(choices) or max(map(max, choices)) == 1:

@@ -14,7 +14,7 @@ from stridewise import layout
 from stridewise.codegen import F32, F64, Target
 from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu import costs
-from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, current_target, even_block, numbered
+from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, numbered, target_of
 from stridewise.engines.cpu.elementwise.copy import add_pad
 from stridewise.engines.cpu.elementwise.epilogue import bind_epilogue
 from stridewise.engines.cpu.elementwise.pointwise import with_inner_channels
@@ -148,7 +148,7 @@ class WinogradEngine(CpuEngine):
     ops = (Conv, ConvDgrad)
 
     def offer(self, problem: Problem) -> Sequence[Candidate]:
-        form, target, op = form_of(problem), current_target(), problem.anchor
+        form, target, op = form_of(problem), target_of(problem), problem.anchor
         assert isinstance(op, Conv | ConvDgrad)
         choices = list(map(Filtering.choices, problem.inputs[1].shape[2:], op.stride))
         if not all(choices) or max(problem.inputs[1].shape[2:]) == 1:

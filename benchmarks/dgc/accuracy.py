@@ -1,6 +1,6 @@
 """Test accuracy on Fashion-MNIST with DGC and with dense training, over three seeds on two ranks.
 
-python benchmarks/dgc_accuracy.py [arguments of examples/dgc_fashion_mnist.py]
+python benchmarks/dgc/accuracy.py [arguments of examples/dgc_fashion_mnist.py]
 """
 
 import re
@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "dgc_fashion_mnist.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "dgc_fashion_mnist.py"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
 
 

@@ -1,6 +1,6 @@
 """DGC's cost and its saving: the operator against one `add_`, and the bytes that a ResNet-50 step sends.
 
-python benchmarks/dgc.py [speed] [bytes]
+python benchmarks/dgc/cost.py [speed] [bytes]
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Calculate (not measure) where DGC pays: the table in docs/dgc.md.
+"""Calculate (not measure) where DGC pays: the table in docs/guide/dgc.md.
 
 A step costs its computation plus the time its bytes take to leave a rank in ring collectives. Nothing overlaps, and
 latency is ignored.

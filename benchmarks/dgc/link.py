@@ -1,6 +1,6 @@
 """Time a training step on two ranks over a slow link: no communication, DGC, dense all-reduce, fp16 and PowerSGD.
 
-    python benchmarks/dgc_link.py --mbit 100
+    python benchmarks/dgc/link.py --mbit 100
 
 The link is a rate-limited veth pair between two network namespaces, which this script creates and removes. Without
 the right to do so (root, and iproute2) it measures over loopback, with no limit, and says so.

@@ -1,6 +1,7 @@
 import ctypes
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -16,14 +17,25 @@ from stridewise.codegen import (
     I32,
     TARGETS,
     U8,
+    Address,
+    Fixed,
+    Int,
     assembly,
     compile_kernel,
     host_target,
     maths,
 )
+from stridewise.engines.procedure import Launch, Ref
 from stridewise.errors import CodegenError
+from stridewise.runtime.link import address_of, run_launches
 
 pytestmark = pytest.mark.skipif(host_target() is None, reason="no kernels on this platform")
+
+
+class Arguments(NamedTuple):
+    x: Address
+    y: Address
+    n: Int
 
 
 @dataclass(frozen=True)
@@ -34,12 +46,13 @@ class Apply:
     lanes: int = 8
 
     def emit(self, k):
-        x, y = k.pointer("x", self.source), k.pointer("y", self.result)
-        with k.loop(0, k.size("n"), self.lanes) as i:
+        a = k.read(Arguments)
+        x, y = a.x.cast(self.source), a.y.cast(self.result)
+        with k.loop(0, a.n, self.lanes) as i:
             (y + i).store(self.function((x + i).load(self.lanes)))
 
 
-SIGNATURE = (("x", None), ("y", None), ("n", None))
+SIGNATURE = Launch(None, Arguments(Ref(None), Ref(None), 0), 1).signature
 
 
 def run(generator, x, dtype=None):
@@ -106,3 +119,38 @@ def test_dot_products_use_the_machines_instruction(name, element, instruction):
 def test_an_unknown_symbol_raises_instead_of_aborting():
     with pytest.raises(CodegenError, match="no_such_function"):
         run(Apply(lambda v: v.k.call("no_such_function", F32, v), lanes=1), torch.ones(1))
+
+
+class Term(NamedTuple):
+    start: Address
+    step: Int
+    factor: object
+
+
+class Terms(NamedTuple):
+    terms: tuple
+    result: Address
+    negated: bool
+
+
+@dataclass(frozen=True)
+class WeightedSum:
+    def emit(self, k):
+        a, total = k.read(Terms), 0.0
+        for term in a.terms:
+            value = (term.start.cast(F32) + k.item * term.step).load()
+            total = total + (value if (factor := term.factor) is None else value * factor.to(F32))
+        (a.result.cast(F32) + k.item).store(-total if a.negated else total)
+
+
+def test_nested_arguments_arrive_and_only_fixed_ones_change_the_code():
+    x, y = torch.arange(12.0), torch.empty(4)
+
+    def launch(step, factor, negated):
+        terms = (Term(address_of(x), step, factor), Term(address_of(x[1:]), Fixed(2), None))
+        return Launch(WeightedSum(), Terms(terms, address_of(y), negated), 4)
+
+    run_launches([launch(3, 0.5, True)])
+    assert torch.equal(y, -(x[::3] * 0.5 + x[1:9:2]))
+    assert launch(3, 0.5, True).signature == launch(1, 2.0, True).signature
+    assert len({launch(*given).signature for given in ((3, 0.5, True), (Fixed(3), 0.5, True), (3, 0.5, False))}) == 3

@@ -1,5 +1,6 @@
 """A small typed vector language over llvmlite: targets as data, loops, vector maths, object loading."""
 
+from stridewise.codegen.arguments import Address, Fixed, Int, Real
 from stridewise.codegen.compiler import assembly, compile_count, compile_kernel
 from stridewise.codegen.kernel import Index, Kernel, Pointer, Var
 from stridewise.codegen.loader import Function
@@ -19,11 +20,15 @@ __all__ = [
     "I64",
     "TARGETS",
     "U8",
+    "Address",
     "BlobStore",
+    "Fixed",
     "Function",
     "Index",
+    "Int",
     "Kernel",
     "Pointer",
+    "Real",
     "Target",
     "Type",
     "Value",

@@ -9,13 +9,13 @@ from typing import Any, Protocol
 import llvmlite.binding as llvm
 
 from stridewise import debug
+from stridewise.codegen.arguments import Signature
 from stridewise.codegen.kernel import Kernel
 from stridewise.codegen.loader import Function, llvm_lock, target_machine
 from stridewise.codegen.store import BlobStore
 from stridewise.codegen.target import Machine, Target
 from stridewise.errors import CodegenError
 
-Signature = tuple[tuple[str, Any], ...]
 kernel_store = BlobStore("kernels", max_bytes=256 << 20)
 _compiled = 0
 
@@ -37,7 +37,7 @@ def _source(generator: Generator, signature: Signature, target: Target) -> tuple
     fields: tuple[Any, ...] = dataclasses.fields(generator) if dataclasses.is_dataclass(generator) else ()
     words = [type(generator).__name__, *(repr(getattr(generator, field.name)) for field in fields if field.repr)]
     symbol = re.sub(r"\W+", "_", "_".join(words))[:80] + "_" + target.name.replace("-", "_")
-    k = Kernel(target, dict(signature))
+    k = Kernel(target, signature)
     generator.emit(k)
     return symbol, f'target triple = "{target.machine.triple}"\n{k.module(symbol)}'
 

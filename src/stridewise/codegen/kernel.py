@@ -6,16 +6,18 @@ A Python loop unrolls; a `with` block emits a run-time loop or branch. Every ker
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+from stridewise.codegen.arguments import Reader, Signature, Slot
 from stridewise.codegen.values import ADDRESS, BOOL, F64, I8, I16, I32, I64, U8, Type, Value, literal, spelled
 
 if TYPE_CHECKING:
     from stridewise.codegen.target import Target
 
 Index = int | Value
+Arguments = TypeVar("Arguments")
 VOID = Type("void", "void", 0)
 
 
@@ -100,17 +102,12 @@ class Var:
 
 
 class Kernel:
-    """Collects one function.
+    """Collects one function."""
 
-    `signature` maps each argument's name to its value, where that is fixed at compile time, or else to None.
-    The others arrive at run time, one 64-bit word each, in the same order.
-    """
-
-    def __init__(self, target: Target, signature: Mapping[str, Any]) -> None:
+    def __init__(self, target: Target, signature: Signature) -> None:
         self.target = target
         self.item = Value(self, "%item", I64)
         self._signature = signature
-        self._slots = {name: slot for slot, name in enumerate(n for n, fixed in signature.items() if fixed is None)}
         self._entry: list[str] = []
         self._body: list[str] = []
         self._declarations: dict[str, str] = {}
@@ -170,20 +167,14 @@ class Kernel:
     def arguments(self) -> Pointer:
         return Pointer(Value(self, "%arguments", ADDRESS), I64)
 
-    def has(self, name: str) -> bool:
-        return name in self._signature
+    def read(self, kind: type[Arguments]) -> Arguments:
+        """The launch's arguments, which are of this class. `codegen.arguments` says what each field gives."""
+        assert isinstance(self._signature, kind), f"launched with {type(self._signature).__name__}, not {kind.__name__}"
+        return cast(Arguments, Reader(self._signature, self._load))
 
-    def size(self, name: str) -> Any:
-        """An integer argument: a Python int if it is fixed, else a run-time value."""
-        fixed = self._signature[name]
-        return (self.arguments + self._slots[name]).load() if fixed is None else fixed
-
-    def real(self, name: str, element: Type) -> Value:
-        """A floating-point argument."""
-        return (self.arguments + self._slots[name]).cast(F64).load().to(element)
-
-    def pointer(self, name: str, element: Type) -> Pointer:
-        return (self.arguments + self._slots[name]).load_pointer(element)
+    def _load(self, slot: Slot) -> Value | Pointer:
+        word = self.arguments + slot.index
+        return word.load_pointer(U8) if slot.kind is None else word.cast(F64 if slot.kind is float else I64).load()
 
     def scratch(self, element: Type) -> Pointer:
         """This thread's own memory, 64-byte aligned, of the size that the launch asked for."""

@@ -8,19 +8,14 @@ from stridewise.codegen import BF16, F16, F32, F64
 from stridewise.distributed.packet import BLOCK, Packet
 from stridewise.distributed.settings import Rule
 from stridewise.engines.cpu import dgc as kernels
-from stridewise.engines.procedure import Launch, Ref
+from stridewise.engines.procedure import Launch
 from stridewise.runtime.link import address_of, run_launches
 
 _ELEMENTS = {torch.float16: F16, torch.bfloat16: BF16, torch.float32: F32, torch.float64: F64}
 
 
-def _pointers(**tensors: torch.Tensor | None) -> dict[str, Ref]:
-    return {name: address_of(tensor) for name, tensor in tensors.items() if tensor is not None}
-
-
-def _packet_arguments(packet: Packet) -> dict[str, int | Ref]:
-    values, starts, offsets = packet.sections()
-    return {"numel": packet.numel, "entries": packet.k, **_pointers(values=values, starts=starts, offsets=offsets)}
+def _sections(packet: Packet) -> kernels.Sections:
+    return kernels.Sections(packet.numel, packet.k, *map(address_of, packet.sections()))
 
 
 def _count(numel: int, per: int) -> int:
@@ -30,7 +25,7 @@ def _count(numel: int, per: int) -> int:
 def norm(grad: torch.Tensor) -> torch.Tensor:
     """The L2 norm, in float64."""
     sums = grad.new_empty(_count(len(grad), kernels.ITEM), dtype=torch.float64)
-    arguments: dict[str, int | Ref] = {"numel": len(grad), **_pointers(grad=grad, sums=sums)}
+    arguments = kernels.Squares(len(grad), address_of(grad), address_of(sums))
     run_launches([Launch(kernels.SumOfSquares(_ELEMENTS[grad.dtype]), arguments, len(sums))])
     return sums.sum().sqrt()
 
@@ -51,16 +46,18 @@ def compress(
     positions = torch.empty_like(keys, dtype=torch.int64)
     accumulate = Launch(
         kernels.Accumulate(_ELEMENTS[grad.dtype], rule.nesterov, None if weight is None else rule.regularization),
-        {
-            "numel": numel,
-            "scale": 1.0 if scale is None else float(scale),
-            "momentum": rule.momentum,
-            "decay": rule.weight_decay,
-            **_pointers(grad=grad, u=u, v=v, weight=weight, peaks=peaks),
-        },
+        kernels.Accumulation(
+            *(numel, address_of(grad), address_of(u), address_of(v), None if weight is None else address_of(weight)),
+            *(
+                address_of(peaks),
+                1.0 if scale is None else float(scale),
+                float(rule.momentum),
+                float(rule.weight_decay),
+            ),
+        ),
         _count(numel, kernels.ITEM),
     )
-    arguments = _packet_arguments(packet) | _pointers(u=u, v=v, peaks=peaks, keys=keys, positions=positions)
+    arguments = kernels.Selection(_sections(packet), *map(address_of, (u, v, peaks, keys, positions)))
     run_launches([accumulate, Launch(kernels.Select(_ELEMENTS[v.dtype]), arguments, 1)])
     torch.autograd.graph.increment_version([u, v])
 
@@ -78,8 +75,7 @@ def decode_mean(like: Packet, rows: torch.Tensor, out: torch.Tensor) -> None:
 def _decode(first: Packet, rows: torch.Tensor, out: torch.Tensor, mean: bool) -> None:
     assert first.data.data_ptr() == rows.data_ptr(), "the rows of packets are aligned for their values"
     state, damaged = _ELEMENTS[out.dtype], out.new_empty((), dtype=torch.int64)
-    arguments = _packet_arguments(first) | _pointers(out=out, damaged=damaged)
-    arguments |= {"packets": len(rows), "packet_stride": rows.stride(0)}
+    arguments = kernels.Decoding(_sections(first), len(rows), rows.stride(0), address_of(out), address_of(damaged))
     decode = Launch(kernels.Decode(state, mean), arguments, _count(first.numel, BLOCK))
     run_launches([Launch(kernels.Inspect(state), arguments, 1), decode])
     if damaged:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from stridewise.codegen.compiler import Generator, Signature
+from stridewise.codegen.arguments import separate
+from stridewise.codegen.compiler import Generator
 
 if TYPE_CHECKING:
     import torch
@@ -58,30 +59,19 @@ class Ref(NamedTuple):
 STATUS = Ref(Status())
 
 
-class Fixed(NamedTuple):
-    """An argument that is compiled into the kernel. Each new value costs a compile."""
-
-    value: Any
-
-
-@dataclass(frozen=True)
 class Launch:
-    """`items` independent calls of a kernel, shared among the threads. A launch ends before the next begins."""
+    """`items` independent calls of a kernel, shared among the threads. A launch ends before the next begins.
 
-    kernel: Generator
-    arguments: Mapping[str, int | float | Ref | Fixed]
-    items: int
-    scratch: int = 0  # bytes for each thread
+    `arguments` is the named tuple that the kernel reads, with a `Ref` for each pointer. `scratch` is in bytes for each
+    thread. `words` are the ints, floats and refs that arrive at run time, in order, and `signature` is the rest.
+    """
 
-    @cached_property
-    def signature(self) -> Signature:
-        return tuple(
-            (name, value.value if isinstance(value, Fixed) else None) for name, value in self.arguments.items()
-        )
+    __slots__ = ("buffers", "items", "kernel", "scratch", "signature", "words")
 
-    @cached_property
-    def buffers(self) -> tuple[Any, ...]:
-        return tuple(value.buffer for value in self.arguments.values() if isinstance(value, Ref))
+    def __init__(self, kernel: Generator, arguments: tuple[Any, ...], items: int, scratch: int = 0) -> None:
+        self.kernel, self.items, self.scratch = kernel, items, scratch
+        self.signature, self.words = separate(arguments, Ref)
+        self.buffers: tuple[Any, ...] = tuple(word.buffer for word in self.words if type(word) is Ref)
 
 
 def temps_of(launches: Sequence[Launch]) -> Iterator[Temp]:

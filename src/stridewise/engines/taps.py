@@ -1,12 +1,11 @@
 """Pooling, upsampling and edge padding along one dimension, as tables of the inputs that each output reads."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from stridewise.engines.arrays import ceil_div
-from stridewise.engines.procedure import Fixed, Ref, Table
 from stridewise.ir.ops import Adaptive, AvgPool, EdgePad, Pool, Upsample
 
 _CUBIC = -0.75  # the free parameter of Keys' kernel, as in ATen
@@ -51,12 +50,6 @@ class Taps(NamedTuple):
     def only_picks(self) -> bool:
         """Whether every output is a copy of one input."""
         return bool((self.counts == 1).all() and (self.weights == 1).all())
-
-    def arguments(self, axis: int) -> dict[str, Any]:
-        """The tables that a kernel cannot do without."""
-        tables = {"positions": self.positions} if self.only_picks else self._asdict()
-        found: dict[str, Any] = {f"{name}{axis}": Ref(Table(table)) for name, table in tables.items()}
-        return found | ({f"taps{axis}": Fixed(2)} if (self.counts == 2).all() else {})
 
 
 def adaptive_windows(extent: int, count: int) -> Sequence[np.ndarray]:

@@ -4,11 +4,12 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from stridewise import layout
-from stridewise.codegen import U8, Kernel, host_target
+from stridewise.codegen import Address, Int, Kernel, host_target
 from stridewise.codegen.kernel import VOID
 from stridewise.engines import Call, Candidate, Problem, TensorSpec
 from stridewise.engines.dtypes import TO_TORCH
@@ -84,13 +85,19 @@ def _fill(elements: torch.Tensor, problem: Problem, position: int, generator: to
         elements.random_(*{DType.bool: (0, 2), DType.uint8: (0, 4)}.get(dtype, (-3, 4)), generator=generator)
 
 
+class _Memory(NamedTuple):
+    start: Address
+    size: Int
+
+
 @dataclass(frozen=True)
 class _Evict:
     """Removes `size` bytes at `start` from every level of cache."""
 
     def emit(self, k: Kernel) -> None:
-        start = k.pointer("start", U8)
-        with k.loop(0, k.size("size"), ALIGNMENT) as offset:
+        a = k.read(_Memory)
+        start = a.start
+        with k.loop(0, a.size, ALIGNMENT) as offset:
             k.call("llvm.x86.clflushopt", VOID, (start + offset).address)
         k.call("llvm.x86.sse2.mfence", VOID)
 
@@ -177,4 +184,4 @@ class Trial:
         target = host_target()
         if target is not None and "clflushopt" in target.machine.features:
             kept = [x for x in program.bind(self._weights)[0] if layout.is_dense(layout.Layout(x.shape, x.stride()))]
-            run_launches([Launch(_Evict(), {"start": address_of(x), "size": x.nbytes}, 1) for x in kept])
+            run_launches([Launch(_Evict(), _Memory(address_of(x), x.nbytes), 1) for x in kept])

@@ -82,7 +82,7 @@ def _describe(launch: Launch, step: Step, names: dict[Hashable, Hashable]) -> Ha
             (step, value.buffer), sum(isinstance(k, tuple) and k[0] is step for k in names)
         ), value.offset
 
-    return launch.kernel, launch.items, tuple(map(argument, launch.arguments.values()))
+    return launch.kernel, launch.signature, launch.items, tuple(map(argument, launch.words))
 
 
 def compute(

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from stridewise.codegen import compile_kernel, host_target
-from stridewise.engines.procedure import ALIGNMENT, Fixed, Launch, Ref, Status, Table, aligned
+from stridewise.engines.procedure import ALIGNMENT, Launch, Ref, Status, Table, aligned
 from stridewise.errors import UnsupportedError
 from stridewise.native import driver
 from stridewise.runtime.openmp import run_on_threads
@@ -44,9 +44,7 @@ class Batch:
             words[line + driver.FUNCTION], words[line + driver.ITEMS] = function.address, launch.items
             relocations[line + driver.SCRATCH], words[line + driver.SCRATCH] = scratch
             words[line + driver.SCRATCH_SIZE], words[line + driver.ARGUMENTS] = aligned(launch.scratch), len(words)
-            for value in launch.arguments.values():
-                if isinstance(value, Fixed):
-                    continue
+            for value in launch.words:
                 if not isinstance(value, Ref):
                     words.append(struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else value)
                 elif value.buffer is None:

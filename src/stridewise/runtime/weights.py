@@ -10,14 +10,15 @@ import itertools
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from stridewise import layout
-from stridewise.codegen import I32, I64, U8, Kernel, compile_kernel, host_target
+from stridewise.codegen import I32, I64, U8, Address, Int, Kernel, compile_kernel, host_target
 from stridewise.compat.tensors import IdentityMap, has_version, version_of
+from stridewise.engines.procedure import Launch, Ref
 from stridewise.layout import Layout
 from stridewise.runtime.memory import addresses
 
@@ -33,22 +34,31 @@ def invalidate() -> None:
     _epoch += 1
 
 
+class _Samples(NamedTuple):
+    addresses: Address
+    saved: Address
+    wide: Int
+    narrow: Int
+    differs: Address
+
+
 @dataclass(frozen=True)
 class _Compare:
     """Sets `differs` if memory at any of `addresses` is not what `saved` holds: `wide` samples, then single bytes."""
 
     def emit(self, k: Kernel) -> None:
-        watched, saved, wide = k.pointer("addresses", I64), k.pointer("saved", U8), k.size("wide")
+        a = k.read(_Samples)
+        watched, saved, wide = a.addresses.cast(I64), a.saved.cast(U8), a.wide
         lanes = _SAMPLE_BYTES // I32.size
         changed, changed_byte = k.var(k.constant(0, I32, lanes)), k.var(k.constant(0, U8))
         with k.loop(wide) as i:
             now, before = (watched + i).load_pointer(I32), (saved + i * _SAMPLE_BYTES).cast(I32)
             changed.value |= now.load(lanes) ^ before.load(lanes)
-        with k.loop(k.size("narrow")) as i:
+        with k.loop(a.narrow) as i:
             changed_byte.value |= (watched + wide + i).load_pointer(U8).load() ^ (
                 saved + wide * _SAMPLE_BYTES + i
             ).load()
-        k.pointer("differs", I64).store(changed.value.ne(0).any() | changed_byte.value.ne(0))
+        a.differs.cast(I64).store(changed.value.ne(0).any() | changed_byte.value.ne(0))
 
 
 @functools.cache
@@ -56,7 +66,7 @@ def _comparer() -> Any:
     target = host_target()
     assert target is not None
     function = compile_kernel(
-        _Compare(), tuple((name, None) for name in ("addresses", "saved", "wide", "narrow", "differs")), target
+        _Compare(), Launch(_Compare(), _Samples(Ref(None), Ref(None), 0, 0, Ref(None)), 1).signature, target
     )
     return function, ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(function.address)
 

@@ -74,5 +74,5 @@ def test_errors_name_what_arrived_and_what_was_expected():
 
 
 def test_the_lower_layers_import_without_torch():
-    script = "import sys, stridewise.ir.fusion, stridewise.codegen; sys.exit('torch' in sys.modules)"
+    script = "import sys, stridewise.ir.passes.fusion, stridewise.codegen; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

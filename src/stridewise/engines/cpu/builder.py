@@ -1,7 +1,7 @@
 """What the CPU engines share: the list of launches under construction, and how work is cut into items."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from stridewise.codegen import Target, host_target
@@ -21,11 +21,6 @@ def even_block(extent: int, limit: int, multiple: int = 1) -> int:
     """A block size of about `limit` at most, in whole multiples, that cuts `extent` into nearly equal parts."""
     units = max(ceil_div(extent, multiple), 1)
     return ceil_div(units, ceil_div(units, max(limit // multiple, 1))) * multiple
-
-
-def numbered(name: str, values: Iterable[Any]) -> dict[str, Any]:
-    """Arguments name0, name1, ..."""
-    return {f"{name}{index}": value for index, value in enumerate(values)}
 
 
 def target_of(problem: Problem) -> Target:
@@ -50,7 +45,7 @@ class Builder:
         return Array(Ref(Temp(span(layout) * dtype.size)), layout, dtype, constant)
 
     def launch(
-        self, kernel: Generator, arguments: Mapping[str, Any], items: int, scratch: int = 0, ahead: bool = False
+        self, kernel: Generator, arguments: tuple[Any, ...], items: int, scratch: int = 0, ahead: bool = False
     ) -> None:
         """With `ahead` the launch reads only constants, and runs only when they change."""
         if items:

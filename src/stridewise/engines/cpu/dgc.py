@@ -9,13 +9,73 @@ Magnitudes are compared as *keys*: the bits of a float without its sign, which o
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from stridewise.codegen import F32, F64, I16, I32, I64, U8, Index, Kernel, Pointer, Type, Value
+from stridewise.codegen import (
+    F32,
+    F64,
+    I16,
+    I32,
+    I64,
+    Address,
+    Index,
+    Int,
+    Kernel,
+    Pointer,
+    Real,
+    Type,
+    Value,
+)
 
 GROUP = 64  # four cache lines: the peaks cost 1/64 of a pass, and a group's comparison fills one 64-bit mask
 ITEM = 512 * GROUP  # the entries in one item of parallel work
 BLOCK_BITS = 16  # a packet stores the low 16 bits of an index, and where each block of 2¹⁶ indices starts
 _PREFETCH_GROUPS = 8
+
+
+class Squares(NamedTuple):
+    numel: Int
+    grad: Address
+    sums: Address
+
+
+class Accumulation(NamedTuple):
+    numel: Int
+    grad: Address
+    u: Address
+    v: Address
+    weight: Address
+    peaks: Address
+    scale: Real
+    momentum: Real
+    decay: Real
+
+
+class Sections(NamedTuple):
+    """A packet."""
+
+    numel: Int
+    entries: Int
+    values: Address
+    starts: Address
+    offsets: Address
+
+
+class Selection(NamedTuple):
+    packet: Sections
+    u: Address
+    v: Address
+    peaks: Address
+    keys: Address
+    positions: Address
+
+
+class Decoding(NamedTuple):
+    packet: Sections  # the first
+    packets: Int
+    packet_stride: Int
+    out: Address
+    damaged: Address
 
 
 def _key_type(element: Type) -> Type:
@@ -26,10 +86,10 @@ def _key(value: Value) -> Value:
     return abs(value).bitcast(_key_type(value.type))
 
 
-def _item_range(k: Kernel, step: int, item: int = ITEM) -> tuple[Value, Value, Value]:
+def _item_range(k: Kernel, numel: Value, step: int, item: int = ITEM) -> tuple[Value, Value, Value]:
     """This item's first entry, the end of its last whole `step` entries, and its end."""
     start = k.item * item
-    stop = k.min(start + item, k.size("numel"))
+    stop = k.min(start + item, numel)
     return start, stop - stop % step, stop
 
 
@@ -40,8 +100,9 @@ class SumOfSquares:
     element: Type
 
     def emit(self, k: Kernel) -> None:
-        grad, lanes = k.pointer("grad", self.element), 4 * k.target.lanes(F64)
-        start, whole, stop = _item_range(k, lanes)
+        a = k.read(Squares)
+        grad, lanes = a.grad.cast(self.element), 4 * k.target.lanes(F64)
+        start, whole, stop = _item_range(k, a.numel, lanes)
         totals = []
         for begin, end, width in ((start, whole, lanes), (whole, stop, 1)):
             total = k.var(k.constant(0, F64, width))
@@ -49,7 +110,7 @@ class SumOfSquares:
                 g = (grad + i).load(width).to(F64)
                 total.value = k.fma(g, g, total.value)
             totals.append(total.value.sum())
-        (k.pointer("sums", F64) + k.item).store(totals[0] + totals[1])
+        (a.sums.cast(F64) + k.item).store(totals[0] + totals[1])
 
 
 @dataclass(frozen=True)
@@ -67,11 +128,12 @@ class Accumulate:
     regularization: str | None
 
     def emit(self, k: Kernel) -> None:
+        a = k.read(Accumulation)
         state = self.element.computed
-        grad, us, vs = k.pointer("grad", self.element), k.pointer("u", state), k.pointer("v", state)
-        weight = k.pointer("weight", self.element) if self.regularization else None
-        peaks, lanes = k.pointer("peaks", _key_type(state)), k.target.lanes(state)
-        scale, momentum, decay = (k.real(name, state) for name in ("scale", "momentum", "decay"))
+        grad, us, vs = a.grad.cast(self.element), a.u.cast(state), a.v.cast(state)
+        weight = a.weight.cast(self.element) if self.regularization else None
+        peaks, lanes = a.peaks.cast(_key_type(state)), k.target.lanes(state)
+        scale, momentum, decay = a.scale.to(state), a.momentum.to(state), a.decay.to(state)
 
         def update(i: Index, width: int) -> Value:
             g = (grad + i).load(width) * scale
@@ -85,7 +147,7 @@ class Accumulate:
             (vs + i).store(v)
             return _key(v)
 
-        start, whole, stop = _item_range(k, GROUP)
+        start, whole, stop = _item_range(k, a.numel, GROUP)
         with k.loop(start, whole, GROUP) as i:
             keys = update(i, lanes)
             for offset in range(lanes, GROUP, lanes):
@@ -137,20 +199,21 @@ class Select:
     state: Type
 
     def emit(self, k: Kernel) -> None:
-        peaks, keys = (k.pointer(name, _key_type(self.state)) for name in ("peaks", "keys"))
-        entries, groups = k.size("entries"), (k.size("numel") + (GROUP - 1)) // GROUP
+        a = k.read(Selection)
+        peaks, keys = a.peaks.cast(_key_type(self.state)), a.keys.cast(_key_type(self.state))
+        entries, groups = a.packet.entries, (a.packet.numel + (GROUP - 1)) // GROUP
         floor = _kth_largest(k, peaks, groups, entries)
-        opened = self._list_groups(k, peaks, groups, floor)
-        candidates = self._collect(k, peaks, opened, floor, keys)
+        opened = self._list_groups(k, a, peaks, groups, floor)
+        candidates = self._collect(k, a, peaks, opened, floor, keys)
         threshold = _kth_largest(k, keys, candidates, entries)
-        self._encode(k, keys, candidates, threshold, entries - _count_above(k, keys, candidates, threshold))
+        self._encode(k, a, keys, candidates, threshold, entries - _count_above(k, keys, candidates, threshold))
 
-    def _list_groups(self, k: Kernel, peaks: Pointer, groups: Value, floor: Value) -> Value:
+    def _list_groups(self, k: Kernel, a: Selection, peaks: Pointer, groups: Value, floor: Value) -> Value:
         """Replace the peaks by the numbers of the groups worth opening, and return how many those are.
 
         Of the groups whose peak only equals the floor the first k suffice, which keeps an all-zero tensor cheap.
         """
-        listed, tied, entries = k.var(0), k.var(0), k.size("entries")
+        listed, tied, entries = k.var(0), k.var(0), a.packet.entries
         with k.loop(groups) as group:  # no branch: it could not be predicted
             peak = (peaks + group).load()
             (peaks + listed.value).store(group)
@@ -158,9 +221,9 @@ class Select:
             tied.value = tied.value + peak.eq(floor).to(I64)
         return listed.value
 
-    def _collect(self, k: Kernel, listed: Pointer, opened: Value, floor: Value, keys: Pointer) -> Value:
+    def _collect(self, k: Kernel, a: Selection, listed: Pointer, opened: Value, floor: Value, keys: Pointer) -> Value:
         """Write the key and position of each entry of the listed groups that reaches the floor; return how many."""
-        v, positions, numel = k.pointer("v", self.state), k.pointer("positions", I64), k.size("numel")
+        v, positions, numel = a.v.cast(self.state), a.positions.cast(I64), a.packet.numel
         found, tied = k.var(0), k.var(0)
 
         def append(position: Value) -> None:
@@ -175,7 +238,7 @@ class Select:
             for line in range(0, GROUP, 64 // self.state.size):
                 (v + ahead + line).prefetch()
             first = (listed + n).load().to(I64) * GROUP
-            bound = floor - (tied.value < k.size("entries")).to(floor.type)  # k ties are enough here too
+            bound = floor - (tied.value < a.packet.entries).to(floor.type)  # k ties are enough here too
             with k.when(first + GROUP <= numel):
                 mask = k.var((_key((v + first).load(GROUP)) > bound).bits())
                 with k.forever() as leave_if:
@@ -188,9 +251,11 @@ class Select:
                     append(position)
         return found.value
 
-    def _encode(self, k: Kernel, keys: Pointer, candidates: Value, threshold: Value, ties_wanted: Value) -> None:
-        u, v, values = (k.pointer(name, self.state) for name in ("u", "v", "values"))
-        positions, starts, offsets = k.pointer("positions", I64), k.pointer("starts", I32), k.pointer("offsets", I16)
+    def _encode(
+        self, k: Kernel, a: Selection, keys: Pointer, candidates: Value, threshold: Value, ties_wanted: Value
+    ) -> None:
+        u, v, values = a.u.cast(self.state), a.v.cast(self.state), a.packet.values.cast(self.state)
+        positions, starts, offsets = a.positions.cast(I64), a.packet.starts.cast(I32), a.packet.offsets.cast(I16)
         sent, ties, block = k.var(0), k.var(ties_wanted), k.var(0)
 
         def advance_to(new_block: Value) -> None:
@@ -209,24 +274,24 @@ class Select:
                 (u + position).store(0)
                 (v + position).store(0)
                 sent.value = sent.value + 1
-        advance_to((k.size("numel") - 1) >> BLOCK_BITS)
+        advance_to((a.packet.numel - 1) >> BLOCK_BITS)
 
 
 class _Received:
     """One of `packets` packets of the same shape, which lie `packet_stride` bytes apart."""
 
-    def __init__(self, k: Kernel, state: Type, index: Value) -> None:
-        self._k = k
-        self.last_block = (k.size("numel") - 1) >> BLOCK_BITS
+    def __init__(self, k: Kernel, a: Decoding, state: Type, index: Value) -> None:
+        self._k, self._a = k, a
+        self.last_block = (a.packet.numel - 1) >> BLOCK_BITS
         self.values, self.starts, self._offsets = (
-            (k.pointer(name, U8) + index * k.size("packet_stride")).cast(element)
-            for name, element in (("values", state), ("starts", I32), ("offsets", I16))
+            (section + index * a.packet_stride).cast(element)
+            for section, element in ((a.packet.values, state), (a.packet.starts, I32), (a.packet.offsets, I16))
         )
 
     def start(self, block: Value) -> Value:
         """How many entries lie before `block`, which may be one past the last."""
-        k = self._k
-        count = k.var(k.select(block > self.last_block, k.size("entries"), 0))
+        k, a = self._k, self._a
+        count = k.var(k.select(block > self.last_block, a.packet.entries, 0))
         with k.when((block - 1).within(self.last_block)):
             count.value = (self.starts + (block - 1)).load().to(I64)
         return count.value
@@ -242,14 +307,15 @@ class Inspect:
     state: Type
 
     def emit(self, k: Kernel) -> None:
+        a = k.read(Decoding)
         faults = k.var(0)
-        with k.loop(k.size("packets")) as index:
-            packet = _Received(k, self.state, index)
+        with k.loop(a.packets) as index:
+            packet = _Received(k, a, self.state, index)
             with k.loop(packet.last_block + 1) as block:
                 faults.value = faults.value + (packet.start(block + 1) < packet.start(block)).to(I64)
-            with k.when(faults.value.eq(0)), k.loop(packet.start(packet.last_block), k.size("entries")) as entry:
-                faults.value = faults.value + (packet.position(packet.last_block, entry) >= k.size("numel")).to(I64)
-        k.pointer("damaged", I64).store(faults.value)
+            with k.when(faults.value.eq(0)), k.loop(packet.start(packet.last_block), a.packet.entries) as entry:
+                faults.value = faults.value + (packet.position(packet.last_block, entry) >= a.packet.numel).to(I64)
+        a.damaged.cast(I64).store(faults.value)
 
 
 @dataclass(frozen=True)
@@ -263,22 +329,23 @@ class Decode:
     mean: bool
 
     def emit(self, k: Kernel) -> None:
-        out, block, packets = k.pointer("out", self.state), k.item, k.size("packets")
-        with k.when(k.pointer("damaged", I64).load().eq(0)):
+        a = k.read(Decoding)
+        out, block, packets = a.out.cast(self.state), k.item, a.packets
+        with k.when(a.damaged.cast(I64).load().eq(0)):
             if self.mean:
-                self._overwrite(k, out, lambda old: k.constant(0, self.state, old.lanes))
+                self._overwrite(k, a, out, lambda old: k.constant(0, self.state, old.lanes))
             with k.loop(packets) as index:
-                packet = _Received(k, self.state, index)
+                packet = _Received(k, a, self.state, index)
                 with k.loop(packet.start(block), packet.start(block + 1)) as entry:
                     target = out + packet.position(block, entry)
                     target.store(target.load() + (packet.values + entry).load())
             if self.mean:
                 divisor = packets.to(self.state)
-                self._overwrite(k, out, lambda old: old / divisor)
+                self._overwrite(k, a, out, lambda old: old / divisor)
 
-    def _overwrite(self, k: Kernel, out: Pointer, new: Callable[[Value], Value]) -> None:
+    def _overwrite(self, k: Kernel, a: Decoding, out: Pointer, new: Callable[[Value], Value]) -> None:
         lanes = 2 * k.target.lanes(self.state)
-        start, whole, stop = _item_range(k, lanes, 1 << BLOCK_BITS)
+        start, whole, stop = _item_range(k, a.packet.numel, lanes, 1 << BLOCK_BITS)
         for begin, end, width in ((start, whole, lanes), (whole, stop, 1)):
             with k.loop(begin, end, width) as i:
                 (out + i).store(new((out + i).load(width)))

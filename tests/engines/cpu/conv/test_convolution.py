@@ -95,7 +95,7 @@ def test_winograd_at_stride_two(x):
 @pytest.mark.parametrize(("x", "gap"), [((2, 40, 13, 9), 8), ((1, 40, 2, 5, 7), 1)])
 def test_direct_skips_rows_that_lie_in_the_padding(x, gap):
     op, inputs = conv(len(x) - 2, pad=gap, dilation=gap), [make(*x, last=True), make(19, 40, *[3] * (len(x) - 2))]
-    assert "skips_padding" in offers(problem_of(op, inputs), "cpu.direct")[0].procedure.run[-1].arguments
+    assert offers(problem_of(op, inputs), "cpu.direct")[0].procedure.run[-1].signature.skips_padding
     check(op, inputs, "cpu.direct")
 
 

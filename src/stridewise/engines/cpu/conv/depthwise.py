@@ -4,18 +4,33 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stridewise import layout
-from stridewise.codegen import I64, Index, Kernel, Pointer, Type, Value
+from stridewise.codegen import I64, Address, Fixed, Index, Int, Kernel, Pointer, Type, Value
 from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu import costs, loops
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
-from stridewise.engines.cpu.elementwise.epilogue import CHAINS, Epilogue, bind_epilogue, with_fixed_strides
+from stridewise.engines.cpu.elementwise.epilogue import (
+    CHAINS,
+    Epilogue,
+    Matrices,
+    bind_epilogue,
+    with_fixed_strides,
+)
 from stridewise.engines.cpu.elementwise.pointwise import add_copy, copied, with_inner_channels
 from stridewise.engines.cpu.product import packing
-from stridewise.engines.cpu.product.form import Form, Sweep, form_of, operands, sweep_arguments, tap_count, taps_of
-from stridewise.engines.procedure import Fixed
+from stridewise.engines.cpu.product.form import (
+    Form,
+    Sweep,
+    Walk,
+    form_of,
+    operands,
+    tap_count,
+    taps_of,
+    walk_of,
+    with_fixed_steps,
+)
 from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Conv, ConvDgrad, Slice
@@ -34,11 +49,23 @@ class Edge(NamedTuple):
     high: int
 
 
+class DepthwiseArguments(NamedTuple):
+    walk: Walk
+    w: Address
+    channels: Int
+    tap_count: Int
+    block: Int
+    blocks: Int
+    bounds: tuple[Int, ...]
+    new_lines: Int  # rows of x that the row before did not read
+    epilogue: Matrices
+
+
 @dataclass(frozen=True)
 class Depthwise:
     """An item is a run of tiles in one row of the result. Tiles at the borders have their own code, with no masks.
 
-    Tiles `bound{i}` up to `bound{i + 1}` are of kind `edges[i]`. The last tile is moved back to end with the row.
+    Tiles `bounds[i]` up to `bounds[i + 1]` are of kind `edges[i]`. The last tile is moved back to end with the row.
     """
 
     element: Type
@@ -52,69 +79,74 @@ class Depthwise:
     epilogue: Epilogue
 
     def emit(self, k: Kernel) -> None:
-        last, block = self.rank - 1, k.size("block")
-        sample, *outer, part = k.unravel(
-            k.item, [*(k.size(f"outputs{axis}") for axis in range(last)), k.size("blocks")]
-        )
-        lines = self._list_lines(k, k.pointer("x", self.element) + sample * k.size("x_sample"), outer)
-        row = k.size("row_first") + sample * k.size("row_sample")
-        row = sum((position * k.size(f"row_stride{axis}") for axis, position in enumerate(outer)), row)
-        channels = k.size("channels")
+        self.run(k, k.read(DepthwiseArguments), k.item, k.scratch(I64))
+
+    def run(self, k: Kernel, a: DepthwiseArguments, item: Value, table: Pointer) -> None:
+        last, block = self.rank - 1, a.block
+        sample, *outer, part = k.unravel(item, [*(a.walk.axes[axis].outputs for axis in range(last)), a.blocks])
+        lines = self._list_lines(k, a, table, a.walk.x.cast(self.element) + sample * a.walk.x_sample, outer)
+        row = a.walk.row_first + sample * a.walk.row_sample
+        row = sum((position * a.walk.axes[axis].row_stride for axis, position in enumerate(outer)), row)
+        channels = a.channels
         for index, edge in enumerate(self.edges):
-            with k.loop(
-                k.max(part * block, k.size(f"bound{index}")), k.min((part + 1) * block, k.size(f"bound{index + 1}"))
-            ) as tile:
-                first = k.min(tile * self.pixels, k.size(f"outputs{last}") - self.pixels)
-                offset = (first * self.step + k.size(f"origin{last}")) * k.size(f"x_stride{last}")
-                rows = [row + (first + r) * k.size(f"row_stride{last}") for r in range(self.pixels)]
+            with k.loop(k.max(part * block, a.bounds[index]), k.min((part + 1) * block, a.bounds[index + 1])) as tile:
+                first = k.min(tile * self.pixels, a.walk.axes[last].outputs - self.pixels)
+                offset = (first * self.step + a.walk.axes[last].origin) * a.walk.axes[last].x_stride
+                rows = [row + (first + r) * a.walk.axes[last].row_stride for r in range(self.pixels)]
                 with k.loop(0, channels, self.lanes) as start:
                     channel = k.min(start, channels - self.lanes) if channels % self.lanes else start
-                    self._prefetch(k, lines, offset, rows[0], start)
-                    sums = self._sums(k, lines, offset + channel, start, edge)
-                    finish = self.epilogue.together(k, channel, self.lanes)
+                    self._prefetch(k, a, table, lines, offset, rows[0], start)
+                    sums = self._sums(k, a, table, lines, offset + channel, start, edge)
+                    finish = self.epilogue.together(k, a.epilogue, channel, self.lanes)
                     size = even_block(self.pixels, CHAINS) if self.epilogue.is_heavy else 1
                     for r in range(0, self.pixels, size):
                         finish(sums[r : r + size], rows[r : r + size])
 
-    def _prefetch(self, k: Kernel, lines: Value, offset: Value, row: Value, channel: Index) -> None:
+    def _prefetch(
+        self, k: Kernel, a: DepthwiseArguments, table: Pointer, lines: Value, offset: Value, row: Value, channel: Index
+    ) -> None:
         """The next tile's new pixels and its results, front to back, this vector of channels doing its share.
 
         A tile walks dozens of lines side by side, which the processor's own prefetchers do not follow.
         """
-        ahead = k.size("channels") + channel
-        newest = [k.max(lines - line - 1, 0) for line in range(k.size("new_lines"))]
-        streams = [((k.scratch(I64) + 2 * line).load_pointer(self.element) + offset, self.step) for line in newest]
-        streams += [(start + row * stride, 1) for start, stride in self.epilogue.streams(k, 0)]
+        ahead = a.channels + channel
+        newest = [k.max(lines - line - 1, 0) for line in range(a.new_lines)]
+        streams = [((table + 2 * line).load_pointer(self.element) + offset, self.step) for line in newest]
+        streams += [(start + row * stride, 1) for start, stride in self.epilogue.streams(a.epilogue, 0)]
         for start, step in streams:
             for lane in range(0, self.pixels * step * self.lanes, 64 // start.type.size):
                 (start + ahead * (self.pixels * step) + lane).prefetch(2)
 
-    def _list_lines(self, k: Kernel, image: Pointer, outer: Sequence[Index]) -> Value:
+    def _list_lines(
+        self, k: Kernel, a: DepthwiseArguments, table: Pointer, image: Pointer, outer: Sequence[Index]
+    ) -> Value:
         """Write a pair of pointers, pixels and weights, for each filter row that is not in the padding. Count them."""
         count = k.var(0)
 
         def visit(source: Pointer, flat: Index, axis: int) -> None:
             if axis == len(outer):
-                (k.scratch(I64) + 2 * count.value).store_pointer(source)
-                weights = k.pointer("w", self.epilogue.compute) + flat * (self.taps * self.lanes)
-                (k.scratch(I64) + 2 * count.value + 1).store_pointer(weights)
+                (table + 2 * count.value).store_pointer(source)
+                weights = a.w.cast(self.epilogue.compute) + flat * (self.taps * self.lanes)
+                (table + 2 * count.value + 1).store_pointer(weights)
                 count.value += 1
                 return
-            with k.loop(k.size(f"taps{axis}")) as tap:
-                at = outer[axis] * k.size(f"step{axis}") + k.size(f"origin{axis}") + tap * k.size(f"gap{axis}")
-                with k.when(at.within(k.size(f"extent{axis}"))):
-                    visit(source + at * k.size(f"x_stride{axis}"), flat * k.size(f"taps{axis}") + tap, axis + 1)
+            with k.loop(a.walk.axes[axis].taps) as tap:
+                at = outer[axis] * a.walk.axes[axis].step + a.walk.axes[axis].origin + tap * a.walk.axes[axis].gap
+                with k.when(at.within(a.walk.axes[axis].extent)):
+                    visit(source + at * a.walk.axes[axis].x_stride, flat * a.walk.axes[axis].taps + tap, axis + 1)
 
         visit(image, 0, 0)
         return count.value
 
-    def _sums(self, k: Kernel, lines: Value, offset: Value, channel: Index, edge: Edge) -> list[Value]:
-        compute, stride = self.epilogue.compute, k.size(f"x_stride{self.rank - 1}")
+    def _sums(
+        self, k: Kernel, a: DepthwiseArguments, table: Pointer, lines: Value, offset: Value, channel: Index, edge: Edge
+    ) -> list[Value]:
+        compute, stride = self.epilogue.compute, a.walk.axes[self.rank - 1].x_stride
         sums = [k.var(k.constant(0, compute, self.lanes)) for _ in range(self.pixels)]
         held = even_block(self.taps, k.target.registers - self.pixels - 1)  # weights in registers at a time
         with k.loop(lines) as line:
-            source = (k.scratch(I64) + 2 * line).load_pointer(self.element) + offset
-            weights = (k.scratch(I64) + 2 * line + 1).load_pointer(compute) + channel * k.size("tap_count")
+            source = (table + 2 * line).load_pointer(self.element) + offset
+            weights = (table + 2 * line + 1).load_pointer(compute) + channel * a.tap_count
             for first in range(0, self.taps, held):
                 taps = range(first, min(first + held, self.taps))
                 loaded = {tap: (weights + tap * self.lanes).load(self.lanes) for tap in taps}
@@ -173,8 +205,7 @@ def add_depthwise(b: Builder, pixels: int) -> None:
     x, w, bias = operands(b, form)
     channels = form.groups * form.outputs
     x = _repeated(b, x, form.outputs) if form.outputs > 1 else x
-    epilogue, shared = bind_epilogue(b, 1, bias)
-    shared = with_fixed_strides(shared)
+    epilogue, matrices = bind_epilogue(b, 1, bias)
     margins = [max(sweeps[-1].margins[side] for sweeps in form.parts) for side in (0, 1)]
     if any(len(_edges(sweeps[-1], min(pixels, sweeps[-1].outputs))) > _MAX_EDGES for sweeps in form.parts):
         x = packing.padded(b, x, [*[(0, 0)] * (len(x.shape) - 3), (margins[0], margins[1])], x.dtype)
@@ -187,11 +218,17 @@ def add_depthwise(b: Builder, pixels: int) -> None:
         count = min(pixels, row.outputs)
         kinds, tiles = _edges(row, count), ceil_div(row.outputs, count)
         block = even_block(tiles, _ITEM_CYCLES * lanes // (count * channels * (tap_count(sweeps) + 4)))
-        arguments: dict[str, Any] = shared | sweep_arguments(x, sweeps, form)
-        arguments |= {name: Fixed(arguments[name]) for name in (f"x_stride{last}", f"row_stride{last}")}
-        arguments |= {f"bound{index}": tile for index, tile in enumerate([*(tile for tile, _ in kinds), tiles])}
-        arguments |= {"w": packed.ref, "channels": Fixed(channels), "block": block, "blocks": ceil_div(tiles, block)}
-        arguments |= {"tap_count": tap_count(sweeps), "new_lines": Fixed(min(sweeps[-2].step, 2) if last else 1)}
+        arguments = DepthwiseArguments(
+            walk=with_fixed_steps(walk_of(x, sweeps, form)),
+            w=packed.ref,
+            channels=Fixed(channels),
+            tap_count=tap_count(sweeps),
+            block=block,
+            blocks=ceil_div(tiles, block),
+            bounds=(*(tile for tile, _ in kinds), tiles),
+            new_lines=Fixed(min(sweeps[-2].step, 2) if last else 1),
+            epilogue=with_fixed_strides(matrices),
+        )
         kernel = Depthwise(
             x.type, count, row.taps, row.step, row.gap, lanes, len(sweeps), tuple(edge for _, edge in kinds), epilogue
         )

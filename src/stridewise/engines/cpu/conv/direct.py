@@ -10,17 +10,18 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stridewise.codegen import I32, I64, Index, Kernel, Pointer, Target, Value
+from stridewise.codegen import I32, I64, U8, Address, Fixed, Index, Int, Kernel, Pointer, Target, Value
 from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu import costs
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
 from stridewise.engines.cpu.elementwise.epilogue import (
     CHAINS,
     Epilogue,
+    Matrices,
     bind_epilogue,
     channel_blocks,
     matrix_strides,
@@ -32,14 +33,15 @@ from stridewise.engines.cpu.product.form import (
     PRODUCTS,
     Form,
     Sweep,
+    Walk,
     form_of,
     operands,
-    sweep_arguments,
     tap_count,
     taps_of,
+    walk_of,
 )
 from stridewise.engines.cpu.product.microkernel import Arithmetic, Lookahead, Tile, tile_cycles
-from stridewise.engines.procedure import Fixed, Ref, Table
+from stridewise.engines.procedure import Ref, Table
 from stridewise.engines.protocol import Candidate, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Slice
@@ -48,6 +50,36 @@ from stridewise.ir.types import DType
 _ITEM_CYCLES = 30_000
 _L1_BYTES = 32 << 10
 _WORTH_SPECIALISING = 1 << 20  # FLOP; smaller problems share kernels that take their strides at run time
+
+
+class Blocking(NamedTuple):
+    row_count: Int
+    row_block: Int
+    row_blocks: Int
+    strip: Int
+    panel_count: Int
+    panel_block: Int
+    panel_blocks: Int
+    sparsity: Int
+
+
+class DirectArguments(NamedTuple):
+    walk: Walk
+    x_rows: Int  # between the pixels of one entry
+    tap_count: Int
+    zeros: Address
+    panels: Address
+    starts: Address | None  # of the sums
+    depth: Int
+    depth_rest: Int
+    columns: Int  # in a group
+    group_panels: Int | None  # if there are groups
+    blocking: Blocking
+    epilogue: Matrices
+    has_whole: bool  # is any panel not ragged?
+    zeros_needed: bool
+    skips_padding: bool
+    scattered: bool  # do neighbouring pixels go to rows that are apart?
 
 
 @dataclass(frozen=True)
@@ -68,105 +100,118 @@ class Direct:
     epilogue: Epilogue
 
     def emit(self, k: Kernel) -> None:
-        block, strip, run, entries = k.size("row_block"), k.size("strip"), k.size("panel_block"), self.rows // self.span
-        part, row_part, panel_part = k.unravel(k.item, [k.size("row_blocks"), k.size("panel_blocks")])
-        first = k.min(row_part * block, k.size("row_count") - entries)
+        self.run(k, k.read(DirectArguments), k.item, k.scratch(I64))
+
+    def run(self, k: Kernel, a: DirectArguments, item: Value, table: Pointer) -> None:
+        block, strip, run, entries = (
+            a.blocking.row_block,
+            a.blocking.strip,
+            a.blocking.panel_block,
+            self.rows // self.span,
+        )
+        part, row_part, panel_part = k.unravel(item, [a.blocking.row_blocks, a.blocking.panel_blocks])
+        first = k.min(row_part * block, a.blocking.row_count - entries)
         count, first_panel = (
-            k.min((row_part + 1) * block, k.size("row_count")) - first,
-            (part * k.size("panel_blocks") + panel_part) * run,
+            k.min((row_part + 1) * block, a.blocking.row_count) - first,
+            (part * a.blocking.panel_blocks + panel_part) * run,
         )
         if self.rank:
-            self._fill_table(k, first, count)
+            self._fill_table(k, a, table, first, count)
         with (
             k.loop(0, count, strip) as start,
-            k.loop(first_panel, k.min(first_panel + run, k.size("panel_count"))) as index,
+            k.loop(first_panel, k.min(first_panel + run, a.blocking.panel_count)) as index,
         ):
             stop = k.min(start + strip, count)
-            group, within = k.unravel(index, [k.size("group_panels")]) if k.has("group_panels") else (0, index)
-            size = k.size("tap_count") * k.size("depth") * self.width
-            panel = k.pointer("panels", self.arithmetic.word) + index * size
-            column = group * k.size("columns") + within * self.width
-            for columns in whole_or_ragged(
-                k, k.size("columns") - within * self.width, self.width, self.ragged, k.size("has_whole")
-            ):
+            group, within = (0, index) if (panels := a.group_panels) is None else k.unravel(index, [panels])
+            size = a.tap_count * a.depth * self.width
+            panel = a.panels.cast(self.arithmetic.word) + index * size
+            column = group * a.columns + within * self.width
+            for columns in whole_or_ragged(k, a.columns - within * self.width, self.width, self.ragged, a.has_whole):
                 row_bytes = self.width * self.arithmetic.word.size
-                ahead = Lookahead(k, panel + size, row_bytes, ceil_div(stop - start, entries), k.size("sparsity"))
+                ahead = Lookahead(k, panel + size, row_bytes, ceil_div(stop - start, entries), a.blocking.sparsity)
                 with k.loop(start, stop, entries) as at:
                     entry = k.min(at, count - entries)
-                    starts = k.pointer("starts", I32) + index * self.width if k.has("starts") else None
+                    starts = None if (sums := a.starts) is None else sums.cast(I32) + index * self.width
                     tile = Tile(k, self.arithmetic, self.rows, columns, starts)
-                    self._prefetch(k, self._result_rows(k, first, entry), column, columns)
-                    self._multiply(k, tile, first, entry, group, panel, ahead)
-                    self._finish(k, tile, self._result_rows(k, first, entry), column, columns)
+                    self._prefetch(a, self._result_rows(a, table, first, entry), column, columns)
+                    self._multiply(k, a, table, tile, first, entry, group, panel, ahead)
+                    self._finish(k, a, tile, self._result_rows(a, table, first, entry), column, columns)
 
-    def _fill_table(self, k: Kernel, first: Value, count: Value) -> None:
+    def _fill_table(self, k: Kernel, a: DirectArguments, table: Pointer, first: Value, count: Value) -> None:
         """For each entry of the block: its row in the result, then a pointer for each tap."""
         word, axes = self.arithmetic.word, range(self.rank)
-        *sizes, length = (k.size(f"outputs{axis}") for axis in axes)
+        *sizes, length = (a.walk.axes[axis].outputs for axis in axes)
         sizes.append(ceil_div(length, self.span))
         position = [k.var(coordinate) for coordinate in k.unravel(first, sizes)]
         slot = k.var(0)
 
         def fill(source: Pointer, inside: Any, axis: int) -> None:
             if axis == self.rank:
-                (k.scratch(I64) + slot.value).store_pointer(k.select(inside, source, k.pointer("zeros", word)))
+                (table + slot.value).store_pointer(k.select(inside, source, a.zeros.cast(word)))
                 slot.value += 1
                 return
-            origin = output[axis] * k.size(f"step{axis}") + k.size(f"origin{axis}")
-            with k.loop(k.size(f"taps{axis}")) as tap:
-                at = origin + tap * k.size(f"gap{axis}")
-                here = at.within(k.size(f"extent{axis}")) & inside if k.has("zeros_needed") else inside
-                fill(source + at * k.size(f"x_stride{axis}"), here, axis + 1)
+            origin = output[axis] * a.walk.axes[axis].step + a.walk.axes[axis].origin
+            with k.loop(a.walk.axes[axis].taps) as tap:
+                at = origin + tap * a.walk.axes[axis].gap
+                here = at.within(a.walk.axes[axis].extent) & inside if a.zeros_needed else inside
+                fill(source + at * a.walk.axes[axis].x_stride, here, axis + 1)
 
         with k.loop(count):
             sample, *output = (coordinate.value for coordinate in position)
             output[-1] = k.min(output[-1] * self.span, length - self.span)
-            row = k.size("row_first") + sample * k.size("row_sample")
-            (k.scratch(I64) + slot.value).store(sum((output[a] * k.size(f"row_stride{a}") for a in axes), row))
+            row = a.walk.row_first + sample * a.walk.row_sample
+            (table + slot.value).store(sum((output[axis] * a.walk.axes[axis].row_stride for axis in axes), row))
             slot.value += 1
-            fill(k.pointer("x", word) + sample * k.size("x_sample"), True, 0)
+            fill(a.walk.x.cast(word) + sample * a.walk.x_sample, True, 0)
             carry: Index = 1
             for coordinate, size in zip(position[:0:-1], sizes[::-1], strict=True):
                 wraps = (coordinate.value + carry).eq(size)
                 coordinate.value, carry = k.select(wraps, 0, coordinate.value + carry), wraps.to(I64)
             position[0].value += carry
 
-    def _entries(self, k: Kernel, entry: Value) -> list[Pointer]:
-        return [k.scratch(I64) + (entry + index) * (k.size("tap_count") + 1) for index in range(self.rows // self.span)]
+    def _entries(self, a: DirectArguments, table: Pointer, entry: Value) -> list[Pointer]:
+        return [table + (entry + index) * (a.tap_count + 1) for index in range(self.rows // self.span)]
 
-    def _result_rows(self, k: Kernel, first: Value, entry: Value) -> list[Value]:
-        if k.has("scattered"):
-            return [place.load() for place in self._entries(k, entry)]
-        row = self._entries(k, entry)[0].load() if self.rank else first + entry
+    def _result_rows(self, a: DirectArguments, table: Pointer, first: Value, entry: Value) -> list[Value]:
+        if a.scattered:
+            return [place.load() for place in self._entries(a, table, entry)]
+        row = self._entries(a, table, entry)[0].load() if self.rank else first + entry
         return [row + r for r in range(self.rows)]
 
-    def _prefetch(self, k: Kernel, rows: Sequence[Value], column: Value, columns: int) -> None:
+    def _prefetch(self, a: DirectArguments, rows: Sequence[Value], column: Value, columns: int) -> None:
         """The lines that the next tile's epilogue will read and write."""
-        for start, stride in self.epilogue.streams(k, column):
+        for start, stride in self.epilogue.streams(a.epilogue, column):
             for row, lane in itertools.product(rows, range(0, columns, 64 // start.type.size)):
                 (start + (row + self.rows) * stride + lane).prefetch()
 
-    def _is_needed(self, k: Kernel, entry: Value, tap: Value) -> Any:
+    def _is_needed(self, a: DirectArguments, table: Pointer, entry: Value, tap: Value) -> Any:
         """Whether any pixel of the tile has this tap outside the padding."""
-        if not k.has("skips_padding"):
+        if not a.skips_padding:
             return True
-        inside = [(place + 1 + tap).load().ne(k.size("zeros")) for place in self._entries(k, entry)]
+        inside = [
+            (place + 1 + tap).load_pointer(U8).address.ne(a.zeros.address) for place in self._entries(a, table, entry)
+        ]
         return functools.reduce(operator.or_, inside)
 
     def _multiply(
-        self, k: Kernel, tile: Tile, first: Value, entry: Value, group: Index, panel: Pointer, ahead: Lookahead
+        self,
+        k: Kernel,
+        a: DirectArguments,
+        table: Pointer,
+        tile: Tile,
+        first: Value,
+        entry: Value,
+        group: Index,
+        panel: Pointer,
+        ahead: Lookahead,
     ) -> None:
-        word, depth, rest = self.arithmetic.word, k.size("depth"), k.size("depth_rest")
-        with k.loop(k.size("tap_count")) as tap, k.when(self._is_needed(k, entry, tap)):
+        word, depth, rest = self.arithmetic.word, a.depth, a.depth_rest
+        with k.loop(a.tap_count) as tap, k.when(self._is_needed(a, table, entry, tap)):
             if self.rank:
-                starts = [(place + 1 + tap).load_pointer(word) for place in self._entries(k, entry)]
+                starts = [(place + 1 + tap).load_pointer(word) for place in self._entries(a, table, entry)]
             else:
-                starts = [k.pointer("x", word) + (first + entry) * k.size("x_rows")]
-            pixels = [
-                start + group * depth + r * k.size("x_rows")
-                for start in starts
-                for r in range(self.rows // len(starts))
-            ]
+                starts = [a.walk.x.cast(word) + (first + entry) * a.x_rows]
+            pixels = [start + group * depth + r * a.x_rows for start in starts for r in range(self.rows // len(starts))]
             weights = panel + tap * depth * self.width
 
             def accumulate(start: Index, count: int) -> None:
@@ -177,12 +222,14 @@ class Direct:
                 accumulate(start, self.arithmetic.unroll)
             accumulate(depth - rest, rest)
 
-    def _finish(self, k: Kernel, tile: Tile, rows: Sequence[Value], column: Value, columns: int) -> None:
+    def _finish(
+        self, k: Kernel, a: DirectArguments, tile: Tile, rows: Sequence[Value], column: Value, columns: int
+    ) -> None:
         compute = self.epilogue.compute
         if not self.epilogue.is_heavy:
             for offset in tile.offsets:
                 lanes = min(tile.lanes, columns - offset)
-                finish = self.epilogue.at(k, column + offset, lanes)
+                finish = self.epilogue.at(k, a.epilogue, column + offset, lanes)
                 for r, row in enumerate(rows):
                     finish(tile[r, offset].shuffle(range(lanes)).to(compute), row)
             return
@@ -193,7 +240,7 @@ class Direct:
 
         def finish_columns(offset: Index, lanes: int) -> None:
             values = [(sums + r * self.width + offset).load(lanes) for r in range(self.rows)]
-            finish, size = self.epilogue.together(k, column + offset, lanes), even_block(self.rows, CHAINS)
+            finish, size = self.epilogue.together(k, a.epilogue, column + offset, lanes), even_block(self.rows, CHAINS)
             for r in range(0, self.rows, size):
                 finish(values[r : r + size], rows[r : r + size])
 
@@ -202,8 +249,11 @@ class Direct:
 
 def _blocking(
     b: Builder, count: int, rows: int, panels: int, row_bytes: int, panel_bytes: int, tile_time: float
-) -> dict[str, Any]:
-    """A block of rows stays in L2 while panels stream past it; if all panels fit there too, a strip stays in L1."""
+) -> tuple[Blocking, int]:
+    """The blocks, and the number of items.
+
+    A block of rows stays in L2 while panels stream past it; if all panels fit there too, a strip stays in L1.
+    """
     threads, l2 = b.threads, b.target.l2_bytes
     weights, pixels = panels * panel_bytes, max(count * row_bytes, 1)
     # Threads that split the columns each read every pixel, and those that split the rows each read every weight.
@@ -224,13 +274,9 @@ def _blocking(
     )
     runs = ceil_div(per_part, run)
     strip = even_block(block, _L1_BYTES * 3 // 8 // max(row_bytes, 1), rows) if small else block
-    return {
-        **{"row_count": count, "row_block": block, "row_blocks": ceil_div(count, block), "strip": strip},
-        **{"panel_count": panels, "panel_block": run, "panel_blocks": runs, "parts": ceil_div(panels, run * runs)},
-        "sparsity": Fixed(
-            0 if small and count > 64 * rows else Lookahead.sparsity(1 if b.problem.dynamic else strip // rows)
-        ),
-    }
+    sparsity = 0 if small and count > 64 * rows else Lookahead.sparsity(1 if b.problem.dynamic else strip // rows)
+    blocking = Blocking(count, block, ceil_div(count, block), strip, panels, run, runs, Fixed(sparsity))
+    return blocking, ceil_div(panels, run * runs) * blocking.row_blocks * runs
 
 
 def _merged(b: Builder, x: Array, sweeps: Sequence[Sweep], arithmetic: Arithmetic) -> tuple[Array, tuple[Sweep, ...]]:
@@ -264,18 +310,13 @@ def _is_dense_walk(sweep: Sweep) -> bool:
     return sweep.taps == 1 and sweep.outputs == sweep.extent and (sweep.origin, sweep.step, sweep.spacing) == (0, 1, 1)
 
 
-def _walk(x: Array, sweeps: Sequence[Sweep], form: Form, rows: int, merged: bool) -> tuple[int, int, dict[str, Any]]:
-    """How the kernel finds its rows: its `rank`, its `span`, and their arguments."""
+def _walk(x: Array, sweeps: Sequence[Sweep], form: Form, rows: int, merged: bool) -> tuple[Walk, int, int]:
+    """How the kernel finds its rows: the walk, with no axes if they are evenly spaced; its `span`; and their stride."""
     strides = matrix_strides(x, x.shape, 1) if all(map(_is_dense_walk, sweeps)) else None
     if strides:
-        return 0, 1, {"x": x.ref, "x_rows": strides[0], "tap_count": Fixed(1)}
+        return Walk(x.ref, None, None, None, ()), 1, strides[0]
     last = sweeps[-1]
-    arguments = sweep_arguments(x, sweeps, form) | {"tap_count": tap_count(sweeps), "x_rows": last.step * x.strides[-1]}
-    if any(any(sweep.margins) for sweep in sweeps):
-        arguments["zeros_needed"] = Fixed(True)
-    if len(form.parts) > 1:
-        arguments["scattered"] = Fixed(True)
-    return len(sweeps), rows if merged and last.outputs >= 4 * rows else 1, arguments
+    return walk_of(x, sweeps, form), rows if merged and last.outputs >= 4 * rows else 1, last.step * x.strides[-1]
 
 
 def add_direct(b: Builder, rows: int, vectors: int, merge: bool) -> None:
@@ -288,43 +329,47 @@ def add_direct(b: Builder, rows: int, vectors: int, merge: bool) -> None:
     if not merge:
         x = packing.pixel_words(b, x, form.groups, arithmetic)
     words = packing.weight_words(b, w, arithmetic)
-    epilogue, shared = bind_epilogue(b, form.channel, bias)
+    epilogue, matrices = bind_epilogue(b, form.channel, bias)
     special = b.problem.flops >= _WORTH_SPECIALISING or b.problem.dynamic
     unsigned = arithmetic.pixel is DType.uint8
     zeros = Table(np.full(x.shape[1] * word.size + 1, packing.UNSIGNED_ZERO * unsigned, np.uint8))
     group_panels = ceil_div(form.outputs, width)
-    shared = with_fixed_strides(shared) if special else shared
-    shared |= {"columns": form.outputs, "has_whole": Fixed(form.outputs >= width), "zeros": Ref(zeros)}
-    shared |= {"group_panels": group_panels} if form.groups > 1 else {}
+    matrices = with_fixed_strides(matrices) if special else matrices
     for sweeps in form.parts:
-        arguments: dict[str, Any] = shared | {
-            "panels": packing.panels(b, taps_of(words, sweeps), width, arithmetic.word_dtype).ref
-        }
-        if unsigned:
-            arguments["starts"] = packing.unsigned_starts(b, taps_of(w, sweeps), width).ref
+        panels = packing.panels(b, taps_of(words, sweeps), width, arithmetic.word_dtype)
+        starts = packing.unsigned_starts(b, taps_of(w, sweeps), width).ref if unsigned else None
         depth = words.shape[2] * (sweeps[-1].taps if merge else 1)
         if merge:
             x, sweeps = _merged(b, x, sweeps, arithmetic)
         taps, height = tap_count(sweeps), min(rows, form.rows(sweeps))
-        rank, span, walk = _walk(x, sweeps, form, height, merge)
-        arguments |= walk | {"depth": depth, "depth_rest": Fixed(depth % arithmetic.unroll)}
-        if "zeros_needed" in walk and _needed_share(b.problem, sweeps) < 1:
-            arguments["skips_padding"] = Fixed(True)
-        if rank and span == 1:
-            arguments["x_rows"] = Fixed(0)
-        elif special:
-            arguments["x_rows"] = Fixed(arguments["x_rows"])
-        if special and depth < 32:
-            arguments["depth"] = Fixed(depth)
+        walk, span, x_rows = _walk(x, sweeps, form, height, merge)
+        rank, padded = len(walk.axes), any(any(sweep.margins) for sweep in sweeps)
         entries = form.rows(sweeps[:-1]) * ceil_div(sweeps[-1].outputs, span)
         touched = span * depth * math.prod(min(sweep.taps, sweep.step) for sweep in sweeps) * word.size
         tile_time, panel_bytes = (taps * depth + 8) * tile_cycles(height, vectors), taps * depth * width * word.size
-        arguments |= _blocking(b, entries, height // span, form.groups * group_panels, touched, panel_bytes, tile_time)
-        items = arguments.pop("parts") * arguments["row_blocks"] * arguments["panel_blocks"]
-        table_bytes = arguments["row_block"] * (taps + 1) * I64.size if rank else 0
-        b.launch(
-            Direct(arithmetic, height, width, form.outputs % width, rank, span, epilogue), arguments, items, table_bytes
+        blocking, items = _blocking(
+            b, entries, height // span, form.groups * group_panels, touched, panel_bytes, tile_time
         )
+        arguments = DirectArguments(
+            walk=walk,
+            x_rows=Fixed(0) if rank and span == 1 else Fixed(x_rows) if special else x_rows,
+            tap_count=taps if rank else Fixed(1),
+            zeros=Ref(zeros),
+            panels=panels.ref,
+            starts=starts,
+            depth=Fixed(depth) if special and depth < 32 else depth,
+            depth_rest=Fixed(depth % arithmetic.unroll),
+            columns=form.outputs,
+            group_panels=group_panels if form.groups > 1 else None,
+            blocking=blocking,
+            epilogue=matrices,
+            has_whole=form.outputs >= width,
+            zeros_needed=padded,
+            skips_padding=padded and _needed_share(b.problem, sweeps) < 1,
+            scattered=rank > 0 and len(form.parts) > 1,
+        )
+        kernel = Direct(arithmetic, height, width, form.outputs % width, rank, span, epilogue)
+        b.launch(kernel, arguments, items, blocking.row_block * (taps + 1) * I64.size if rank else 0)
 
 
 def _tiles(target: Target, form: Form, arithmetic: Arithmetic, lanes: int) -> list[tuple[int, int]]:

@@ -3,21 +3,44 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-from stridewise.codegen import I32, Index, Kernel, Pointer, Type, Value
+from stridewise.codegen import I32, Address, Index, Int, Kernel, Pointer, Type, Value
 from stridewise.engines.arrays import TYPES, broadcast_strides, ceil_div
 from stridewise.engines.cpu import loops
-from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, numbered
+from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate
 from stridewise.engines.cpu.elementwise.epilogue import biased_epilogue
 from stridewise.engines.cpu.formulas import evaluate
-from stridewise.engines.cpu.product.form import PRODUCTS, channels_second, form_of, operands, sweep_arguments, taps_of
+from stridewise.engines.cpu.product.form import (
+    PRODUCTS,
+    Walk,
+    channels_second,
+    form_of,
+    operands,
+    taps_of,
+    walk_of,
+)
 from stridewise.engines.protocol import Candidate, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.formula import Formula
 from stridewise.ir.ops import Linear
 
 _PIXELS = 4
+
+
+class GeneralArguments(NamedTuple):
+    walk: Walk
+    x_channel: Int
+    w: Address
+    w_group: Int
+    w_output: Int
+    w_input: Int
+    w_taps: tuple[Int, ...]
+    groups: Int
+    columns: Int
+    depth: Int
+    arrays: tuple[Address, ...]  # the epilogue's
+    strides: tuple[tuple[Int, ...], ...]  # for each dimension of the result, each array's
 
 
 @dataclass(frozen=True)
@@ -32,10 +55,11 @@ class General:
     formula: Formula
 
     def emit(self, k: Kernel) -> None:
-        *sizes, width = (k.size(f"outputs{axis}") for axis in range(self.rank))
-        columns = k.size("columns")
+        a = k.read(GeneralArguments)
+        *sizes, width = (a.walk.axes[axis].outputs for axis in range(self.rank))
+        columns = a.columns
         sample, group, block, *outer, part = k.unravel(
-            k.item, [k.size("groups"), ceil_div(columns, self.lanes), *sizes, ceil_div(width, _PIXELS)]
+            k.item, [a.groups, ceil_div(columns, self.lanes), *sizes, ceil_div(width, _PIXELS)]
         )
         column = k.min(block * self.lanes, columns - self.lanes)
         pixels = [k.min(part * _PIXELS + r, width - 1) for r in range(_PIXELS)]
@@ -43,45 +67,44 @@ class General:
         sums = [k.var(k.constant(0, accumulator, self.lanes)) for _ in pixels]
 
         def walk(x: Pointer, w: Pointer, axis: int) -> None:
-            with k.loop(k.size(f"taps{axis}")) as tap:
+            with k.loop(a.walk.axes[axis].taps) as tap:
                 extent, stride, weights = (
-                    k.size(f"extent{axis}"),
-                    k.size(f"x_stride{axis}"),
-                    w + tap * k.size(f"w_tap{axis}"),
+                    a.walk.axes[axis].extent,
+                    a.walk.axes[axis].x_stride,
+                    w + tap * a.w_taps[axis],
                 )
-                shift = k.size(f"origin{axis}") + tap * k.size(f"gap{axis}")
-                at = [position * k.size(f"step{axis}") + shift for position in (outer[axis : axis + 1] or pixels)]
+                shift = a.walk.axes[axis].origin + tap * a.walk.axes[axis].gap
+                at = [position * a.walk.axes[axis].step + shift for position in (outer[axis : axis + 1] or pixels)]
                 if axis < self.rank - 1:
                     with k.when(at[0].within(extent)):
                         walk(x + at[0] * stride, weights, axis + 1)
                     return
                 sources = [(x + k.select(p.within(extent), p, 0) * stride, p.within(extent)) for p in at]
-                with k.loop(k.select(extent > 0, k.size("depth"), 0)) as c:
-                    weight = (weights + c * k.size("w_input")).load(self.lanes, k.size("w_output")).to(accumulator)
+                with k.loop(k.select(extent > 0, a.depth, 0)) as c:
+                    weight = (weights + c * a.w_input).load(self.lanes, a.w_output).to(accumulator)
                     for total, (source, inside) in zip(sums, sources, strict=True):
-                        pixel = k.select(inside, (source + c * k.size("x_channel")).load().to(accumulator), 0)
+                        pixel = k.select(inside, (source + c * a.x_channel).load().to(accumulator), 0)
                         total.value = k.fma(pixel, weight, total.value)
 
-        image = (
-            k.pointer("x", self.element) + sample * k.size("x_sample") + group * k.size("depth") * k.size("x_channel")
-        )
-        walk(image, k.pointer("w", self.element) + group * k.size("w_group") + column * k.size("w_output"), 0)
+        image = a.walk.x.cast(self.element) + sample * a.walk.x_sample + group * a.depth * a.x_channel
+        walk(image, a.w.cast(self.element) + group * a.w_group + column * a.w_output, 0)
         waiting = k.stack(self.compute, _PIXELS * self.lanes)
         for r, total in enumerate(sums):
             (waiting + r * self.lanes).store(total.value.to(self.compute))
         with k.loop(k.min(_PIXELS, width - part * _PIXELS)) as r:
             self._finish(
                 k,
+                a,
                 (waiting + r * self.lanes).load(self.lanes),
                 [sample, group * columns + column, *outer, part * _PIXELS + r],
             )
 
-    def _finish(self, k: Kernel, value: Value, position: Sequence[Index]) -> None:
-        count, arity = len(self.types), self.formula.arity - 1
-        pointers = [k.pointer(f"array{index}", element) for index, element in enumerate(self.types)]
+    def _finish(self, k: Kernel, a: GeneralArguments, value: Value, position: Sequence[Index]) -> None:
+        arity = self.formula.arity - 1
+        pointers = [array.cast(element) for array, element in zip(a.arrays, self.types, strict=True)]
         for dim, coordinate in enumerate(position):
-            pointers = loops.moved(pointers, loops.strides(k, f"dim{dim}", count), coordinate)
-        places = list(zip(pointers, loops.strides(k, "dim1", count), strict=True))
+            pointers = loops.moved(pointers, list(a.strides[dim]), coordinate)
+        places = list(zip(pointers, a.strides[1], strict=True))
         values = [value, *(pointer.load(self.lanes, stride) for pointer, stride in places[:arity])]
         for (pointer, stride), result in zip(
             places[arity:], evaluate(k, self.formula, self.compute, values, self.lanes), strict=True
@@ -100,22 +123,14 @@ def add_general(b: Builder) -> None:
     lanes = loops.fitting_lanes(form.outputs, min(b.target.lanes(TYPES[op.compute]), 8))
     for sweeps in form.parts:
         taps = taps_of(w, sweeps)
-        arguments: dict[str, Any] = sweep_arguments(x, sweeps, form) | numbered("w_tap", taps.strides[3:])
-        arguments |= dict(zip(("w_group", "w_output", "w_input"), taps.strides, strict=False))
-        arguments |= {
-            "w": taps.ref,
-            "x_channel": x.strides[1],
-            "groups": form.groups,
-            "columns": form.outputs,
-            "depth": form.inputs,
-        }
-        for index, array in enumerate(arrays):
+        starts, steps = [], []
+        for array in arrays:
             spatial = list(zip(sweeps, array.strides[2:], strict=True))
-            arguments[f"array{index}"] = array.ref.moved(
-                sum(sweep.first * stride for sweep, stride in spatial) * array.dtype.size
-            )
-            steps = (*array.strides[:2], *(sweep.spacing * stride for sweep, stride in spatial))
-            arguments |= {f"dim{dim}_stride{index}": step for dim, step in enumerate(steps)}
+            starts.append(array.ref.moved(sum(sweep.first * stride for sweep, stride in spatial) * array.dtype.size))
+            steps.append((*array.strides[:2], *(sweep.spacing * stride for sweep, stride in spatial)))
+        weights = (taps.ref, taps.strides[0], taps.strides[1], taps.strides[2], taps.strides[3:])
+        sizes, strides = (form.groups, form.outputs, form.inputs), tuple(zip(*steps, strict=True))
+        arguments = GeneralArguments(walk_of(x, sweeps, form), x.strides[1], *weights, *sizes, tuple(starts), strides)
         lines = (
             form.batch * form.groups * ceil_div(form.outputs, lanes) * math.prod(sweep.outputs for sweep in sweeps[:-1])
         )

@@ -6,21 +6,21 @@ the arithmetic: few channels, small filters, depthwise layers, and weights that 
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from stridewise import layout
-from stridewise.codegen import Target
+from stridewise.codegen import Fixed, Target
 from stridewise.engines.arrays import TYPES, Array, broadcast_strides, ceil_div
 from stridewise.engines.cpu import costs
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
-from stridewise.engines.cpu.conv.planar_kernel import UNROLL, Planar
+from stridewise.engines.cpu.conv.planar_kernel import UNROLL, BandAxis, Places, Planar, PlanarArguments, Planes
 from stridewise.engines.cpu.elementwise.epilogue import biased_epilogue
 from stridewise.engines.cpu.elementwise.pointwise import add_map, copied
 from stridewise.engines.cpu.product.form import Form, Sweep, form_of, tap_count
-from stridewise.engines.procedure import Fixed, Ref, Table
+from stridewise.engines.procedure import Ref, Table
 from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Conv, ConvDgrad, Pointwise
@@ -155,37 +155,28 @@ def _grid(terms: Sequence[np.ndarray]) -> np.ndarray:
     return functools.reduce(np.add.outer, terms).ravel().astype(np.int64)
 
 
-def _tables(band: Band, inputs: int, plane: int, y_strides: Shape, vectors: int) -> dict[str, Any]:
+def _tables(band: Band, inputs: int, plane: int, y_strides: Shape, vectors: int) -> Places:
     *outer, last = band.sweeps
     *steps, phase_step, _ = layout.contiguous(band.staged).strides
     axes = list(zip(outer, band.sizes, band.spacings, steps, strict=False))
     shift, phase = np.divmod(np.arange(last.taps) * last.gap, last.step)
     taps = [np.arange(s.taps) * s.gap // spacing * step for s, _, spacing, step in axes]
     columns = np.arange(0, band.sizes[-1], band.lanes).clip(0, max(band.sizes[-1] - band.lanes, 0))
-    tables = {
-        "sources": _grid([*(np.arange(size) * s.step // spacing * step for s, size, spacing, step in axes), columns]),
-        "targets": _grid(
-            [*(np.arange(n) * stride for n, stride in zip(band.sizes[:-1], y_strides, strict=False)), columns]
-        ),
-    }
-    tables = {name: np.pad(table, (0, -len(table) % vectors), "edge") for name, table in tables.items()}
-    tables["offsets"] = _grid(
-        [np.arange(inputs) * plane, *taps, np.searchsorted(band.phases, phase) * phase_step + shift]
-    )
-    return {name: Ref(Table(table)) for name, table in tables.items()} | {"vector_count": len(tables["sources"])}
+    sources = _grid([*(np.arange(size) * s.step // spacing * step for s, size, spacing, step in axes), columns])
+    targets = _grid([*(np.arange(n) * stride for n, stride in zip(band.sizes[:-1], y_strides, strict=False)), columns])
+    sources, targets = (np.pad(table, (0, -len(table) % vectors), "edge") for table in (sources, targets))
+    offsets = _grid([np.arange(inputs) * plane, *taps, np.searchsorted(band.phases, phase) * phase_step + shift])
+    return Places(Ref(Table(sources)), Ref(Table(targets)), Ref(Table(offsets)), len(sources))
 
 
-def _epilogue_arguments(b: Builder, operands: Sequence[Array], outputs: Sequence[Array]) -> dict[str, Any]:
+def _epilogue_arguments(b: Builder, operands: Sequence[Array], outputs: Sequence[Array]) -> Iterator[Planes]:
     shape = outputs[0].shape
-    arguments: dict[str, Any] = {}
     for index, array in enumerate((*operands, *outputs)):
         spread = array._replace(layout=Layout(shape, broadcast_strides(array, shape)))
         if _pixel_stride(spread.layout) not in (0, 1):
             spread = copied(b, spread._replace(constant=False), layout.contiguous(shape))
-        fields = {"": spread.ref, "_sample": spread.strides[0], "_channel": spread.strides[1]}
-        fields["_pixel"] = Fixed(int(any(spread.strides[2:])) or int(index >= len(operands)))
-        arguments |= {f"array{index}{name}": value for name, value in fields.items()}
-    return arguments
+        pixel = Fixed(int(any(spread.strides[2:]) or index >= len(operands)))
+        yield Planes(spread.ref, spread.strides[0], spread.strides[1], pixel)
 
 
 def _operands(b: Builder) -> tuple[Array, Array, Pointwise, list[Array], list[Array]]:
@@ -210,21 +201,25 @@ def add_planar(b: Builder, rows: int, vectors: int) -> None:
     plane = (ceil_div(math.prod(staged), line) | 1) * line  # an odd number of cache lines, so that planes share no sets
     y_strides = layout.contiguous([sweep.outputs for sweep in sweeps]).strides
     depth, block = form.inputs * tap_count(sweeps), even_block(units, int(_ITEM_CYCLES * units / cycles))
-    arguments = _epilogue_arguments(b, operands, outputs) | _tables(band, form.inputs, plane, y_strides, vectors)
-    arguments |= {"x": x.ref, "x_sample": x.strides[0], "x_channel": x.strides[1], "w": w.ref, "inputs": form.inputs}
-    arguments |= {"groups": form.groups, "outputs": form.outputs, "run": run, "parts": ceil_div(form.outputs, run)}
-    arguments |= {"depth": depth, "depth_rest": Fixed(depth % UNROLL), "plane": plane, "pitch": staged[-1]}
-    steps = x.strides[-len(sweeps) :]
-    for axis, sweep in enumerate(sweeps):
-        fields = {name: getattr(sweep, name) for name in ("outputs", "extent", "origin", "step")}
-        fields |= {"band": band.sizes[axis], "bands": band.counts[axis], "y_stride": y_strides[axis]}
-        if axis < len(sweeps) - 1:
-            fields |= {"staged": staged[axis], "spacing": band.spacings[axis], "x_stride": steps[axis]}
-        arguments |= {f"{name}{axis}": value for name, value in fields.items()}
+    steps, axes = x.strides[-len(sweeps) :], []
+    for d, s in enumerate(sweeps):
+        outer = (staged[d], band.spacings[d], steps[d]) if d < len(sweeps) - 1 else ()
+        axes.append(
+            BandAxis(s.outputs, s.extent, s.origin, s.step, band.sizes[d], band.counts[d], y_strides[d], *outer)
+        )
     moves = [
         n * s.step * step for n, s, step, count in zip(band.sizes, sweeps, steps, band.counts, strict=True) if count > 1
     ]
-    arguments |= {"ahead": moves[-1] if moves else form.inputs * x.strides[1], "units": units, "block": block}
+    arguments = PlanarArguments(
+        *(x.ref, x.strides[0], x.strides[1], w.ref, form.inputs, form.groups, form.outputs),
+        *(run, ceil_div(form.outputs, run), depth, Fixed(depth % UNROLL), plane, staged[-1]),
+        axes=tuple(axes),
+        places=_tables(band, form.inputs, plane, y_strides, vectors),
+        arrays=tuple(_epilogue_arguments(b, operands, outputs)),
+        ahead=moves[-1] if moves else form.inputs * x.strides[1],
+        units=units,
+        block=block,
+    )
     types = tuple(array.type for array in (*operands, *outputs))
     shape = (min(band.sizes[-1], band.lanes), len(sweeps), sweeps[-1].step, band.phases)
     kernel = Planar(TYPES[x.dtype], rows, vectors, *shape, types, op.formula)

@@ -6,21 +6,36 @@ flattened. Every array here is reached as `base + row * stride + column`; one th
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from stridewise import layout
-from stridewise.codegen import Index, Kernel, Pointer, Type, Value
+from stridewise.codegen import Address, Fixed, Index, Int, Kernel, Pointer, Type, Value
 from stridewise.engines.arrays import TYPES, Array, broadcast_strides
 from stridewise.engines.cpu.builder import Builder
 from stridewise.engines.cpu.elementwise.pointwise import copied, copied_out
 from stridewise.engines.cpu.formulas import evaluate, is_heavy
-from stridewise.engines.procedure import Fixed
 from stridewise.ir.formula import Formula
 from stridewise.ir.ops import Pointwise
 from stridewise.ir.types import Shape
 from stridewise.layout import Layout
 
 CHAINS = 3  # vectors that go through a long formula together; more would spill on 16 registers
+
+
+class Rows(NamedTuple):
+    """A matrix with adjacent columns, as a kernel's argument."""
+
+    start: Address
+    stride: Int
+
+
+class Matrix(NamedTuple):
+    start: Address
+    down: Int
+    across: Int  # fixed: 1, or 0 where all columns are the same
+
+
+Matrices = tuple[Matrix, ...]  # an epilogue's arguments: its operands, then its results
 
 
 def matrix_strides(array: Array, shape: Shape, channel: int) -> tuple[int, int] | None:
@@ -44,12 +59,13 @@ def matrix_layout(shape: Shape, channel: int) -> Layout:
     return layout.channels_last(shape) if channel == 1 else layout.contiguous(shape)
 
 
-def as_matrix(b: Builder, array: Array, channel: int, written: bool = False) -> tuple[Array, int]:
-    """The array, or a stand-in, with adjacent columns; and its row stride."""
+def as_matrix(b: Builder, array: Array, channel: int, written: bool = False) -> Rows:
+    """The array, or a stand-in with adjacent columns."""
     strides = matrix_strides(array, array.shape, channel)
     if strides is not None and strides[1] == 1:
-        return array, strides[0]
-    return (copied_out if written else copied)(b, array, matrix_layout(array.shape, channel)), array.shape[channel]
+        return Rows(array.ref, strides[0])
+    stand_in = (copied_out if written else copied)(b, array, matrix_layout(array.shape, channel))
+    return Rows(stand_in.ref, array.shape[channel])
 
 
 def _is_zero(stride: Index) -> bool:
@@ -66,18 +82,21 @@ class Epilogue:
     def is_heavy(self) -> bool:
         return is_heavy(self.formula)
 
-    def _start(self, k: Kernel, index: int, column: Index) -> tuple[Pointer, Any, Any]:
-        down, across = k.size(f"epilogue{index}_rows"), k.size(f"epilogue{index}_columns")
-        return k.pointer(f"epilogue{index}", self.types[index]) + column * across, down, across
+    def _starts(self, matrices: Matrices, column: Index) -> Iterator[tuple[Pointer, Any, Any]]:
+        for matrix, element in zip(matrices, self.types, strict=True):
+            down, across = matrix.down, matrix.across
+            yield matrix.start.cast(element) + column * across, down, across
 
-    def at(self, k: Kernel, column: Index, lanes: int) -> Callable[[Value, Index], None]:
+    def at(self, k: Kernel, matrices: Matrices, column: Index, lanes: int) -> Callable[[Value, Index], None]:
         """`finish(value, row)` for `lanes` channels from `column`. What does not vary by row is loaded now."""
-        finish = self.together(k, column, lanes)
+        finish = self.together(k, matrices, column, lanes)
         return lambda value, row: finish([value], [row])
 
-    def together(self, k: Kernel, column: Index, lanes: int) -> Callable[[Sequence[Value], Sequence[Index]], None]:
+    def together(
+        self, k: Kernel, matrices: Matrices, column: Index, lanes: int
+    ) -> Callable[[Sequence[Value], Sequence[Index]], None]:
         """Like `at`, for several rows as one long vector. That interleaves the chains of a long formula."""
-        arrays = [self._start(k, index, column) for index in range(len(self.types))]
+        arrays = list(self._starts(matrices, column))
         operands, results = arrays[: self.formula.arity - 1], arrays[self.formula.arity - 1 :]
         steady = [start.load(lanes, across) if _is_zero(down) else None for start, down, across in operands]
 
@@ -93,15 +112,15 @@ class Epilogue:
 
         return finish
 
-    def streams(self, k: Kernel, column: Index) -> list[tuple[Pointer, Index]]:
+    def streams(self, matrices: Matrices, column: Index) -> list[tuple[Pointer, Index]]:
         """The start and the row stride of each array that is as large as the result: those worth prefetching."""
-        arrays = [self._start(k, index, column) for index in range(len(self.types))]
+        arrays = list(self._starts(matrices, column))
         return [(start, down) for start, down, across in arrays if across == 1 and not _is_zero(down)]
 
 
-def with_fixed_strides(arguments: dict[str, Any]) -> dict[str, Any]:
+def with_fixed_strides(matrices: Matrices) -> Matrices:
     """An epilogue's arguments with the row strides compiled in, so that a tile's rows share one address."""
-    return {name: Fixed(value) if isinstance(value, int) else value for name, value in arguments.items()}
+    return tuple(m._replace(down=Fixed(m.down)) if isinstance(m.down, int) else m for m in matrices)
 
 
 def biased_epilogue(b: Builder, channel: int, bias: Array | None) -> tuple[Pointwise, list[Array], list[Array]]:
@@ -116,17 +135,17 @@ def biased_epilogue(b: Builder, channel: int, bias: Array | None) -> tuple[Point
     return op, operands, outputs
 
 
-def bind_epilogue(b: Builder, channel: int = 1, bias: Array | None = None) -> tuple[Epilogue, dict[str, Any]]:
+def bind_epilogue(b: Builder, channel: int = 1, bias: Array | None = None) -> tuple[Epilogue, Matrices]:
     """The problem's epilogue, after adding `bias`, and the arguments that it needs in a launch."""
     return bind_arrays(b, *biased_epilogue(b, channel, bias), channel)
 
 
 def bind_arrays(
     b: Builder, op: Pointwise, operands: Sequence[Array], outputs: Sequence[Array], channel: int
-) -> tuple[Epilogue, dict[str, Any]]:
+) -> tuple[Epilogue, Matrices]:
     """An epilogue of any formula and arrays."""
     shape = outputs[0].shape
-    placed: list[tuple[Array, Any, int]] = []
+    matrices = []
     for array in operands:
         strides = matrix_strides(array, shape, channel)
         if strides is None or strides[1] > 1:
@@ -137,16 +156,10 @@ def bind_arrays(
                 layout.contiguous(array.shape) if steady else matrix_layout(shape, channel),
             )
             strides = (0 if steady else shape[channel], 1)
-        placed.append((array, strides[0] or Fixed(0), strides[1]))
-    placed += [(*as_matrix(b, array, channel, written=True), 1) for array in outputs]
-    arguments: dict[str, Any] = {}
-    for index, (array, down, across) in enumerate(placed):
-        arguments |= {
-            f"epilogue{index}": array.ref,
-            f"epilogue{index}_rows": down,
-            f"epilogue{index}_columns": Fixed(across),
-        }
-    return Epilogue(TYPES[op.compute], tuple(array.type for array, _, _ in placed), op.formula), arguments
+        matrices.append(Matrix(array.ref, strides[0] or Fixed(0), Fixed(strides[1])))
+    matrices += [Matrix(*as_matrix(b, array, channel, written=True), Fixed(1)) for array in outputs]
+    types = tuple(array.type for array in (*operands, *outputs))
+    return Epilogue(TYPES[op.compute], types, op.formula), tuple(matrices)
 
 
 def channel_blocks(k: Kernel, channels: int, width: int, body: Callable[[Index, int], None]) -> None:

@@ -2,16 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-from stridewise.codegen import Index, Kernel, Pointer, Type, Value
+from stridewise.codegen import Index, Int, Kernel, Pointer, Real, Type, Value
 from stridewise.engines.arrays import ceil_div
 from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, even_block
-from stridewise.engines.cpu.elementwise.epilogue import Epilogue, as_matrix, bind_epilogue
+from stridewise.engines.cpu.elementwise.epilogue import Epilogue, Matrices, Rows, as_matrix, bind_epilogue
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Normalize
 
 _CHUNK_VECTORS = 256  # terms for one accumulator
+
+
+class LayerNormArguments(NamedTuple):
+    x: Rows
+    rows: Int
+    columns: Int
+    block: Int
+    eps: Real
+    statistics: tuple[Rows, ...]  # the mean and the factor, if they are wanted
+    epilogue: Matrices
 
 
 @dataclass(frozen=True)
@@ -23,8 +33,8 @@ class LayerNorm:
     ragged: bool
     epilogue: Epilogue
 
-    def _mean(self, k: Kernel, row: Pointer, term: Callable[[Value], Value]) -> Value:
-        compute, columns = self.element.computed, k.size("columns")
+    def _mean(self, k: Kernel, a: LayerNormArguments, row: Pointer, term: Callable[[Value], Value]) -> Value:
+        compute, columns = self.element.computed, a.columns
         whole, chunk = columns - columns % self.lanes, self.lanes * _CHUNK_VECTORS
         total = k.var(k.constant(0, compute))
         with k.loop(0, whole, chunk) as start:
@@ -38,18 +48,20 @@ class LayerNorm:
         return total.value / columns.to(compute)
 
     def emit(self, k: Kernel) -> None:
-        compute, columns, block = self.element.computed, k.size("columns"), k.size("block")
-        with k.loop(k.item * block, k.min((k.item + 1) * block, k.size("rows"))) as index:
-            row = k.pointer("x", self.element) + index * k.size("x_rows")
-            mean = self._mean(k, row, lambda x: x)
-            variance = self._mean(k, row, lambda x: (x - mean) * (x - mean))
-            factor = 1.0 / k.intrinsic("sqrt", variance + k.real("eps", compute))
-            for name, statistic in (("mean", mean), ("factor", factor)):
-                if k.has(name):
-                    (k.pointer(name, compute) + index * k.size(f"{name}_rows")).store(statistic)
+        a = k.read(LayerNormArguments)
+        compute, columns, block = self.element.computed, a.columns, a.block
+        with k.loop(k.item * block, k.min((k.item + 1) * block, a.rows)) as index:
+            row = a.x.start.cast(self.element) + index * a.x.stride
+            mean = self._mean(k, a, row, lambda x: x)
+            variance = self._mean(k, a, row, lambda x: (x - mean) * (x - mean))
+            factor = 1.0 / k.intrinsic("sqrt", variance + a.eps.to(compute))
+            for place, statistic in zip(a.statistics, (mean, factor), strict=False):
+                (place.start.cast(compute) + index * place.stride).store(statistic)
             with k.loop(0, columns, self.lanes) as start:
                 column: Index = k.min(start, columns - self.lanes) if self.ragged else start
-                self.epilogue.at(k, column, self.lanes)(((row + column).load(self.lanes) - mean) * factor, index)
+                self.epilogue.at(k, a.epilogue, column, self.lanes)(
+                    ((row + column).load(self.lanes) - mean) * factor, index
+                )
 
 
 @register
@@ -63,20 +75,11 @@ class NormalizeEngine(CpuEngine):
         last = len(b.inputs[0].shape) - 1
         columns = b.inputs[0].shape[last]
         rows = b.outputs[-1].layout.numel // b.outputs[-1].shape[last]
-        x, x_rows = as_matrix(b, b.inputs[0], last)
-        epilogue, arguments = bind_epilogue(b, last)
+        x, element = as_matrix(b, b.inputs[0], last), b.inputs[0].type
+        epilogue, matrices = bind_epilogue(b, last)
         block = even_block(rows, ITEM_ELEMENTS // max(columns, 1))
-        own: dict[str, Any] = {
-            "x": x.ref,
-            "x_rows": x_rows,
-            "rows": rows,
-            "columns": columns,
-            "block": block,
-            "eps": float(op.eps),
-        }
-        for name, array in zip(("mean", "factor"), b.outputs[-2:] if op.statistics else (), strict=False):
-            placed, own[f"{name}_rows"] = as_matrix(b, array, last, written=True)
-            own[name] = placed.ref
-        vector = b.target.lanes(x.type)
+        statistics = tuple(as_matrix(b, y, last, written=True) for y in b.outputs[-2:] if op.statistics)
+        arguments = LayerNormArguments(x, rows, columns, block, float(op.eps), statistics, matrices)
+        vector = b.target.lanes(element)
         lanes = next((n for n in (4 * vector, 2 * vector) if columns % n == 0), vector if columns >= vector else 1)
-        b.launch(LayerNorm(x.type, lanes, columns % lanes != 0, epilogue), arguments | own, ceil_div(rows, block))
+        b.launch(LayerNorm(element, lanes, columns % lanes != 0, epilogue), arguments, ceil_div(rows, block))

@@ -8,7 +8,7 @@ from stridewise import layout
 from stridewise.codegen import Kernel, Value
 from stridewise.engines.arrays import Array, broadcast_strides
 from stridewise.engines.cpu.builder import Builder
-from stridewise.engines.cpu.elementwise.epilogue import Epilogue, bind_arrays
+from stridewise.engines.cpu.elementwise.epilogue import Epilogue, Matrices, bind_arrays
 from stridewise.engines.cpu.elementwise.pointwise import add_map, copied_out
 from stridewise.ir.ops import Pointwise
 from stridewise.ir.types import Shape
@@ -57,7 +57,7 @@ def written_lines(b: Builder, array: Array, planar: bool, columns: int) -> Array
     return found
 
 
-def bind_lines(b: Builder, planar: bool, columns: int) -> tuple[Epilogue, dict[str, Any]]:
+def bind_lines(b: Builder, planar: bool, columns: int) -> tuple[Epilogue, Matrices]:
     """The problem's epilogue on such a matrix. One whose arrays do not fit it runs afterwards, in a pass of its own."""
     op, operands = b.problem.epilogue, b.inputs[b.problem.arity :]
     outputs = b.outputs[: len(op.dtypes)]

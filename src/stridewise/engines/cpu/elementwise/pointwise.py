@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from stridewise import layout
-from stridewise.codegen import Index, Kernel, Pointer, Type, Value
+from stridewise.codegen import Index, Int, Kernel, Pointer, Type, Value
 from stridewise.engines.arrays import TYPES, Array, Axis, axes_of, ceil_div
 from stridewise.engines.cpu import loops
 from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, even_block
@@ -29,9 +30,21 @@ def transposed(vectors: Sequence[Value]) -> list[Value]:
     return rows
 
 
-def _span(k: Kernel, part: Value, block: Value, extent: Value, step: int) -> tuple[Value, Value]:
+def _span(k: Kernel, part: Value, block: Value, extent: Index, step: int) -> tuple[Value, Value]:
     """A block too short for one step starts early instead; both writers of the overlap write the same."""
     return k.min(part * block, extent - step), k.min((part + 1) * block, extent)
+
+
+class MapArguments(NamedTuple):
+    nest: loops.Nest
+    rows: Axis
+    columns: Axis
+    row_block: Int
+    row_blocks: Int
+    column_block: Int
+    column_blocks: Int
+    units: Int
+    per_item: Int
 
 
 @dataclass(frozen=True)
@@ -50,13 +63,14 @@ class Map:
     formula: Formula
 
     def emit(self, k: Kernel) -> None:
-        count, per_item = len(self.types), k.size("per_item")
-        down, across = loops.strides(k, "rows", count), loops.strides(k, "columns", count)
-        with k.loop(k.item * per_item, k.min((k.item + 1) * per_item, k.size("units"))) as unit:
-            outer, row_part, column_part = k.unravel(unit, [k.size("row_blocks"), k.size("column_blocks")])
-            origins = loops.outer_pointers(k, self.types, outer)
-            first_row, row_stop = _span(k, row_part, k.size("row_block"), k.size("rows"), self.height)
-            first_column, column_stop = _span(k, column_part, k.size("column_block"), k.size("columns"), self.lanes)
+        a = k.read(MapArguments)
+        per_item = a.per_item
+        down, across = list(a.rows.strides), list(a.columns.strides)
+        with k.loop(k.item * per_item, k.min((k.item + 1) * per_item, a.units)) as unit:
+            outer, row_part, column_part = k.unravel(unit, [a.row_blocks, a.column_blocks])
+            origins = loops.outer_pointers(k, a.nest, self.types, outer)
+            first_row, row_stop = _span(k, row_part, a.row_block, a.rows.size, self.height)
+            first_column, column_stop = _span(k, column_part, a.column_block, a.columns.size, self.lanes)
             with k.loop(first_row, row_stop, self.height) as row:
                 starts = loops.moved(origins, down, k.min(row, row_stop - self.height))
                 if self.narrow:
@@ -121,13 +135,9 @@ def add_map(b: Builder, op: Pointwise, inputs: Sequence[Array], outputs: Sequenc
     row_blocks, column_blocks = ceil_div(rows.size, row_block), ceil_div(columns.size, column_block)
     units = math.prod(axis.size for axis in outer) * row_blocks * column_blocks
     per_item = even_block(units, ITEM_ELEMENTS // (row_block * column_block))
-    arguments = {
-        **loops.outer_arguments(arrays, outer),
-        **loops.axis_arguments("rows", rows, (0, 1) if height > 1 else (0,)),
-        **loops.axis_arguments("columns", columns, (0, 1)),
-        **{"row_block": row_block, "row_blocks": row_blocks, "units": units},
-        **{"column_block": column_block, "column_blocks": column_blocks, "per_item": per_item},
-    }
+    nest, blocks = loops.nest_of(arrays, outer), (row_block, row_blocks, column_block, column_blocks)
+    rows, columns = loops.axis_arguments(rows, (0, 1) if height > 1 else (0,)), loops.axis_arguments(columns, (0, 1))
+    arguments = MapArguments(nest, rows, columns, *blocks, units, per_item)
     kernel = Map(compute, lanes, height, narrow, tuple(array.type for array in arrays), op.formula)
     b.launch(kernel, arguments, ceil_div(units, per_item), ahead=outputs[0].constant)
 

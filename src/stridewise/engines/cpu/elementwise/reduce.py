@@ -7,8 +7,9 @@ by the shape alone and no accumulator takes more than a few hundred terms.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from stridewise.codegen import Index, Kernel, Pointer, Type, Value, maths
+from stridewise.codegen import Index, Int, Kernel, Pointer, Real, Type, Value, maths
 from stridewise.engines.arrays import TYPES, Array, Axis, axes_of, ceil_div
 from stridewise.engines.cpu import loops
 from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, even_block
@@ -20,6 +21,18 @@ from stridewise.layout import Layout, broadcast_shapes
 
 _TERMS = 256  # for one accumulator
 _COMBINE = {"sum": (Value.__add__, 0.0), "max": (maths.maximum, -math.inf), "min": (maths.minimum, math.inf)}
+
+
+class ReductionArguments(NamedTuple):
+    nest: loops.Nest
+    terms: Axis
+    columns: Axis
+    chunk: Int
+    chunks: Int
+    blocks: Int
+    units: Int
+    per_item: Int
+    divisor: Real | None
 
 
 @dataclass(frozen=True)
@@ -37,17 +50,18 @@ class Reduction:
     formula: Formula
 
     def emit(self, k: Kernel) -> None:
-        count, arity, width = len(self.types), self.formula.arity, 1 if self.along else self.lanes
-        chunk, per_item = k.size("chunk"), k.size("per_item")
-        down, across = loops.strides(k, "terms", count), loops.strides(k, "columns", count)
-        with k.loop(k.item * per_item, k.min((k.item + 1) * per_item, k.size("units"))) as unit:
-            outer, part, block = k.unravel(unit, [k.size("chunks"), k.size("blocks")])
-            column = k.min(block * width, k.size("columns") - width)
-            pointers = loops.moved(loops.outer_pointers(k, self.types, outer), across, column)
-            start, stop = part * chunk, k.min((part + 1) * chunk, k.size("terms"))
+        a = k.read(ReductionArguments)
+        arity, width = self.formula.arity, 1 if self.along else self.lanes
+        chunk, per_item = a.chunk, a.per_item
+        down, across = list(a.terms.strides), list(a.columns.strides)
+        with k.loop(k.item * per_item, k.min((k.item + 1) * per_item, a.units)) as unit:
+            outer, part, block = k.unravel(unit, [a.chunks, a.blocks])
+            column = k.min(block * width, a.columns.size - width)
+            pointers = loops.moved(loops.outer_pointers(k, a.nest, self.types, outer), across, column)
+            start, stop = part * chunk, k.min((part + 1) * chunk, a.terms.size)
             totals = self._totals(k, pointers[:arity], down[:arity], across[:arity], start, stop)
             for index, total in enumerate(totals, arity):
-                scaled = total / k.real("divisor", self.compute) if k.has("divisor") else total
+                scaled = total if (divisor := a.divisor) is None else total / divisor.to(self.compute)
                 (pointers[index] + down[index] * part).store(scaled, across[index])
 
     def _totals(
@@ -119,13 +133,13 @@ def add_reduce(
     blocks = 1 if along else ceil_div(columns.size, lanes)
     units = math.prod(axis.size for axis in outer) * chunks * blocks
     per_item = even_block(units, ITEM_ELEMENTS // (chunk * (1 if along else lanes)))
-    arguments = {
-        **loops.outer_arguments([*inputs, *results], outer),
-        **loops.axis_arguments("terms", terms, (0, 1) if along else (0,)),
-        **loops.axis_arguments("columns", columns, (0, 1)),
-        **{"chunk": chunk, "chunks": chunks, "blocks": blocks, "units": units, "per_item": per_item},
-        **({"divisor": float(divisor)} if final and divisor is not None else {}),
-    }
+    arguments = ReductionArguments(
+        loops.nest_of([*inputs, *results], outer),
+        loops.axis_arguments(terms, (0, 1) if along else (0,)),
+        loops.axis_arguments(columns, (0, 1)),
+        *(chunk, chunks, blocks, units, per_item),
+        float(divisor) if final and divisor is not None else None,
+    )
     types = tuple(array.type for array in (*inputs, *results))
     kernel = Reduction(how, compute, lanes, along, types, op.formula)
     b.launch(kernel, arguments, ceil_div(units, per_item), ahead=outputs[0].constant)

@@ -3,16 +3,28 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from stridewise.codegen import I64, Kernel, Pointer, Type, Value
+from stridewise.codegen import I64, Address, Int, Kernel, Pointer, Type, Value
 from stridewise.engines.cpu.elementwise.epilogue import Epilogue
 from stridewise.engines.cpu.elementwise.line_epilogue import walk
 from stridewise.engines.cpu.elementwise.pointwise import transposed
 from stridewise.engines.cpu.pool.by_window import CACHE_LINE, pool_across
-from stridewise.engines.cpu.pool.combine import Combine
-from stridewise.engines.cpu.pool.windows import span_of
+from stridewise.engines.cpu.pool.combine import Combine, Results
+from stridewise.engines.cpu.pool.windows import Slides, span_of
 
 SIDE = 8  # of the squares that are transposed in registers
+
+
+class PlaneArguments(NamedTuple):
+    x: Address
+    slides: Slides
+    results: Results
+    planes: Int
+    area: Int
+    outputs: Int  # of one plane
+    block: Int
+    buffers: tuple[Int, ...]  # where in scratch, in words
 
 
 @dataclass(frozen=True)
@@ -23,41 +35,41 @@ class PlanePool:
     """
 
     element: Type
-    rank: int
     lanes: int
     pixels: int  # results of one plane that are written at a time
     combine: Combine
     epilogue: Epilogue
 
     def emit(self, k: Kernel) -> None:
-        block, planes, area, lanes = k.size("block"), k.size("planes"), k.size("area"), self.lanes
+        a = k.read(PlaneArguments)
+        block, planes, area, lanes = a.block, a.planes, a.area, self.lanes
         image = k.scratch(self.element.computed)
-        pooled = [(k.scratch(I64) + k.size(f"buffer{i}")).cast(element) for i, element in enumerate(self.combine.types)]
-        extents, results = [k.size(f"outputs{axis}") for axis in range(1, self.rank)], k.size("results")
+        pooled = [(k.scratch(I64) + a.buffers[i]).cast(element) for i, element in enumerate(self.combine.types)]
+        extents, results = [slide.outputs for slide in a.slides[1:]], a.outputs
         with k.loop(k.item * block, k.min((k.item + 1) * block, planes), lanes) as position:
             first = k.min(position, planes - lanes)
-            self._transpose(k, k.pointer("x", self.element) + first * area, image, area)
+            self._transpose(k, a.x.cast(self.element) + first * area, image, area)
             with walk(k, k.constant(0, I64), results, extents) as (result, outputs):
-                spans = [span_of(k, axis, output) for axis, output in enumerate(outputs)]
-                state = pool_across(self.combine, image, spans, lanes, prefetch=False)
-                state = self.combine.divided(state, math.prod(span.share for span in spans))
+                spans = [span_of(k, a.slides[axis], output) for axis, output in enumerate(outputs)]
+                state = pool_across(self.combine, image, a.slides, spans, lanes)
+                state = self.combine.divided(a.results, state, math.prod(span.share for span in spans))
                 for buffer, part in zip(pooled, state, strict=True):
                     (buffer + result * lanes).store(part)
             with k.loop(0, results, self.pixels) as start:
                 column = k.min(start, results - self.pixels)
-                self._write(k, [buffer + column * lanes for buffer in pooled], first, column)
+                self._write(k, a, [buffer + column * lanes for buffer in pooled], first, column)
 
-    def _write(self, k: Kernel, pooled: Sequence[Pointer], first: Value, column: Value) -> None:
+    def _write(self, k: Kernel, a: PlaneArguments, pooled: Sequence[Pointer], first: Value, column: Value) -> None:
         """`pixels` results of each plane."""
         if self.pixels != SIDE:
             with k.loop(self.lanes) as lane:
                 state = tuple((buffer + lane).load(self.pixels, self.lanes) for buffer in pooled)
-                self.combine.write(self.epilogue, state, first + lane, column)
+                self.combine.write(self.epilogue, a.results, state, first + lane, column)
             return
         with k.loop(0, self.lanes, SIDE) as plane:
             squares = [[(buffer + plane + row * self.lanes).load(SIDE) for row in range(SIDE)] for buffer in pooled]
             for lane, state in enumerate(zip(*map(transposed, squares), strict=True)):
-                self.combine.write(self.epilogue, state, first + plane + lane, column)
+                self.combine.write(self.epilogue, a.results, state, first + plane + lane, column)
 
     def _transpose(self, k: Kernel, source: Pointer, image: Pointer, area: Value) -> None:
         following = k.var(area * self.lanes)  # the next group, which is asked for in order as this one is read

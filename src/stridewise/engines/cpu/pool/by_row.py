@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from stridewise.codegen import F64, I32, I64, Kernel, Pointer, Type, Value, Var
+from stridewise.codegen import F64, I32, I64, Address, Int, Kernel, Pointer, Type, Value, Var
 from stridewise.engines.cpu.elementwise.epilogue import Epilogue
 from stridewise.engines.cpu.elementwise.line_epilogue import joined, walk
-from stridewise.engines.cpu.pool.by_window import CACHE_LINE, line_extents, line_start, prefetch_after
+from stridewise.engines.cpu.pool.by_window import CACHE_LINE, Lines, line_extents, line_start, prefetch_after
 from stridewise.engines.cpu.pool.combine import Combine, State, picked
-from stridewise.engines.cpu.pool.windows import Span, repeat, visit
+from stridewise.engines.cpu.pool.windows import SlideArguments, Span, repeat, visit
 
 Buffers = Sequence[Pointer]  # one for each part of a state
 
@@ -28,6 +28,24 @@ def _side_by_side(states: Sequence[State]) -> State:
     return tuple(map(joined, zip(*states, strict=True)))
 
 
+class AdaptiveWindows(NamedTuple):
+    starts: Address
+    counts: Address
+
+
+class RowArguments(NamedTuple):
+    lines: Lines
+    pitch: Int
+    reach: Int
+    runs: Int
+    adaptive: AdaptiveWindows | None
+    buffers: tuple[Int, ...]  # where in scratch, in words
+
+
+def _last(a: RowArguments) -> SlideArguments:
+    return a.lines.slides[-1]
+
+
 @dataclass(frozen=True)
 class RowPool:
     """An item is a block of lines and of positions in them, and takes two passes.
@@ -38,7 +56,6 @@ class RowPool:
     """
 
     element: Type
-    rank: int
     channels: int  # interleaved along a row
     lanes: int  # of the first pass; whole pixels if positions are wanted
     pixels: int
@@ -49,56 +66,59 @@ class RowPool:
     combine: Combine
     epilogue: Epilogue
 
-    def _size(self, k: Kernel, name: str) -> Any:
-        return k.size(f"{name}{self.rank - 1}")
-
-    def _has(self, k: Kernel, name: str) -> bool:
-        return k.has(f"{name}{self.rank - 1}")
-
-    def _start(self, k: Kernel, output: Value) -> Value:
+    def _start(self, a: RowArguments, output: Value) -> Value:
         """Where a window starts, perhaps in the padding. Adaptive windows come from a table."""
-        if k.has("starts"):
-            return (k.pointer("starts", I32) + output).load().to(I64)
-        return output * self._size(k, "stride") - (self._size(k, "padding") if self._has(k, "padding") else 0)
+        if a.adaptive:
+            return (a.adaptive.starts.cast(I32) + output).load().to(I64)
+        return output * _last(a).stride - (_last(a).padding if _last(a).padded else 0)
 
     def emit(self, k: Kernel) -> None:
-        group, part = k.unravel(k.item, [k.size("column_blocks")])
-        lines, block, pitch = k.size("line_block"), k.size("column_block"), k.size("pitch")
-        first_line, line_stop = group * lines, k.min((group + 1) * lines, k.size("lines"))
-        stop = k.min((part + 1) * block, self._size(k, "outputs"))
+        a = k.read(RowArguments)
+        group, part = k.unravel(k.item, [a.lines.column_blocks])
+        lines, block, pitch = a.lines.line_block, a.lines.column_block, a.pitch
+        first_line, line_stop = group * lines, k.min((group + 1) * lines, a.lines.lines)
+        stop = k.min((part + 1) * block, _last(a).outputs)
         first = k.min(part * block, stop - self.pixels)
-        low, high = (self.channels * at for at in (self._start(k, first), self._start(k, stop - 1) + k.size("reach")))
+        low, high = (self.channels * at for at in (self._start(a, first), self._start(a, stop - 1) + a.reach))
         # Scratch is addressed by the line and by the position in the input's row.
         shares = k.scratch(self.combine.total) + (0 - first_line)
         buffers = [
-            (k.scratch(I64) + k.size(f"buffer{index}")).cast(element) + (self.lanes - low - first_line * pitch)
+            (k.scratch(I64) + a.buffers[index]).cast(element) + (self.lanes - low - first_line * pitch)
             for index, element in enumerate(self.combine.types)
         ]
-        cursor = k.var(k.pointer("x", self.element).address)  # the end of what has been read
-        with walk(k, first_line, line_stop, line_extents(k, self.rank)) as (line, coordinates):
-            source, spans = line_start(k, self.element, coordinates)
+        cursor = k.var(a.lines.x.cast(self.element).address)  # the end of what has been read
+        with walk(k, first_line, line_stop, line_extents(a.lines)) as (line, coordinates):
+            source, spans = line_start(k, a.lines, self.element, coordinates)
             (shares + line).store(math.prod(span.share for span in spans))
-            self._combine_rows(k, source, spans, [buffer + line * pitch for buffer in buffers], low, high, cursor)
+            self._combine_rows(k, a, source, spans, [buffer + line * pitch for buffer in buffers], low, high, cursor)
         with k.loop(first, stop, self.pixels) as position:
             output = k.min(position, stop - self.pixels)
-            counts = self._counts(k, output)
-            pool = self._by_taps(k, output) if self.stride else self._by_windows(k, output, counts)
-            share = self._share(k, output, counts)
+            counts = self._counts(k, a, output)
+            pool = self._by_taps(k, a, output) if self.stride else self._by_windows(k, a, output, counts)
+            share = self._share(k, a, output, counts)
             with k.loop(first_line, line_stop) as line:
                 # Memory would otherwise stand idle during this pass.
                 following, per_line = Pointer(cursor.value, self.element), CACHE_LINE // self.element.size
-                prefetch_after(following, self.prefetches * per_line)
+                prefetch_after(a.lines, following, self.prefetches * per_line)
                 cursor.value = (following + self.prefetches * per_line).address
                 state = pool([buffer + line * pitch for buffer in buffers])
-                state = self.combine.divided(state, share * (shares + line).load())
-                self.combine.write(self.epilogue, state, line, output * self.channels)
+                state = self.combine.divided(a.lines.results, state, share * (shares + line).load())
+                self.combine.write(self.epilogue, a.lines.results, state, line, output * self.channels)
 
     def _combine_rows(
-        self, k: Kernel, source: Pointer, spans: Sequence[Span], row: Buffers, low: Value, high: Value, cursor: Var
+        self,
+        k: Kernel,
+        a: RowArguments,
+        source: Pointer,
+        spans: Sequence[Span],
+        row: Buffers,
+        low: Value,
+        high: Value,
+        cursor: Var,
     ) -> None:
-        lanes, channels, extent = self.lanes, self.channels, self._size(k, "extent")
-        width, step = extent * channels, self._size(k, "step") if channels == 1 else 1
-        if self._has(k, "padding"):
+        lanes, channels, extent = self.lanes, self.channels, _last(a).extent
+        width, step = extent * channels, _last(a).step if channels == 1 else 1
+        if _last(a).padded:
             for start, stop in ((low, 0), (width, high)):
                 with k.loop(start, stop, lanes) as at:
                     _store(row, at, self.combine.neutral(k, lanes))
@@ -108,38 +128,38 @@ class RowPool:
 
             def emit(add: Callable[[State], None]) -> None:
                 def tap(pointer: Pointer, flat: Any) -> None:
-                    prefetch_after(pointer, lanes)
+                    prefetch_after(a.lines, pointer, lanes)
                     cursor.value = pointer.address
                     add(self.combine.read(pointer.load(lanes, step), extent * flat + at // channels, offsets))
 
-                visit(k, spans, source + at * step, tap)
+                visit(k, a.lines.slides, spans, source + at * step, tap)
 
             _store(row, at, self.combine.gather(k, lanes, emit, all(isinstance(span.count, int) for span in spans)))
 
-    def _counts(self, k: Kernel, output: Value) -> Value:
+    def _counts(self, k: Kernel, a: RowArguments, output: Value) -> Value:
         """The taps of each window."""
-        if k.has("starts"):
-            return (k.pointer("counts", I32) + output).load(self.pixels)
-        return k.unify(self._size(k, "taps"))[0].to(I32).splat(self.pixels)
+        if a.adaptive:
+            return (a.adaptive.counts.cast(I32) + output).load(self.pixels)
+        return k.unify(_last(a).taps)[0].to(I32).splat(self.pixels)
 
-    def _share(self, k: Kernel, output: Value, counts: Value) -> Value:
+    def _share(self, k: Kernel, a: RowArguments, output: Value, counts: Value) -> Value:
         """The last dimension's share of each result's divisor."""
         share = counts
-        if self._has(k, "padding"):
-            counted, extent, stride = (self._size(k, name).to(F64) for name in ("counted", "extent", "stride"))
-            starts = k.fma(k.iota(F64, self.pixels), stride, self._start(k, output).to(F64))
+        if _last(a).padded:
+            counted, extent, stride = _last(a).counted.to(F64), _last(a).extent.to(F64), _last(a).stride.to(F64)
+            starts = k.fma(k.iota(F64, self.pixels), stride, self._start(a, output).to(F64))
             share = k.min(starts + counts.to(F64), extent + counted) - k.max(starts, -counted)
         return share.to(self.combine.total).shuffle(
             lane // self.channels for lane in range(self.pixels * self.channels)
         )
 
-    def _by_taps(self, k: Kernel, output: Value) -> Callable[[Buffers], State]:
+    def _by_taps(self, k: Kernel, a: RowArguments, output: Value) -> Callable[[Buffers], State]:
         """Pools at every position, and then picks every stride-th result."""
         assert self.stride is not None
-        channels, spacing, taps = self.channels, self.stride * self.channels, self._size(k, "taps")
+        channels, spacing, taps = self.channels, self.stride * self.channels, _last(a).taps
         start, gap, lanes = (
-            self._start(k, output) * channels,
-            self._size(k, "dilation") * channels,
+            self._start(a, output) * channels,
+            _last(a).dilation * channels,
             self.pixels * spacing,
         )
 
@@ -157,12 +177,12 @@ class RowPool:
 
         return pool
 
-    def _by_windows(self, k: Kernel, output: Value, counts: Value) -> Callable[[Buffers], State]:
+    def _by_windows(self, k: Kernel, a: RowArguments, output: Value, counts: Value) -> Callable[[Buffers], State]:
         """Loads a run of each window, side by side, and at the end folds every run into one result."""
-        channels, runs, slot = self.channels, k.size("runs"), 1 << (self.channels - 1).bit_length()
+        channels, runs, slot = self.channels, a.runs, 1 << (self.channels - 1).bit_length()
         assert channels == slot or self.run == 1
-        width, gap = self.run * slot, self.run * channels * self._size(k, "dilation")
-        starts = [self._start(k, output + pixel) * channels for pixel in range(self.pixels)]
+        width, gap = self.run * slot, self.run * channels * _last(a).dilation
+        starts = [self._start(a, output + pixel) * channels for pixel in range(self.pixels)]
         lanes = range(self.pixels * width)
         taps = k.vector([k.constant(lane % width // slot, I32) for lane in lanes])
         left = counts.shuffle(lane // width for lane in lanes) - taps

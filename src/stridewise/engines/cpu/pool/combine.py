@@ -3,12 +3,18 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from stridewise.codegen import I64, Index, Kernel, Type, Value, maths
-from stridewise.engines.cpu.elementwise.epilogue import Epilogue
+from stridewise.codegen import I64, Index, Int, Kernel, Type, Value, maths
+from stridewise.engines.cpu.elementwise.epilogue import Epilogue, Matrices, Rows
 
 State = tuple[Value, ...]  # a vector of partial results, and one of their ranks if positions are wanted
+
+
+class Results(NamedTuple):
+    epilogue: Matrices
+    indices: Rows | None
+    divisor: Int | None  # overrides an average's own
 
 
 @dataclass(frozen=True)
@@ -77,21 +83,21 @@ class Combine:
             state = self.merge(picked(state, low), picked(state, [lane + half for lane in low]))
         return state
 
-    def divided(self, state: State, divisor: Any) -> State:
-        """A sum as an average. The argument "divisor", where there is one, overrides the one given."""
+    def divided(self, results: Results, state: State, divisor: Any) -> State:
+        """A sum as an average."""
         if self.how != "sum":
             return state
         (total,), k = state, state[0].k
-        divisor = k.unify(k.size("divisor") if k.has("divisor") else divisor)[0].to(self.total)
+        divisor = k.unify(divisor if (given := results.divisor) is None else given)[0].to(self.total)
         return (total * (1 / divisor) if divisor.lanes < total.lanes else total / divisor,)
 
-    def write(self, epilogue: Epilogue, state: State, row: Index, column: Index) -> None:
+    def write(self, epilogue: Epilogue, results: Results, state: State, row: Index, column: Index) -> None:
         k = state[0].k
-        epilogue.at(k, column, state[0].lanes)(state[0].to(epilogue.compute), row)
-        if self.rank:
+        epilogue.at(k, results.epilogue, column, state[0].lanes)(state[0].to(epilogue.compute), row)
+        if indices := results.indices:
             position = k.max(state[1], ~state[1])
             position = k.select(position.eq(self._last_rank), 0, position)  # a window that lies in the padding
-            (k.pointer("indices", I64) + row * k.size("indices_rows") + column).store(position)
+            (indices.start.cast(I64) + row * indices.stride + column).store(position)
 
 
 def picked(state: State, lanes: Iterable[int]) -> State:

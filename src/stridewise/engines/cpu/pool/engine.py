@@ -1,23 +1,22 @@
 """Average, maximum and adaptive pooling in any number of dimensions."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from stridewise.codegen import F64, I32, I64
+from stridewise.codegen import F64, I32, I64, Fixed
 from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, check_result_fits, even_block
+from stridewise.engines.cpu.elementwise.epilogue import Epilogue, Rows
 from stridewise.engines.cpu.elementwise.line_epilogue import bind_lines, written_lines
 from stridewise.engines.cpu.elementwise.pointwise import add_map
 from stridewise.engines.cpu.elementwise.reduce import add_reduce
-from stridewise.engines.cpu.pool.by_plane import SIDE, PlanePool
-from stridewise.engines.cpu.pool.by_row import RowPool
-from stridewise.engines.cpu.pool.by_window import CACHE_LINE, DirectPool
-from stridewise.engines.cpu.pool.combine import Combine
+from stridewise.engines.cpu.pool.by_plane import SIDE, PlaneArguments, PlanePool
+from stridewise.engines.cpu.pool.by_row import AdaptiveWindows, RowArguments, RowPool
+from stridewise.engines.cpu.pool.by_window import CACHE_LINE, DirectPool, Lines
+from stridewise.engines.cpu.pool.combine import Combine, Results
 from stridewise.engines.cpu.pool.windows import Slide, slides_of
-from stridewise.engines.procedure import Fixed, Ref, Table, aligned
+from stridewise.engines.procedure import Ref, Table, aligned
 from stridewise.engines.registry import register
 from stridewise.engines.taps import adaptive_windows
 from stridewise.ir.ops import Adaptive, AvgPool, MaxPool, Pointwise, Pool
@@ -33,12 +32,13 @@ def _power_of_two(limit: int) -> int:
     return 1 << max(limit, 1).bit_length() - 1
 
 
-def _lay_out(arguments: dict[str, Any], start: int, combine: Combine, elements: int) -> int:
-    """Place a buffer for each part of a state in scratch, after `start` bytes. Gives the scratch's size."""
-    for index, element in enumerate(combine.types):
-        arguments[f"buffer{index}"] = aligned(start) // I64.size
+def _lay_out(start: int, combine: Combine, elements: int) -> tuple[tuple[int, ...], int]:
+    """Place a buffer for each part of a state in scratch, after `start` bytes. Gives their words, and its size."""
+    buffers = []
+    for element in combine.types:
+        buffers.append(aligned(start) // I64.size)
         start = aligned(start) + elements * element.size
-    return start
+    return tuple(buffers), start
 
 
 class _Plan:
@@ -96,26 +96,20 @@ class _Plan:
         add_reduce(b, self.how, Pointwise.copy(self.x.dtype, total.dtype), [self.x], [total], divisor)
         add_map(b, epilogue, [total, *b.inputs[1:]], b.outputs)
 
-    def _common_arguments(self, slides: Sequence[Slide], columns: int) -> dict[str, Any]:
-        """What every kernel takes, for results seen as a matrix with so many columns."""
-        arguments: dict[str, Any] = {"x": self.x.ref}
-        for axis, slide in enumerate(slides):
-            arguments |= slide.arguments(axis, self.op)
-        if isinstance(self.op, AvgPool) and self.op.divisor is not None:
-            arguments["divisor"] = self.op.divisor
-        if self.indices:
-            indices = written_lines(self.b, self.indices, self.planar, columns)
-            arguments |= {"indices": indices.ref, "indices_rows": indices.strides[0]}
-        return arguments
+    def _results(self, planar: bool, columns: int) -> tuple[Epilogue, Results]:
+        """For results seen as a matrix with so many columns."""
+        epilogue, matrices = bind_lines(self.b, planar, columns)
+        written = self.indices and written_lines(self.b, self.indices, self.planar, columns)
+        indices = Rows(written.ref, written.strides[0]) if written else None
+        return epilogue, Results(matrices, indices, self.op.divisor if isinstance(self.op, AvgPool) else None)
 
-    def _arguments(self, columns: int, line_block: int, column_block: int) -> tuple[dict[str, Any], int]:
+    def _lines(self, results: Results, line_block: int, column_block: int) -> tuple[Lines, int]:
         """What the kernels that go by lines take, and the number of items."""
         x, blocks = self.x, ceil_div(self.last.outputs, column_block)
-        arguments = self._common_arguments(self.slides, columns)
-        arguments |= {"sample_step": x.strides[0], "plane_step": x.strides[1], "ahead": _PREFETCH_BYTES // x.type.size}
-        arguments |= {"planes": self.planes, "lines": self.lines, "line_block": line_block}
-        arguments |= {"column_block": column_block, "column_blocks": blocks}
-        return arguments, ceil_div(self.lines, line_block) * blocks
+        slides, ahead = tuple(slide.arguments(self.op) for slide in self.slides), _PREFETCH_BYTES // x.type.size
+        sizes = (self.planes, self.lines, line_block, column_block, blocks)
+        lines = Lines(x.ref, x.strides[0], x.strides[1], slides, results, Fixed(self.channels), ahead, *sizes)
+        return lines, ceil_div(self.lines, line_block) * blocks
 
     def _add_planes(self) -> None:
         x, vector = self.x, self.vector
@@ -124,12 +118,12 @@ class _Plan:
         lanes = max(min(self.vectors * vector, _power_of_two(2 * _SCRATCH_ELEMENTS // area)), SIDE)
         combine = self._combine(self.height * self.last.taps)
         block = even_block(planes, 4 * ITEM_ELEMENTS // area, lanes)
-        epilogue, bound = bind_lines(self.b, True, results)
-        arguments = self._common_arguments([slide._replace(step=slide.step * lanes) for slide in self.slides], results)
-        arguments |= {"planes": planes, "area": area, "results": results, "block": block}
-        scratch = _lay_out(arguments, area * lanes * x.type.computed.size, combine, results * lanes)
-        kernel = PlanePool(x.type, len(self.slides), lanes, _power_of_two(min(results, SIDE)), combine, epilogue)
-        self.b.launch(kernel, bound | arguments, ceil_div(planes, block), scratch)
+        epilogue, written = self._results(True, results)
+        slides = tuple(slide._replace(step=slide.step * lanes).arguments(self.op) for slide in self.slides)
+        buffers, scratch = _lay_out(area * lanes * x.type.computed.size, combine, results * lanes)
+        arguments = PlaneArguments(x.ref, slides, written, planes, area, results, block, buffers)
+        kernel = PlanePool(x.type, lanes, _power_of_two(min(results, SIDE)), combine, epilogue)
+        self.b.launch(kernel, arguments, ceil_div(planes, block), scratch)
 
     def _add_direct(self, along: bool) -> None:
         last, taps = self.last, min(self.last.taps, self.last.extent)
@@ -139,12 +133,12 @@ class _Plan:
             lanes = self.vector * self.vectors * (2 if combine.types == (self.x.type.computed,) else 1)
         windows = 4 * ITEM_ELEMENTS // (self.height * taps * self.channels)
         column_block = even_block(last.outputs, windows)
-        epilogue, bound = bind_lines(self.b, self.planar, self.channels)
-        arguments, items = self._arguments(self.channels, even_block(self.lines, windows // column_block), column_block)
-        if not along and self.channels <= arguments["ahead"] and last.outputs > 1:  # the same tap of the next window
-            arguments["ahead"] = max(arguments["ahead"], last.stride * last.step)
-        kernel = DirectPool(self.x.type, len(self.slides), lanes, along, combine, epilogue)
-        self.b.launch(kernel, bound | arguments | {"channels": Fixed(self.channels)}, items)
+        epilogue, results = self._results(self.planar, self.channels)
+        lines, items = self._lines(results, even_block(self.lines, windows // column_block), column_block)
+        if not along and self.channels <= lines.ahead and last.outputs > 1:  # the same tap of the next window
+            lines = lines._replace(ahead=max(lines.ahead, last.stride * last.step))
+        kernel = DirectPool(self.x.type, lanes, along, combine, epilogue)
+        self.b.launch(kernel, lines, items)
 
     def _add_rows(self) -> None:
         last, channels, vector = self.last, self.channels, self.vector
@@ -163,24 +157,24 @@ class _Plan:
         pitch = last.reach(min(column_block, last.outputs)) * channels + 2 * lanes
         rows = min(_SCRATCH_ELEMENTS // pitch, 4 * ITEM_ELEMENTS // (pitch * self.height))
         line_block = even_block(self.lines, rows)
-        epilogue, bound = bind_lines(self.b, self.planar, last.outputs * channels)
-        arguments, items = self._arguments(last.outputs * channels, line_block, column_block)
-        arguments |= {"pitch": pitch, "reach": last.reach(), "runs": Fixed(runs) if runs <= 2 else runs}
+        epilogue, results = self._results(self.planar, last.outputs * channels)
+        lines, items = self._lines(results, line_block, column_block)
         if not regular:
             check_result_fits(self.b)
-            arguments |= _adaptive_tables(last)
         elements = line_block * pitch + 4 * channels + vector  # the second pass reads past the last row
-        scratch = _lay_out(arguments, line_block * combine.total.size, combine, elements)
+        buffers, scratch = _lay_out(line_block * combine.total.size, combine, elements)
+        adaptive = None if regular else _adaptive_tables(last)
+        arguments = RowArguments(lines, pitch, last.reach(), Fixed(runs) if runs <= 2 else runs, adaptive, buffers)
         ragged = not regular or last.taps % run != 0
         consumed = pixels * channels * math.prod(slide.stride for slide in self.slides) * self.x.type.size
         schedule = (channels, lanes, pixels, stride, run, ragged, min(_power_of_two(consumed // CACHE_LINE), 4))
-        kernel = RowPool(self.x.type, len(self.slides), *schedule, combine, epilogue)
-        self.b.launch(kernel, bound | arguments, items, scratch)
+        kernel = RowPool(self.x.type, *schedule, combine, epilogue)
+        self.b.launch(kernel, arguments, items, scratch)
 
 
-def _adaptive_tables(slide: Slide) -> dict[str, Ref]:
+def _adaptive_tables(slide: Slide) -> AdaptiveWindows:
     tables = adaptive_windows(slide.extent, slide.outputs)
-    return {name: Ref(Table(table.astype(np.int32))) for name, table in zip(("starts", "counts"), tables, strict=True)}
+    return AdaptiveWindows(*(Ref(Table(table.astype(np.int32))) for table in tables))
 
 
 @register

@@ -3,12 +3,27 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from stridewise.codegen import Index, Kernel, Pointer
+from stridewise.codegen import Fixed, Index, Int, Kernel, Pointer
 from stridewise.engines.arrays import ceil_div
-from stridewise.engines.procedure import Fixed
 from stridewise.ir.ops import Adaptive, AvgPool, Pool, Window
 
 _UNROLLED = 4  # taps
+
+
+class SlideArguments(NamedTuple):
+    outputs: Int
+    extent: Int
+    step: Int
+    dilation: Int
+    regular: bool = False  # and not adaptive
+    taps: Int = None
+    stride: Int = None
+    padded: bool = False
+    padding: Int = None
+    counted: Int = None  # the padding that an average counts
+
+
+Slides = tuple[SlideArguments, ...]
 
 
 class Slide(NamedTuple):
@@ -46,17 +61,17 @@ class Slide(NamedTuple):
         """How many positions so many neighbouring windows span, at most."""
         return (outputs - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
-    def arguments(self, axis: int, op: Pool) -> dict[str, Any]:
-        """An argument's presence says what kind of window it is."""
+    def arguments(self, op: Pool) -> SlideArguments:
         window = self.window
-        own = {"outputs": self.outputs, "extent": self.extent, "step": Fixed(1) if self.step == 1 else self.step}
-        own["dilation"] = Fixed(1) if self.dilation == 1 else self.dilation
+        step, dilation = (Fixed(1) if number == 1 else number for number in (self.step, self.dilation))
+        own = SlideArguments(self.outputs, self.extent, step, dilation)
         if isinstance(window, Window):
-            own |= {"taps": Fixed(window.taps) if window.taps <= _UNROLLED else window.taps, "stride": window.stride}
+            taps = Fixed(window.taps) if window.taps <= _UNROLLED else window.taps
+            own = own._replace(regular=True, taps=taps, stride=window.stride)
             if window.padding or self.reach(self.outputs) > self.extent:
-                own["padding"] = window.padding
-                own["counted"] = window.padding * (isinstance(op, AvgPool) and op.count_include_pad)
-        return {f"{name}{axis}": value for name, value in own.items()}
+                counted = window.padding * (isinstance(op, AvgPool) and op.count_include_pad)
+                own = own._replace(padded=True, padding=window.padding, counted=counted)
+        return own
 
 
 def slides_of(op: Pool, extents: Sequence[int], steps: Sequence[int]) -> list[Slide]:
@@ -85,22 +100,19 @@ class Span(NamedTuple):
     share: Any
 
 
-def span_of(k: Kernel, axis: int, output: Index) -> Span:
-    def size(name: str) -> Any:
-        return k.size(f"{name}{axis}")
-
-    extent = size("extent")
-    if not k.has(f"taps{axis}"):
-        first = extent * output // size("outputs")
-        count = ceil_div(extent * (output + 1), size("outputs")) - first
+def span_of(k: Kernel, slide: SlideArguments, output: Index) -> Span:
+    extent = slide.extent
+    if not slide.regular:
+        first = extent * output // slide.outputs
+        count = ceil_div(extent * (output + 1), slide.outputs) - first
         return Span(first, count, count)
-    start, taps, dilation = size("stride") * output, size("taps"), size("dilation")
-    if not k.has(f"padding{axis}"):
+    start, taps, dilation = slide.stride * output, slide.taps, slide.dilation
+    if not slide.padded:
         return Span(start, taps, taps)
-    start -= size("padding")
+    start -= slide.padding
     skipped = ceil_div(k.max(0 - start, 0), dilation)
     count = k.min(ceil_div(extent - start, dilation), taps) - skipped
-    share = k.min(start + taps, extent + size("counted")) - k.max(start, 0 - size("counted"))
+    share = k.min(start + taps, extent + slide.counted) - k.max(start, 0 - slide.counted)
     return Span(start + skipped * dilation, count, share)
 
 
@@ -116,6 +128,7 @@ def repeat(k: Kernel, count: Index, body: Callable[[Any], None]) -> None:
 
 def visit(
     k: Kernel,
+    slides: Slides,
     spans: Sequence[Span],
     source: Pointer,
     body: Callable[[Pointer, Any], None],
@@ -126,10 +139,10 @@ def visit(
     if axis == len(spans):
         body(source, flat)
         return
-    first, dilation, step = spans[axis].first, k.size(f"dilation{axis}"), k.size(f"step{axis}")
-    corner, start = source + first * step, k.size(f"extent{axis}") * flat + first
+    first, dilation, step = spans[axis].first, slides[axis].dilation, slides[axis].step
+    corner, start = source + first * step, slides[axis].extent * flat + first
 
     def tap(index: Any) -> None:
-        visit(k, spans, corner + index * (dilation * step), body, start + index * dilation, axis + 1)
+        visit(k, slides, spans, corner + index * (dilation * step), body, start + index * dilation, axis + 1)
 
     repeat(k, spans[axis].count, tap)

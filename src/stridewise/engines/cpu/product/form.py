@@ -8,8 +8,9 @@ output position, with a subset of the taps and a negative gap. A linear layer ha
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from stridewise.codegen import Address, Fixed, Int
 from stridewise.engines.arrays import Array
 from stridewise.engines.cpu.builder import Builder
 from stridewise.engines.protocol import Problem
@@ -120,18 +121,45 @@ def taps_of(w: Array, sweeps: Sequence[Sweep]) -> Array:
     return w.at(offset, (*w.shape[:3], *(sweep.taps for sweep in sweeps)), strides)
 
 
-def sweep_arguments(x: Array, sweeps: Sequence[Sweep], form: Form) -> dict[str, Any]:
-    """Each sweep's fields by dimension, x's strides, and where the outputs lie among the result's rows."""
+class WalkAxis(NamedTuple):
+    """A sweep as a kernel's argument, with the strides of x and of the result's rows."""
+
+    outputs: Int
+    extent: Int
+    taps: Int
+    origin: Int
+    step: Int
+    gap: Int
+    x_stride: Int
+    row_stride: Int
+
+
+class Walk(NamedTuple):
+    """How a kernel finds each output's taps in x, and its place among the result's rows."""
+
+    x: Address
+    x_sample: Int
+    row_sample: Int
+    row_first: Int
+    axes: tuple[WalkAxis, ...]
+
+
+def walk_of(x: Array, sweeps: Sequence[Sweep], form: Form) -> Walk:
     sizes = [
         max(part[axis].first + (part[axis].outputs - 1) * part[axis].spacing for part in form.parts) + 1
         for axis in range(len(sweeps))
     ]
-    arguments: dict[str, Any] = {"x": x.ref, "x_sample": x.strides[0], "row_sample": math.prod(sizes), "row_first": 0}
-    for axis, sweep in enumerate(sweeps):
+    first, axes = 0, []
+    for axis, s in enumerate(sweeps):
         rows = math.prod(sizes[axis + 1 :])
-        arguments["row_first"] += sweep.first * rows
-        arguments |= {
-            f"{field}{axis}": getattr(sweep, field) for field in ("outputs", "extent", "taps", "origin", "step", "gap")
-        }
-        arguments |= {f"x_stride{axis}": x.strides[2 + axis], f"row_stride{axis}": sweep.spacing * rows}
-    return arguments
+        first += s.first * rows
+        axes.append(
+            WalkAxis(s.outputs, s.extent, s.taps, s.origin, s.step, s.gap, x.strides[2 + axis], s.spacing * rows)
+        )
+    return Walk(x.ref, x.strides[0], math.prod(sizes), first, tuple(axes))
+
+
+def with_fixed_steps(walk: Walk) -> Walk:
+    """With the strides along the last dimension compiled in, so that a run of pixels shares one address."""
+    *outer, last = walk.axes
+    return walk._replace(axes=(*outer, last._replace(x_stride=Fixed(last.x_stride), row_stride=Fixed(last.row_stride))))

@@ -3,16 +3,43 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from stridewise.codegen import I32, I64, Index, Kernel, Type, Value
+from stridewise.codegen import I32, I64, Address, Fixed, Index, Int, Kernel, Type, Value
 from stridewise.engines.arrays import ceil_div
-from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, even_block, numbered
-from stridewise.engines.cpu.elementwise.epilogue import Epilogue, as_matrix, bind_epilogue, channel_blocks
+from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, even_block
+from stridewise.engines.cpu.elementwise.epilogue import (
+    Epilogue,
+    Matrices,
+    Rows,
+    as_matrix,
+    bind_epilogue,
+    channel_blocks,
+)
 from stridewise.engines.cpu.resample.separable import add_windows
-from stridewise.engines.procedure import Fixed, Ref, Table
+from stridewise.engines.procedure import Ref, Table
 from stridewise.engines.registry import register
 from stridewise.engines.taps import Taps, pooling_taps, resampling_taps
 from stridewise.ir.ops import AvgPoolGrad, EdgePad, MaxPoolGrad, Pool, ResampleGrad, SpatialGrad, Upsample
+
+
+class Covering(NamedTuple):
+    """Which of the `extent` windows along a dimension cover each position: `Taps`, without weights."""
+
+    extent: Int
+    starts: Address
+    positions: Address
+
+
+class UnpoolArguments(NamedTuple):
+    dy: Rows
+    indices: Rows
+    channels: Int
+    block: Int
+    blocks: Int
+    sizes: tuple[Int, ...]
+    axes: tuple[Covering, ...]
+    epilogue: Matrices
 
 
 @dataclass(frozen=True)
@@ -26,48 +53,56 @@ class Unpool:
     epilogue: Epilogue
 
     def emit(self, k: Kernel) -> None:
-        sizes, block = [k.size(f"size{axis}") for axis in range(self.rank)], k.size("block")
-        line, part = k.unravel(k.item, [k.size("blocks")])
+        a = k.read(UnpoolArguments)
+        sizes, block = list(a.sizes), a.block
+        line, part = k.unravel(k.item, [a.blocks])
         sample, *outer = k.unravel(line, sizes[:-1])
         with k.loop(part * block, k.min((part + 1) * block, sizes[-1])) as last:
             row = line * sizes[-1] + last
             flat = (row - sample * math.prod(sizes)).to(self.index_type)
 
             def pixel(column: Index, lanes: int) -> None:
-                self.epilogue.at(k, column, lanes)(self._sum(k, sample, [*outer, last], flat, column, lanes), row)
+                self.epilogue.at(k, a.epilogue, column, lanes)(
+                    self._sum(k, a, sample, [*outer, last], flat, column, lanes), row
+                )
 
-            channel_blocks(k, k.size("channels"), self.width, pixel)
+            channel_blocks(k, a.channels, self.width, pixel)
 
     def _sum(
-        self, k: Kernel, sample: Value, position: Sequence[Index], flat: Value, column: Index, lanes: int
+        self,
+        k: Kernel,
+        a: UnpoolArguments,
+        sample: Value,
+        position: Sequence[Index],
+        flat: Value,
+        column: Index,
+        lanes: int,
     ) -> Value:
         total = k.var(k.constant(0, self.element.computed, lanes))
 
         def visit(window: Value, axis: int) -> None:
             if axis == self.rank:
-                indices = (k.pointer("indices", I64) + window * k.size("indices_rows") + column).load(lanes)
-                dy = (k.pointer("dy", self.element) + window * k.size("dy_rows") + column).load(lanes)
+                indices = (a.indices.start.cast(I64) + window * a.indices.stride + column).load(lanes)
+                dy = (a.dy.start.cast(self.element) + window * a.dy.stride + column).load(lanes)
                 total.value += k.select(indices.to(self.index_type).eq(flat), dy, 0)
                 return
-            starts = k.pointer(f"starts{axis}", I64) + position[axis]
+            starts = a.axes[axis].starts.cast(I64) + position[axis]
             with k.loop(starts.load(), (starts + 1).load()) as tap:
-                visit(window * k.size(f"extent{axis}") + (k.pointer(f"positions{axis}", I64) + tap).load(), axis + 1)
+                visit(window * a.axes[axis].extent + (a.axes[axis].positions.cast(I64) + tap).load(), axis + 1)
 
         visit(sample, 0)
         return total.value
 
 
 def _add_unpool(b: Builder, taps: Sequence[Taps]) -> None:
-    (dy, dy_rows), (indices, indices_rows) = (as_matrix(b, array, 1) for array in b.inputs[:2])
+    dy = b.inputs[0]
+    gradients, indices = (as_matrix(b, array, 1) for array in b.inputs[:2])
     batch, channels, *size = b.outputs[0].shape
-    epilogue, arguments = bind_epilogue(b)
+    epilogue, matrices = bind_epilogue(b)
     block = even_block(size[-1], ITEM_ELEMENTS // channels)
     blocks = ceil_div(size[-1], block)
-    arguments |= {"dy": dy.ref, "dy_rows": dy_rows, "indices": indices.ref, "indices_rows": indices_rows}
-    arguments |= {"channels": Fixed(channels), "block": block, "blocks": blocks}
-    arguments |= numbered("size", size) | numbered("extent", dy.shape[2:])
-    for axis, table in enumerate(taps):
-        arguments |= {f"starts{axis}": Ref(Table(table.starts)), f"positions{axis}": Ref(Table(table.positions))}
+    axes = (Covering(n, Ref(Table(t.starts)), Ref(Table(t.positions))) for n, t in zip(dy.shape[2:], taps, strict=True))
+    arguments = UnpoolArguments(gradients, indices, Fixed(channels), block, blocks, tuple(size), tuple(axes), matrices)
     kernel = Unpool(dy.type, I32 if math.prod(size) < 2**31 else I64, len(size), 4 * b.target.lanes(dy.type), epilogue)
     b.launch(kernel, arguments, batch * math.prod(size[:-1]) * blocks)
 

@@ -4,19 +4,18 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stridewise import layout
-from stridewise.codegen import Index, Kernel, Pointer, Target, Type, Value, Var
+from stridewise.codegen import Address, Fixed, Index, Int, Kernel, Pointer, Target, Type, Value, Var
 from stridewise.engines.arrays import ceil_div
 from stridewise.engines.cpu import costs
-from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, numbered, target_of
+from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
 from stridewise.engines.cpu.elementwise.epilogue import channel_blocks
 from stridewise.engines.cpu.elementwise.pointwise import copied, with_inner_channels
 from stridewise.engines.cpu.product import packing
-from stridewise.engines.cpu.product.form import Sweep, sweep_arguments, tap_count
+from stridewise.engines.cpu.product.form import Sweep, Walk, tap_count, walk_of, with_fixed_steps
 from stridewise.engines.cpu.wgrad.partial_sums import gradient_form, partial_results, require_floats
-from stridewise.engines.procedure import Fixed
 from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import ConvWgrad
@@ -35,11 +34,26 @@ class Kind(NamedTuple):
     high: int
 
 
+class DepthwiseGradientArguments(NamedTuple):
+    walk: Walk
+    dy: Address
+    dy_sample: Int
+    dy_strides: tuple[Int, ...]
+    partial: Address
+    channels: Int
+    tap_count: Int
+    units: Int
+    share: Int
+    segments: Int
+    bounds: tuple[Int, ...]
+    ahead: tuple[Int, ...]  # the distances to the next row of dy and of x, if they are worth prefetching
+
+
 @dataclass(frozen=True)
 class DepthwiseGradient:
     """An item is a run of segments of rows of dy, and has a private result, [tap][channel].
 
-    Tiles number `bound{i}` up to `bound{i + 1}` of a row are of kind `kinds[i]`. `held` taps are summed at a time.
+    Tiles number `bounds[i]` up to `bounds[i + 1]` of a row are of kind `kinds[i]`. `held` taps are summed at a time.
     """
 
     element: Type
@@ -53,56 +67,73 @@ class DepthwiseGradient:
     kinds: tuple[Kind, ...]
 
     def emit(self, k: Kernel) -> None:
-        compute, channels, last = self.element.computed, k.size("channels"), self.rank - 1
-        result = k.pointer("partial", compute) + k.item * k.size("tap_count") * channels
-        with k.loop(k.size("tap_count")) as tap:
+        a = k.read(DepthwiseGradientArguments)
+        compute, channels, last = self.element.computed, a.channels, self.rank - 1
+        result = a.partial.cast(compute) + k.item * a.tap_count * channels
+        with k.loop(a.tap_count) as tap:
             zeros = result + tap * channels
             channel_blocks(k, channels, self.width, lambda c, lanes: (zeros + c).store(k.constant(0, compute, lanes)))
-        with k.loop(k.item * k.size("share"), k.min((k.item + 1) * k.size("share"), k.size("units"))) as unit:
-            sample, *outer, segment = k.unravel(
-                unit, [*(k.size(f"outputs{a}") for a in range(last)), k.size("segments")]
-            )
-            dy = k.pointer("dy", self.element) + sample * k.size("dy_sample")
-            dy += sum(position * k.size(f"dy_stride{axis}") for axis, position in enumerate(outer))
+        with k.loop(k.item * a.share, k.min((k.item + 1) * a.share, a.units)) as unit:
+            sample, *outer, segment = k.unravel(unit, [*(a.walk.axes[d].outputs for d in range(last)), a.segments])
+            dy = a.dy.cast(self.element) + sample * a.dy_sample
+            dy += sum(position * a.dy_strides[axis] for axis, position in enumerate(outer))
 
             def visit(x: Pointer, flat: Index, axis: int) -> None:
                 if axis == last:
                     sums = result + flat * (self.taps * channels)
                     channel_blocks(
-                        k, channels, self.width, lambda c, n: self._row(k, x + c, dy + c, sums + c, segment, n)
+                        k, channels, self.width, lambda c, n: self._row(k, a, x + c, dy + c, sums + c, segment, n)
                     )
                     return
-                with k.loop(k.size(f"taps{axis}")) as tap:
-                    at = outer[axis] * k.size(f"step{axis}") + k.size(f"origin{axis}") + tap * k.size(f"gap{axis}")
-                    with k.when(at.within(k.size(f"extent{axis}"))):
-                        visit(x + at * k.size(f"x_stride{axis}"), flat * k.size(f"taps{axis}") + tap, axis + 1)
+                with k.loop(a.walk.axes[axis].taps) as tap:
+                    at = outer[axis] * a.walk.axes[axis].step + a.walk.axes[axis].origin + tap * a.walk.axes[axis].gap
+                    with k.when(at.within(a.walk.axes[axis].extent)):
+                        visit(x + at * a.walk.axes[axis].x_stride, flat * a.walk.axes[axis].taps + tap, axis + 1)
 
-            origin = sample * k.size("x_sample") + k.size(f"origin{last}") * k.size(f"x_stride{last}")
-            visit(k.pointer("x", self.element) + origin, 0, 0)
+            origin = sample * a.walk.x_sample + a.walk.axes[last].origin * a.walk.axes[last].x_stride
+            visit(a.walk.x.cast(self.element) + origin, 0, 0)
 
-    def _row(self, k: Kernel, x: Pointer, dy: Pointer, result: Pointer, segment: Value, lanes: int) -> None:
-        x_step, dy_step = (k.size(f"{name}_stride{self.rank - 1}") for name in ("x", "dy"))
+    def _row(
+        self,
+        k: Kernel,
+        a: DepthwiseGradientArguments,
+        x: Pointer,
+        dy: Pointer,
+        result: Pointer,
+        segment: Value,
+        lanes: int,
+    ) -> None:
+        x_step, dy_step = a.walk.axes[-1].x_stride, a.dy_strides[-1]
         for first in range(0, self.taps, self.held):
             zero = k.constant(0, self.element.computed, lanes)
             sums = {tap: k.var(zero) for tap in range(first, min(first + self.held, self.taps))}
             for index, kind in enumerate(self.kinds):
-                start = k.max(segment * _TERMS, k.size(f"bound{index}"))
-                with k.loop(start, k.min((segment + 1) * _TERMS, k.size(f"bound{index + 1}"))) as tile:
+                start = k.max(segment * _TERMS, a.bounds[index])
+                with k.loop(start, k.min((segment + 1) * _TERMS, a.bounds[index + 1])) as tile:
                     sources = x + tile * (self.pixels * self.step * x_step), dy + tile * (self.pixels * dy_step)
-                    self._tile(k, *sources, kind, sums, lanes)
+                    self._tile(k, a, *sources, kind, sums, lanes)
             for tap, total in sums.items():
-                place = result + tap * k.size("channels")
+                place = result + tap * a.channels
                 place.store(place.load(lanes) + total.value)
 
-    def _tile(self, k: Kernel, x: Pointer, dy: Pointer, kind: Kind, sums: dict[int, Var], lanes: int) -> None:
+    def _tile(
+        self,
+        k: Kernel,
+        a: DepthwiseGradientArguments,
+        x: Pointer,
+        dy: Pointer,
+        kind: Kind,
+        sums: dict[int, Var],
+        lanes: int,
+    ) -> None:
         """Each element is loaded once. The next row's are asked for meanwhile."""
-        x_step, dy_step = (k.size(f"{name}_stride{self.rank - 1}") for name in ("x", "dy"))
+        x_step, dy_step = a.walk.axes[-1].x_stride, a.dy_strides[-1]
         gradients = [(dy + pixel * dy_step).load(lanes) for pixel in range(kind.pixels)]
-        if k.has("dy_ahead"):
+        if a.ahead:
             for pixel in range(kind.pixels):
-                (dy + k.size("dy_ahead") + pixel * dy_step).prefetch(2)
+                (dy + a.ahead[0] + pixel * dy_step).prefetch(2)
             for column in range(kind.pixels * self.step):
-                (x + k.size("x_ahead") + column * x_step).prefetch(2)
+                (x + a.ahead[1] + column * x_step).prefetch(2)
         uses = sorted((p * self.step + tap * self.gap, p, tap) for p in range(kind.pixels) for tap in sums)
         for column, group in itertools.groupby(uses, key=lambda use: use[0]):
             if kind.low <= column <= kind.high:
@@ -151,13 +182,15 @@ def add_depthwise_wgrad(b: Builder, vectors: int) -> None:
     share = even_block(units, min(_TERMS, ceil_div(units, 4 * b.threads)))
     order = layout.contiguous((*b.outputs[0].shape[2:], channels)).strides
     partial = partial_results(b, ceil_div(units, share), Layout(b.outputs[0].shape, (1, 1, *order[:-1])))
-    arguments: dict[str, Any] = sweep_arguments(x, (*sweeps[:-1], row), form) | numbered("dy_stride", dy.strides[2:])
-    arguments |= {name: Fixed(arguments[name]) for name in (f"x_stride{last}", f"dy_stride{last}")}
-    arguments |= numbered("bound", [*(tile for tile, _ in kinds), tiles])
-    arguments |= {"dy": dy.ref, "dy_sample": dy.strides[0], "partial": partial.ref, "channels": Fixed(channels)}
-    arguments |= {"tap_count": tap_count(sweeps), "units": units, "share": share, "segments": ceil_div(tiles, _TERMS)}
-    if last and row.taps <= 3:  # longer filters do enough arithmetic to hide the loads
-        arguments |= {"dy_ahead": dy.strides[-2], "x_ahead": x.strides[-2] * sweeps[-2].step}
+    # Longer filters do enough arithmetic to hide the loads.
+    ahead = (dy.strides[-2], x.strides[-2] * sweeps[-2].step) if last and row.taps <= 3 else ()
+    arguments = DepthwiseGradientArguments(
+        with_fixed_steps(walk_of(x, (*sweeps[:-1], row), form)),
+        *(dy.ref, dy.strides[0], (*dy.strides[2:-1], Fixed(dy.strides[-1]))),
+        *(partial.ref, Fixed(channels), tap_count(sweeps), units, share, ceil_div(tiles, _TERMS)),
+        bounds=(*(tile for tile, _ in kinds), tiles),
+        ahead=ahead,
+    )
     width, shapes = vectors * b.target.lanes(x.type), tuple(kind for _, kind in kinds)
     kernel = DepthwiseGradient(x.type, pixels, row.taps, row.step, row.gap, held, width, last + 1, shapes)
     b.launch(kernel, arguments, ceil_div(units, share))

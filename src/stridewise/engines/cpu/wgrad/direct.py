@@ -7,18 +7,18 @@ into the same cache sets. Packing also widens half types and resolves stride, pa
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from stridewise.codegen import I64, Index, Kernel, Pointer, Type, Value
+from stridewise.codegen import I64, Address, Index, Int, Kernel, Pointer, Type, Value
 from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu import costs
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
-from stridewise.engines.cpu.elementwise.epilogue import as_matrix, matrix_strides
+from stridewise.engines.cpu.elementwise.epilogue import Rows, as_matrix, matrix_strides
 from stridewise.engines.cpu.elementwise.pointwise import with_inner_channels
 from stridewise.engines.cpu.product import packing
-from stridewise.engines.cpu.product.form import Form, Sweep, sweep_arguments, tap_count
+from stridewise.engines.cpu.product.form import Form, Sweep, Walk, tap_count, walk_of
 from stridewise.engines.cpu.product.microkernel import Arithmetic, Tile
 from stridewise.engines.cpu.wgrad.partial_sums import (
     STRIP,
@@ -56,6 +56,30 @@ def _copy_run(source: Pointer, destination: Pointer, lanes: int, width: int) -> 
     destination.store(source.load(lanes).shuffle(min(lane, lanes - 1) for lane in range(width)))
 
 
+class GradientArguments(NamedTuple):
+    walk: Walk
+    x_rows: Int  # where the walk has no axes
+    dy: Rows
+    partial: Address
+    zeros: Address
+    tap_count: Int
+    groups: Int
+    outputs: Int
+    inputs: Int
+    depth: Int
+    pixels: Int
+    share: Int
+    chunk: Int
+    panel_count: Int
+    strip_block: Int
+    strip_blocks: Int
+    panel_block: Int
+    panel_blocks: Int
+    sum_stride: Int  # this and the rest lay out the scratch
+    dy_offset: Int
+    x_offset: Int
+
+
 @dataclass(frozen=True)
 class WeightGradient:
     """An item is one split of the pixels, for a block of strips of outputs times a block of panels of (tap, input).
@@ -71,25 +95,26 @@ class WeightGradient:
     rank: int
 
     def emit(self, k: Kernel) -> None:
+        a = k.read(GradientArguments)
         word, width = self.multiplier.arithmetic.word, self.multiplier.width
-        chunk, stride, outputs = k.size("chunk"), k.size("sum_stride"), k.size("outputs")
-        split, group, down, across = k.unravel(k.item, [k.size(n) for n in ("groups", "strip_blocks", "panel_blocks")])
-        first_strip, first_panel = down * k.size("strip_block"), across * k.size("panel_block")
-        strips = k.min(k.size("strip_block"), ceil_div(outputs, STRIP) - first_strip)
-        panels = k.min(k.size("panel_block"), k.size("panel_count") - first_panel)
+        chunk, stride, outputs = a.chunk, a.sum_stride, a.outputs
+        split, group, down, across = k.unravel(k.item, [a.groups, a.strip_blocks, a.panel_blocks])
+        first_strip, first_panel = down * a.strip_block, across * a.panel_block
+        strips = k.min(a.strip_block, ceil_div(outputs, STRIP) - first_strip)
+        panels = k.min(a.panel_block, a.panel_count - first_panel)
         sums = k.scratch(word)
-        packed_dy, packed_x = sums + k.size("dy_offset"), sums + k.size("x_offset")
+        packed_dy, packed_x = sums + a.dy_offset, sums + a.x_offset
         strip_size, panel_size = chunk * STRIP + _SKEW, chunk * width + _SKEW
-        dy = k.pointer("dy", self.element) + group * outputs
-        x = k.pointer("x", self.element) + group * k.size("inputs")
-        begin = split * k.size("share")
-        end = k.min(begin + k.size("share"), k.size("pixels"))
+        dy = a.dy.start.cast(self.element) + group * outputs
+        x = a.walk.x.cast(self.element) + group * a.inputs
+        begin = split * a.share
+        end = k.min(begin + a.share, a.pixels)
 
         with k.loop(begin, end, chunk) as start:
             count = k.min(chunk, end - start)
             depth = ceil_div(count, UNROLL) * UNROLL
-            self._pack_dy(k, dy + start * k.size("dy_rows"), count, first_strip, strips, packed_dy, strip_size)
-            self._pack_x(k, x, start, count, first_panel, panels, packed_x, panel_size)
+            self._pack_dy(k, a, dy + start * a.dy.stride, count, first_strip, strips, packed_dy, strip_size)
+            self._pack_x(k, a, x, start, count, first_panel, panels, packed_x, panel_size)
             with k.loop(count, depth) as pixel:
                 for packed, runs, size, lanes in (
                     (packed_dy, strips, strip_size, STRIP),
@@ -97,7 +122,9 @@ class WeightGradient:
                 ):
                     with k.loop(runs) as run:
                         (packed + run * size + pixel * lanes).store(k.constant(0, word, lanes))
-            ahead = self._lookahead(k, dy + first_strip * STRIP, x + first_panel * width, start + chunk, strips, panels)
+            ahead = self._lookahead(
+                k, a, dy + first_strip * STRIP, x + first_panel * width, start + chunk, strips, panels
+            )
             with k.loop(panels) as panel, k.loop(strips) as strip:
 
                 def finish(tile: Tile, row: Index) -> None:
@@ -111,45 +138,54 @@ class WeightGradient:
                     k, packed_dy + strip * strip_size, packed_x + panel * panel_size, depth, left, finish
                 )
 
-        columns = k.size("depth") * k.size("tap_count")
-        result = (
-            k.pointer("partial", word) + ((split * k.size("groups") + group) * outputs + first_strip * STRIP) * columns
-        )
+        columns = a.depth * a.tap_count
+        result = a.partial.cast(word) + ((split * a.groups + group) * outputs + first_strip * STRIP) * columns
         with k.loop(k.min(strips * STRIP, outputs - first_strip * STRIP)) as row:
 
             def write(tap: Index, first: Index, stop: Index, place: Index) -> None:
-                line, source = result + row * columns + tap * k.size("depth"), sums + row * stride + place * width
-                self._panels(k, first, stop, lambda run, n: (line + run * width).store((source + run * width).load(n)))
+                line, source = result + row * columns + tap * a.depth, sums + row * stride + place * width
+                self._panels(
+                    k, a, first, stop, lambda run, n: (line + run * width).store((source + run * width).load(n))
+                )
 
-            self._taps(k, first_panel, panels, write)
+            self._taps(k, a, first_panel, panels, write)
 
-    def _panels(self, k: Kernel, first: Index, stop: Index, body: Callable[..., None]) -> None:
-        _runs(k, first, stop, k.size("depth"), self.multiplier.width, self.input_rest, body)
+    def _panels(self, k: Kernel, a: GradientArguments, first: Index, stop: Index, body: Callable[..., None]) -> None:
+        _runs(k, first, stop, a.depth, self.multiplier.width, self.input_rest, body)
 
-    def _taps(self, k: Kernel, first: Value, count: Value, body: Callable[..., None]) -> None:
+    def _taps(self, k: Kernel, a: GradientArguments, first: Value, count: Value, body: Callable[..., None]) -> None:
         """`body(tap, first, stop, place)` for each tap in the block: its panel p is the block's number place + p."""
         if not self.rank:
             body(0, first, first + count, -first)
             return
-        per_tap = ceil_div(k.size("depth"), self.multiplier.width)
+        per_tap = ceil_div(a.depth, self.multiplier.width)
         with k.loop(first // per_tap, ceil_div(first + count, per_tap)) as tap:
             place = tap * per_tap - first
             body(tap, k.max(-place, 0), k.min(count - place, per_tap), place)
 
     def _pack_dy(
-        self, k: Kernel, dy: Pointer, count: Value, first: Value, strips: Value, packed: Pointer, size: Value
+        self,
+        k: Kernel,
+        a: GradientArguments,
+        dy: Pointer,
+        count: Value,
+        first: Value,
+        strips: Value,
+        packed: Pointer,
+        size: Value,
     ) -> None:
         with k.loop(count) as pixel:
-            source, destination = dy + pixel * k.size("dy_rows"), packed + pixel * STRIP
+            source, destination = dy + pixel * a.dy.stride, packed + pixel * STRIP
 
             def copy(strip: Index, lanes: int) -> None:
                 _copy_run(source + strip * STRIP, destination + (strip - first) * size, lanes, STRIP)
 
-            _runs(k, first, first + strips, k.size("outputs"), STRIP, self.output_rest, copy)
+            _runs(k, first, first + strips, a.outputs, STRIP, self.output_rest, copy)
 
     def _pack_x(
         self,
         k: Kernel,
+        a: GradientArguments,
         x: Pointer,
         start: Value,
         count: Value,
@@ -159,45 +195,47 @@ class WeightGradient:
         size: Value,
     ) -> None:
         width, axes = self.multiplier.width, range(self.rank)
-        table = self._locate(k, start, count) if self.rank else None
+        table = self._locate(k, a, start, count) if self.rank else None
 
         def pack(tap: Index, first: Index, stop: Index, place: Index) -> None:
-            taps = k.unravel(tap, [k.size(f"taps{axis}") for axis in axes[1:]])
-            shifts = [taps[axis] * k.size(f"gap{axis}") for axis in axes]
-            moved = x + sum(shifts[axis] * k.size(f"x_stride{axis}") for axis in axes)
+            taps = k.unravel(tap, [a.walk.axes[axis].taps for axis in axes[1:]])
+            shifts = [taps[axis] * a.walk.axes[axis].gap for axis in axes]
+            moved = x + sum(shifts[axis] * a.walk.axes[axis].x_stride for axis in axes)
             with k.loop(count) as pixel:
                 if table is None:
-                    source = x + (start + pixel) * k.size("x_rows")
+                    source = x + (start + pixel) * a.x_rows
                 else:
                     entry, inside = table + pixel * (self.rank + 1), True
                     for axis in axes:
-                        inside = ((entry + axis).load() + shifts[axis]).within(k.size(f"extent{axis}")) & inside
-                    source = k.select(inside, moved + (entry + self.rank).load(), k.pointer("zeros", self.element))
+                        inside = ((entry + axis).load() + shifts[axis]).within(a.walk.axes[axis].extent) & inside
+                    source = k.select(inside, moved + (entry + self.rank).load(), a.zeros.cast(self.element))
                 row = packed + place * size + pixel * width
-                self._panels(k, first, stop, lambda run, n: _copy_run(source + run * width, row + run * size, n, width))
+                self._panels(
+                    k, a, first, stop, lambda run, n: _copy_run(source + run * width, row + run * size, n, width)
+                )
 
-        self._taps(k, first, panels, pack)
+        self._taps(k, a, first, panels, pack)
 
-    def _locate(self, k: Kernel, start: Value, count: Value) -> Pointer:
+    def _locate(self, k: Kernel, a: GradientArguments, start: Value, count: Value) -> Pointer:
         """For each pixel of the chunk: where its first tap lies in each dimension, then that place's offset in x."""
         table, axes = k.stack(I64, _CHUNK * (self.rank + 1)), range(self.rank)
         with k.loop(count) as pixel:
-            sample, *position = k.unravel(start + pixel, [k.size(f"outputs{axis}") for axis in axes])
-            at = [position[axis] * k.size(f"step{axis}") + k.size(f"origin{axis}") for axis in axes]
-            offset = sum((at[axis] * k.size(f"x_stride{axis}") for axis in axes), sample * k.size("x_sample"))
+            sample, *position = k.unravel(start + pixel, [a.walk.axes[axis].outputs for axis in axes])
+            at = [position[axis] * a.walk.axes[axis].step + a.walk.axes[axis].origin for axis in axes]
+            offset = sum((at[axis] * a.walk.axes[axis].x_stride for axis in axes), sample * a.walk.x_sample)
             for index, value in enumerate([*at, offset]):
                 (table + pixel * (self.rank + 1) + index).store(value)
         return table
 
     def _lookahead(
-        self, k: Kernel, dy: Pointer, x: Pointer, start: Value, strips: Value, panels: Value
+        self, k: Kernel, a: GradientArguments, dy: Pointer, x: Pointer, start: Value, strips: Value, panels: Value
     ) -> Callable[[], None]:
         """A function that, called after every tile, has pulled the next chunk into L2 by the end of this one."""
         line = 64 // self.element.size
-        streams = [(dy, k.size("dy_rows"), strips * STRIP)]
-        streams += [] if self.rank else [(x, k.size("x_rows"), panels * self.multiplier.width)]
-        row, pace = k.var(start), ceil_div(k.size("chunk"), strips * panels * len(self.multiplier.heights))
-        end = start + k.size("chunk")
+        streams = [(dy, a.dy.stride, strips * STRIP)]
+        streams += [] if self.rank else [(x, a.x_rows, panels * self.multiplier.width)]
+        row, pace = k.var(start), ceil_div(a.chunk, strips * panels * len(self.multiplier.heights))
+        end = start + a.chunk
 
         def advance() -> None:
             stop = k.min(row.value + pace, end)
@@ -234,10 +272,10 @@ def add_wgrad(b: Builder, rows: int, vectors: int, merge: bool) -> None:
     word, width = arithmetic.word, vectors * b.target.lanes(arithmetic.word)
     depth = form.inputs * (sweeps[-1].taps if merge else 1)
     x, sweeps = _merged(b, x, sweeps) if merge else (with_inner_channels(b, x), sweeps)
-    dy, dy_rows = as_matrix(b, dy, 1)
+    dy_rows = as_matrix(b, dy, 1)
     evenly = all(s.taps == 1 and s.outputs == s.extent and (s.origin, s.step) == (0, 1) for s in sweeps)
     strides = matrix_strides(x, x.shape, 1) if evenly else None
-    arguments: dict[str, Any] = {"x": x.ref, "x_rows": strides[0]} if strides else sweep_arguments(x, sweeps, form)
+    walk, x_rows = (Walk(x.ref, None, None, None, ()), strides[0]) if strides else (walk_of(x, sweeps, form), None)
 
     pixels, strips, panels = (
         form.rows(sweeps),
@@ -251,16 +289,13 @@ def add_wgrad(b: Builder, rows: int, vectors: int, merge: bool) -> None:
     splits, chunk, stride = ceil_div(pixels, share), even_block(share, _CHUNK, UNROLL), panel_block * width + _SKEW
     dy_offset = strip_block * STRIP * stride
     x_offset = dy_offset + strip_block * (chunk * STRIP + _SKEW)
-    arguments |= {
-        **{"dy": dy.ref, "dy_rows": dy_rows, "partial": partial_results(b, splits).ref},
-        **{"zeros": Ref(Table(np.zeros(depth * x.dtype.size, np.uint8))), "tap_count": tap_count(sweeps)},
-        **{"groups": form.groups, "outputs": form.outputs, "inputs": form.inputs, "depth": depth},
-        **{"pixels": pixels, "share": share, "chunk": chunk, "panel_count": panels},
-        **{"strip_block": strip_block, "strip_blocks": strip_blocks, "panel_block": panel_block},
-        **{"panel_blocks": panel_blocks, "sum_stride": stride, "dy_offset": dy_offset, "x_offset": x_offset},
-    }
+    arguments = GradientArguments(
+        *(walk, x_rows, dy_rows, partial_results(b, splits).ref, Ref(Table(np.zeros(depth * x.dtype.size, np.uint8)))),
+        *(tap_count(sweeps), form.groups, form.outputs, form.inputs, depth, pixels, share, chunk, panels),
+        *(strip_block, strip_blocks, panel_block, panel_blocks, stride, dy_offset, x_offset),
+    )
     multiplier = Multiplier(arithmetic, rows, width)
-    kernel = WeightGradient(x.type, multiplier, form.outputs % STRIP, depth % width, 0 if strides else len(sweeps))
+    kernel = WeightGradient(x.type, multiplier, form.outputs % STRIP, depth % width, len(walk.axes))
     b.launch(kernel, arguments, splits * blocks, (x_offset + panel_block * (chunk * width + _SKEW)) * word.size)
 
 

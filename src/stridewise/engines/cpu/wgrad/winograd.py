@@ -8,15 +8,15 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from stridewise import layout
-from stridewise.codegen import F32, I64, Index, Kernel, Pointer, Target, Type, Value
+from stridewise.codegen import F32, I64, Address, Index, Int, Kernel, Pointer, Target, Type, Value
 from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu import costs
-from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, numbered, target_of
+from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
 from stridewise.engines.cpu.elementwise.copy import add_pad
 from stridewise.engines.cpu.elementwise.pointwise import with_inner_channels
 from stridewise.engines.cpu.product.form import Form
@@ -67,6 +67,27 @@ def _transposed(matrix: cook_toom.Matrix) -> cook_toom.Matrix:
     return tuple(zip(*matrix, strict=True))
 
 
+class Transformed(NamedTuple):
+    start: Address
+    stride: Int  # between positions
+    runs: Int  # of channels: the strips of dy, or the panels of x
+    blocks: Int  # of those runs
+
+
+class SpreadArguments(NamedTuple):
+    source: Address
+    sample: Int
+    origins: tuple[Int, ...]
+    extents: tuple[Int, ...]
+    strides: tuple[Int, ...]
+    tiles: tuple[Int, ...]
+    tile_count: Int
+    zeros: Address
+    chunk: Int
+    transformed: Transformed
+    first: Int = 0  # tile
+
+
 @dataclass(frozen=True)
 class Spread:
     """Transforms x, or with `gradient` dy, into runs of `width` channels.
@@ -81,18 +102,19 @@ class Spread:
     gradient: bool
 
     def emit(self, k: Kernel) -> None:
+        a = k.read(SpreadArguments)
         found = map(cook_toom.transforms, self.outputs, self.taps)
         matrices = [_transposed(each.output) if self.gradient else each.data for each in found]
         window, sizes = [len(matrix[0]) for matrix in matrices], [len(matrix) for matrix in matrices]
         transforms: list[Transform] = [lambda line, m=m: cook_toom.evaluate_at_points(m, line) for m in matrices]  # type: ignore[misc]
-        pixels, lanes, stride = math.prod(window), k.target.lanes(F32), k.size("position_stride")
+        pixels, lanes, stride = math.prod(window), k.target.lanes(F32), a.transformed.stride
         table = k.stack(I64, UNROLL * pixels)
         with k.loop(UNROLL) as tile:
-            self._list_pixels(k, k.size("first") + k.item * UNROLL + tile, window, table + tile * pixels)
-        chunk, row = k.unravel(k.item * UNROLL, [k.size("chunk")])
-        with k.loop(k.size("runs")) as run, k.loop(UNROLL) as tile, k.loop(0, self.width, lanes) as lane:
-            start = (chunk * k.size("runs") + run) * stride * math.prod(sizes) + (row + tile) * self.width + lane
-            destination, channel = k.pointer("transformed", F32) + start, run * self.width + lane
+            self._list_pixels(k, a, a.first + k.item * UNROLL + tile, window, table + tile * pixels)
+        chunk, row = k.unravel(k.item * UNROLL, [a.chunk])
+        with k.loop(a.transformed.runs) as run, k.loop(UNROLL) as tile, k.loop(0, self.width, lanes) as lane:
+            start = (chunk * a.transformed.runs + run) * stride * math.prod(sizes) + (row + tile) * self.width + lane
+            destination, channel = a.transformed.start.cast(F32) + start, run * self.width + lane
 
             def load(pixel: int) -> Value:
                 return ((table + tile * pixels + pixel).load_pointer(self.element) + channel).load(lanes)
@@ -100,19 +122,31 @@ class Spread:
             for at, value in _separable(load, window, transforms):
                 (destination + stride * int(np.ravel_multi_index(at, sizes))).store(value)
 
-    def _list_pixels(self, k: Kernel, tile: Value, window: Sequence[int], table: Pointer) -> None:
-        sample, *corner = k.unravel(tile, [k.size(f"tiles{axis}") for axis in range(len(window))])
+    def _list_pixels(self, k: Kernel, a: SpreadArguments, tile: Value, window: Sequence[int], table: Pointer) -> None:
+        sample, *corner = k.unravel(tile, list(a.tiles))
 
         def visit(source: Pointer, inside: Value, slot: Index, axis: int) -> None:
             if axis == len(window):
-                (table + slot).store_pointer(k.select(inside, source, k.pointer("zeros", self.element)))
+                (table + slot).store_pointer(k.select(inside, source, a.zeros.cast(self.element)))
                 return
             with k.loop(window[axis]) as offset:
-                at = corner[axis] * self.outputs[axis] + k.size(f"origin{axis}") + offset
-                here = inside & at.within(k.size(f"extent{axis}"))
-                visit(source + at * k.size(f"stride{axis}"), here, slot * window[axis] + offset, axis + 1)
+                at = corner[axis] * self.outputs[axis] + a.origins[axis] + offset
+                here = inside & at.within(a.extents[axis])
+                visit(source + at * a.strides[axis], here, slot * window[axis] + offset, axis + 1)
 
-        visit(k.pointer("source", self.element) + sample * k.size("sample"), tile < k.size("tile_count"), 0, 0)
+        visit(a.source.cast(self.element) + sample * a.sample, tile < a.tile_count, 0, 0)
+
+
+class GatherArguments(NamedTuple):
+    x: Transformed
+    dy: Transformed
+    chunk: Int
+    outputs: Int
+    inputs: Int
+    partial: Address
+    status: Address
+    tiles: Int  # in this portion
+    add: Int
 
 
 @dataclass(frozen=True)
@@ -127,37 +161,38 @@ class Gather:
     taps: tuple[int, ...]
 
     def emit(self, k: Kernel) -> None:
+        a = k.read(GatherArguments)
         width, lanes = self.multiplier.width, k.target.lanes(F32)
         strip_block, panel_block = _block(width)
         matrices = [_transposed(each.filter) for each in map(cook_toom.transforms, self.outputs, self.taps)]
         sizes, columns = [len(matrix[0]) for matrix in matrices], panel_block * width
         positions, size = math.prod(sizes), strip_block * STRIP * columns + _SKEW
-        chunk, down, across = k.unravel(k.item, [k.size("strip_blocks"), k.size("panel_blocks")])
+        chunk, down, across = k.unravel(k.item, [a.dy.blocks, a.x.blocks])
         first_strip, first_panel = down * strip_block, across * panel_block
-        strips = k.min(strip_block, k.size("strips") - first_strip)
-        panels = k.min(panel_block, k.size("panels") - first_panel)
-        depth, products = k.min(k.size("chunk"), k.size("count") - chunk * k.size("chunk")), k.scratch(F32)
+        strips = k.min(strip_block, a.dy.runs - first_strip)
+        panels = k.min(panel_block, a.x.runs - first_panel)
+        depth, products = k.min(a.chunk, a.tiles - chunk * a.chunk), k.scratch(F32)
 
         with k.loop(positions) as position, k.loop(panels) as panel, k.loop(strips) as strip:
-            dy = (chunk * k.size("strips") + first_strip + strip) * positions + position
-            x = (chunk * k.size("panels") + first_panel + panel) * positions + position
+            dy = (chunk * a.dy.runs + first_strip + strip) * positions + position
+            x = (chunk * a.x.runs + first_panel + panel) * positions + position
             destination = products + position * size + strip * (STRIP * columns) + panel * width
             self.multiplier.multiply(
                 k,
-                k.pointer("dy", F32) + dy * k.size("dy_stride"),
-                k.pointer("x", F32) + x * k.size("x_stride"),
+                a.dy.start.cast(F32) + dy * a.dy.stride,
+                a.x.start.cast(F32) + x * a.x.stride,
                 depth,
                 k.constant(STRIP, I64),
                 lambda tile, row: store_tile(tile, destination + row * columns, columns),
             )
 
         transforms: list[Transform] = [lambda line, m=m: cook_toom.interpolate(m, line) for m in matrices]  # type: ignore[misc]
-        inputs, outputs, taps = k.size("inputs"), k.size("outputs"), math.prod(self.taps)
-        checksum, add = k.var(k.constant(0, F32, lanes)), k.size("add").ne(0)
+        inputs, outputs, taps = a.inputs, a.outputs, math.prod(self.taps)
+        checksum, add = k.var(k.constant(0, F32, lanes)), a.add.ne(0)
         count = k.min(panels * width, inputs - first_panel * width)
         with k.loop(k.min(strips * STRIP, outputs - first_strip * STRIP)) as row, k.loop(0, count, lanes) as column:
             source, output = products + row * columns + column, chunk * outputs + first_strip * STRIP + row
-            result = k.pointer("partial", F32) + output * inputs * taps + first_panel * width + column
+            result = a.partial.cast(F32) + output * inputs * taps + first_panel * width + column
             values = dict(_separable(lambda position: (source + position * size).load(lanes), sizes, transforms))
             checksum.value += sum(values.values())
             for adding, applies in ((False, ~add), (True, add)):
@@ -166,7 +201,7 @@ class Gather:
                         place = result + inputs * int(np.ravel_multi_index(at, self.taps))
                         place.store(value + place.load(lanes) if adding else value)
         with k.when((checksum.value * 0.0).is_nan().any()):
-            k.pointer("status", I64).store(1)
+            a.status.cast(I64).store(1)
 
 
 def _block(width: int) -> tuple[int, int]:
@@ -198,31 +233,33 @@ def add_winograd_wgrad(b: Builder, tile: str) -> None:
     fitting = _PORTION_BYTES * max(b.threads // 2, 1) // (positions * chunk * (form.inputs + form.outputs) * F32.size)
     chunks = even_block(ceil_div(total, chunk), fitting)
 
-    spreads, shared = [], {"chunk": chunk, "outputs": form.outputs, "inputs": form.inputs, "status": STATUS}
-    for source, name, unit, width in zip(
-        b.inputs, ("x", "dy"), ("panel", "strip"), (multiplier.width, STRIP), strict=True
-    ):
+    spreads = []
+    for source, is_x, width in zip(b.inputs, (True, False), (multiplier.width, STRIP), strict=True):
         source = _whole_runs(b, source, width)
         runs, stride = source.shape[1] // width, chunk * width + _SKEW
-        transformed = b.temp(layout.contiguous((chunks, runs, positions, stride)), DType.float32).ref
-        arguments: dict[str, Any] = {
-            **{"source": source.ref, "sample": source.strides[0], "transformed": transformed, "tile_count": count},
-            **{"zeros": Ref(Table(np.zeros(source.shape[1], np.float32))), "runs": runs, "chunk": chunk},
-            **numbered("origin", (s.origin * (name == "x") for s in sweeps)),
-            **numbered("extent", source.shape[2:]) | numbered("stride", source.strides[2:]) | numbered("tiles", tiles),
-            "position_stride": stride,
-        }
-        spreads.append((Spread(source.type, outputs, taps, width, name == "dy"), arguments))
-        blocks = ceil_div(runs, _block(multiplier.width)[name == "x"])
-        shared |= {name: transformed, f"{name}_stride": stride, f"{unit}s": runs, f"{unit}_blocks": blocks}
-    shared["partial"] = partial_results(b, chunks).ref
+        start = b.temp(layout.contiguous((chunks, runs, positions, stride)), DType.float32).ref
+        arguments = SpreadArguments(
+            source=source.ref,
+            sample=source.strides[0],
+            origins=tuple(s.origin * is_x for s in sweeps),
+            extents=source.shape[2:],
+            strides=source.strides[2:],
+            tiles=tuple(tiles),
+            tile_count=count,
+            zeros=Ref(Table(np.zeros(source.shape[1], np.float32))),
+            chunk=chunk,
+            transformed=Transformed(start, stride, runs, ceil_div(runs, _block(multiplier.width)[is_x])),
+        )
+        spreads.append((Spread(source.type, outputs, taps, width, not is_x), arguments))
+    x, dy = (arguments.transformed for _, arguments in spreads)
+    partial = partial_results(b, chunks).ref
     scratch = positions * (math.prod(_block(multiplier.width)) * STRIP * multiplier.width + _SKEW) * F32.size
     for first in range(0, total, chunks * chunk):
         portion = min(chunks * chunk, total - first)
         for kernel, arguments in spreads:
-            b.launch(kernel, arguments | {"first": first}, portion // UNROLL)
-        items = ceil_div(portion, chunk) * shared["strip_blocks"] * shared["panel_blocks"]
-        b.launch(Gather(multiplier, outputs, taps), shared | {"count": portion, "add": int(first > 0)}, items, scratch)
+            b.launch(kernel, arguments._replace(first=first), portion // UNROLL)
+        gathered = GatherArguments(x, dy, chunk, form.outputs, form.inputs, partial, STATUS, portion, int(first > 0))
+        b.launch(Gather(multiplier, outputs, taps), gathered, ceil_div(portion, chunk) * dy.blocks * x.blocks, scratch)
 
 
 def _cost(problem: Problem, form: Form, outputs: Sequence[int], positions: int) -> float:

@@ -6,24 +6,33 @@ One infinity would turn a whole tile into NaN, so the kernel reports non-finite 
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from stridewise import layout
-from stridewise.codegen import F32, F64, Target
+from stridewise.codegen import F32, F64, Fixed, Target
 from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu import costs
-from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, numbered, target_of
+from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
 from stridewise.engines.cpu.elementwise.copy import add_pad
 from stridewise.engines.cpu.elementwise.epilogue import bind_epilogue
 from stridewise.engines.cpu.elementwise.pointwise import with_inner_channels
 from stridewise.engines.cpu.product import packing
-from stridewise.engines.cpu.product.form import Form, form_of, operands, sweep_arguments
+from stridewise.engines.cpu.product.form import Form, form_of, operands, walk_of
 from stridewise.engines.cpu.product.microkernel import Lookahead, tile_cycles
-from stridewise.engines.cpu.winograd.kernels import CHUNK, SPAN, DataTransform, FilterTransform, Product, Scheme
+from stridewise.engines.cpu.winograd.kernels import (
+    CHUNK,
+    SPAN,
+    DataTransform,
+    FilterArguments,
+    FilterTransform,
+    Product,
+    ProductArguments,
+    Scheme,
+    Tiles,
+)
 from stridewise.engines.cpu.winograd.matrices import Filtering
-from stridewise.engines.procedure import STATUS, Fixed, Ref, Table
+from stridewise.engines.procedure import STATUS, Ref, Table
 from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Conv, ConvDgrad
@@ -50,7 +59,7 @@ def _tile_counts(form: Form, scheme: Scheme) -> list[int]:
 
 def _weights(
     b: Builder, w: Array, scheme: Scheme, flipped: bool, read_once: bool
-) -> tuple[FilterTransform | None, dict[str, Any]]:
+) -> tuple[FilterTransform | None, FilterArguments]:
     """The product's `filters`, and its arguments for the weights. Those that last are worth transforming in float64.
 
     Those that change, and that one item alone reads, are left to that item, so that they never go out to memory.
@@ -59,13 +68,14 @@ def _weights(
     kernel = FilterTransform(scheme.axes, scheme.width, flipped, F64 if w.constant else F32)
     panels, stride = packing.panels(b, w, scheme.width, DType.float32), scheme.columns * channels + _SKEW
     if read_once and not w.constant:
-        return kernel, {"panels": panels.ref, "weight_stride": stride}
+        return kernel, FilterArguments(panels.ref, channels, None, stride, None, None)
     shape = (ceil_div(outputs, scheme.columns), scheme.positions, stride)
-    result = {"weights": b.temp(layout.contiguous(shape), DType.float32, w.constant).ref, "weight_stride": stride}
-    arguments = result | {"panels": panels.ref, "channels": channels, "block_panels": scheme.columns // scheme.width}
-    arguments["weight_block_stride"] = scheme.positions * stride
+    result = b.temp(layout.contiguous(shape), DType.float32, w.constant).ref
+    arguments = FilterArguments(
+        panels.ref, channels, result, stride, scheme.columns // scheme.width, scheme.positions * stride
+    )
     b.launch(kernel, arguments, ceil_div(outputs, scheme.width) * ceil_div(channels, SPAN), ahead=w.constant)
-    return None, result
+    return None, FilterArguments(None, None, result, stride, None, None)
 
 
 def _whole_chunks(b: Builder, x: Array) -> Array:
@@ -98,7 +108,7 @@ def add_winograd(b: Builder, tile: str, rows: int) -> None:
     flipped = isinstance(b.problem.anchor, ConvDgrad)
     sweeps = [s._replace(origin=s.origin + (s.taps - 1) * s.gap, gap=-s.gap) if flipped else s for s in form.parts[0]]
     x, counts = _whole_chunks(b, x), _tile_counts(form, scheme)
-    epilogue, arguments = bind_epilogue(b, 1, bias)
+    epilogue, matrices = bind_epilogue(b, 1, bias)
     count, (block, local) = form.batch * math.prod(counts), _block(b.target, form, scheme, b.threads)
     blocks, block_stride, product_stride = (
         ceil_div(count, block),
@@ -106,20 +116,31 @@ def add_winograd(b: Builder, tile: str, rows: int) -> None:
         block * scheme.columns + _SKEW,
     )
     filters, weights = _weights(b, w, scheme, flipped, read_once=blocks == 1 and not local)
-    shared: dict[str, Any] = sweep_arguments(x, sweeps, form) | numbered("tiles", counts)
+    walk = walk_of(x, sweeps, form)
     if len(sweeps) > 1:  # it spares the inner loops of the transforms some arithmetic
-        shared |= {f"gap{axis}": Fixed(1) for axis, sweep in enumerate(sweeps) if sweep.gap == 1}
-    shared |= {"channels": form.inputs, "tile_count": count, "block": block, "block_stride": block_stride}
-    shared["zeros"] = Ref(Table(np.zeros(x.shape[1], np.float32)))
+        walk = walk._replace(axes=tuple(axis._replace(gap=Fixed(1)) if axis.gap == 1 else axis for axis in walk.axes))
+    zeros = Ref(Table(np.zeros(x.shape[1], np.float32)))
+    transformed = (
+        None if local else b.temp(layout.contiguous((blocks, scheme.positions, block_stride)), DType.float32).ref
+    )
+    tiles = Tiles(walk, zeros, form.inputs, tuple(counts), count, block, block_stride, transformed)
     if not local:
-        shared["transformed"] = b.temp(layout.contiguous((blocks, scheme.positions, block_stride)), DType.float32).ref
-        b.launch(DataTransform(scheme), shared, ceil_div(count, rows) * rows)
+        b.launch(DataTransform(scheme), tiles, ceil_div(count, rows) * rows)
     column_blocks = ceil_div(form.outputs, scheme.columns)
-    arguments |= shared | weights | {"lookahead": max(form.inputs * scheme.width, 2048), "status": STATUS}
-    arguments |= {"columns": form.outputs, "run": column_blocks if local else 1, "blocks": blocks}
-    arguments |= {"product_stride": product_stride, "channel_rest": Fixed(form.inputs % CHUNK)}
-    arguments["sparsity"] = Fixed(Lookahead.sparsity(1 if b.problem.dynamic else block // rows))
-    own = weights["weight_stride"] if filters else local * block_stride
+    arguments = ProductArguments(
+        tiles=tiles,
+        filters=weights,
+        channel_rest=Fixed(form.inputs % CHUNK),
+        columns=form.outputs,
+        run=column_blocks if local else 1,
+        blocks=blocks,
+        product_stride=product_stride,
+        lookahead=max(form.inputs * scheme.width, 2048),
+        sparsity=Fixed(Lookahead.sparsity(1 if b.problem.dynamic else block // rows)),
+        status=STATUS,
+        epilogue=matrices,
+    )
+    own = weights.weight_stride if filters else local * block_stride
     kernel = Product(scheme, form.outputs % scheme.columns, filters, epilogue)
     scratch = scheme.positions * (product_stride + own) * F32.size
     b.launch(kernel, arguments, blocks * (1 if local else column_blocks), scratch)

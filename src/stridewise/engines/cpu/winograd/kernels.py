@@ -14,11 +14,12 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from stridewise.codegen import F32, I64, Index, Kernel, Pointer, Type, Value
+from stridewise.codegen import F32, I64, Address, Index, Int, Kernel, Pointer, Type, Value
 from stridewise.engines.arrays import ceil_div
-from stridewise.engines.cpu.elementwise.epilogue import Epilogue, whole_or_ragged
+from stridewise.engines.cpu.elementwise.epilogue import Epilogue, Matrices, whole_or_ragged
+from stridewise.engines.cpu.product.form import Walk
 from stridewise.engines.cpu.product.microkernel import Arithmetic, Lookahead, Tile
 from stridewise.engines.cpu.winograd.matrices import Filtering
 from stridewise.ir.types import DType
@@ -57,6 +58,44 @@ class Scheme:
         return "x".join(map(str, (*self.outputs, self.rows, self.width)))
 
 
+class FilterArguments(NamedTuple):
+    """Weights before and after their transform. What a kernel has no use for is None."""
+
+    panels: Address
+    channels: Int
+    weights: Address
+    weight_stride: Int
+    block_panels: Int
+    weight_block_stride: Int
+
+
+class Tiles(NamedTuple):
+    """The input's tiles, in blocks, and where they lie once transformed."""
+
+    walk: Walk
+    zeros: Address
+    channels: Int
+    counts: tuple[Int, ...]  # along each dimension
+    tile_count: Int
+    block: Int
+    block_stride: Int
+    transformed: Address  # or None
+
+
+class ProductArguments(NamedTuple):
+    tiles: Tiles
+    filters: FilterArguments
+    channel_rest: Int
+    columns: Int
+    run: Int
+    blocks: Int
+    product_stride: Int
+    lookahead: Int
+    sparsity: Int
+    status: Address
+    epilogue: Matrices
+
+
 @dataclass(frozen=True)
 class FilterTransform:
     """An item is one panel, [*taps][channel][width], for a run of channels."""
@@ -71,27 +110,32 @@ class FilterTransform:
         return [axis.taps for axis in self.axes]
 
     def emit(self, k: Kernel) -> None:
-        panel, part = k.unravel(k.item, [ceil_div(k.size("channels"), SPAN)])
-        block, within = k.unravel(panel, [k.size("block_panels")])
-        destination = k.pointer("weights", F32) + block * k.size("weight_block_stride")
-        stop = k.min((part + 1) * SPAN, k.size("channels"))
-        self.transform(k, panel, destination + within * k.size("channels") * self.width, part * SPAN, stop)
+        a = k.read(FilterArguments)
+        panel, part = k.unravel(k.item, [ceil_div(a.channels, SPAN)])
+        block, within = k.unravel(panel, [a.block_panels])
+        destination = a.weights.cast(F32) + block * a.weight_block_stride
+        stop = k.min((part + 1) * SPAN, a.channels)
+        self.transform(k, a, panel, destination + within * a.channels * self.width, part * SPAN, stop)
 
-    def transform(self, k: Kernel, panel: Index, destination: Pointer, first: Index, stop: Index) -> None:
+    def transform(
+        self, k: Kernel, a: FilterArguments, panel: Index, destination: Pointer, first: Index, stop: Index
+    ) -> None:
         """Those channels of one panel."""
-        size, lanes = k.size("channels") * self.width, k.target.lanes(self.compute)
-        source = k.pointer("panels", F32) + panel * size * math.prod(self.taps)
+        size, lanes = a.channels * self.width, k.target.lanes(self.compute)
+        source = a.panels.cast(F32) + panel * size * math.prod(self.taps)
         with k.loop(first * self.width, stop * self.width, lanes) as at:
             order = list(itertools.product(*map(range, self.taps)))
             values = {
                 tap: (source + at + size * index).load(lanes).to(self.compute)
                 for index, tap in enumerate(order[::-1] if self.flipped else order)
             }
-            self._transform(k, values, destination + at, 0, 0)
+            self._transform(k, a, values, destination + at, 0, 0)
 
-    def _transform(self, k: Kernel, values: dict[Any, Value], destination: Pointer, position: int, axis: int) -> None:
+    def _transform(
+        self, k: Kernel, a: FilterArguments, values: dict[Any, Value], destination: Pointer, position: int, axis: int
+    ) -> None:
         if axis == len(self.taps):
-            (destination + k.size("weight_stride") * position).store(values[()])
+            (destination + a.weight_stride * position).store(values[()])
             return
         size = self.axes[axis].size
         lines = {
@@ -101,6 +145,7 @@ class FilterTransform:
         for point in range(size):
             self._transform(
                 k,
+                a,
                 {rest: line[point] for rest, line in lines.items()},
                 destination,
                 position * size + point,
@@ -120,34 +165,34 @@ def _in_chunk(chunk: Pointer, row: int, channel: int) -> Pointer:
     return chunk + (row * CHUNK + channel)
 
 
-def _locate(k: Kernel, scheme: Scheme, tile: Index) -> tuple[Any, list[Any]]:
+def _locate(k: Kernel, a: Tiles, scheme: Scheme, tile: Index) -> tuple[Any, list[Any]]:
     """A tile's sample, and its first output in each dimension."""
-    sample, *at = k.unravel(tile, [k.size(f"tiles{axis}") for axis in range(len(scheme.axes))])
+    sample, *at = k.unravel(tile, list(a.counts))
     corner = []
     for axis, (coordinate, outputs) in enumerate(zip(at, scheme.outputs, strict=True)):
-        gap = k.size(f"gap{axis}")
+        gap = a.walk.axes[axis].gap
         run, phase = k.unravel(coordinate, [gap])
         corner.append(run * (outputs * gap) + phase)
     return sample, corner
 
 
-def transform_tile(k: Kernel, scheme: Scheme, tile: Index, block: Pointer, row: Index) -> None:
+def transform_tile(k: Kernel, a: Tiles, scheme: Scheme, tile: Index, block: Pointer, row: Index) -> None:
     """Transform a tile's inputs into that row of a block. Channels come in whole chunks."""
-    channels, last, lanes = k.size("channels"), len(scheme.axes) - 1, k.target.lanes(F32)
-    sample, corner = _locate(k, scheme, k.min(tile, k.size("tile_count") - 1))
-    image, staged = k.pointer("x", F32) + sample * k.size("x_sample"), k.stack(F32, scheme.positions * SPAN)
+    channels, last, lanes = a.channels, len(scheme.axes) - 1, k.target.lanes(F32)
+    sample, corner = _locate(k, a, scheme, k.min(tile, a.tile_count - 1))
+    image, staged = a.walk.x.cast(F32) + sample * a.walk.x_sample, k.stack(F32, scheme.positions * SPAN)
     group, within = k.unravel(row, [scheme.rows])
     destination = block + group * (scheme.rows * ceil_div(channels, CHUNK) * CHUNK) + within * CHUNK
 
     def pixel(at: Sequence[Index]) -> Pointer:
         source, inside = image, True
         for axis, offset in enumerate(at):
-            position = corner[axis] * scheme.axes[axis].step + k.size(f"origin{axis}") + offset * k.size(f"gap{axis}")
+            position = corner[axis] * scheme.axes[axis].step + a.walk.axes[axis].origin + offset * a.walk.axes[axis].gap
             source, inside = (
-                source + position * k.size(f"x_stride{axis}"),
-                position.within(k.size(f"extent{axis}")) & inside,
+                source + position * a.walk.axes[axis].x_stride,
+                position.within(a.walk.axes[axis].extent) & inside,
             )
-        return k.select(inside, source, k.pointer("zeros", F32))
+        return k.select(inside, source, a.zeros.cast(F32))
 
     with k.loop(0, channels, SPAN) as first:
         count = k.min(SPAN, channels - first)
@@ -158,7 +203,7 @@ def transform_tile(k: Kernel, scheme: Scheme, tile: Index, block: Pointer, row: 
                 sources = (
                     [pixel([*at[:last], point]) + first for point in range(len(points))] if axis == last else slots
                 )
-                targets = [destination + point * k.size("block_stride") + first * scheme.rows for point in points]
+                targets = [destination + point * a.block_stride + first * scheme.rows for point in points]
                 with k.loop(0, count, CHUNK) as chunk:
                     for lane in range(0, CHUNK, lanes):
                         values = [(source + chunk + lane).load(lanes) for source in sources]
@@ -174,16 +219,17 @@ class DataTransform:
     scheme: Scheme
 
     def emit(self, k: Kernel) -> None:
-        block, row = k.unravel(k.item, [k.size("block")])
-        transformed = k.pointer("transformed", F32) + block * k.size("block_stride") * self.scheme.positions
-        transform_tile(k, self.scheme, k.item, transformed, row)
+        a = k.read(Tiles)
+        block, row = k.unravel(k.item, [a.block])
+        transformed = a.transformed.cast(F32) + block * a.block_stride * self.scheme.positions
+        transform_tile(k, a, self.scheme, k.item, transformed, row)
 
 
 @dataclass(frozen=True)
 class Product:
     """An item is a block of tiles times a run of column blocks, through to the result.
 
-    Without a `transformed` argument it transforms its own tiles first, and they never leave the core's cache.
+    Without `transformed` it transforms its own tiles first, and they never leave the core's cache.
     With `filters` it does the same for each column block's weights.
     The last column block has `ragged` columns, if that is not 0.
     """
@@ -194,44 +240,52 @@ class Product:
     epilogue: Epilogue
 
     def emit(self, k: Kernel) -> None:
-        scheme, block, run = self.scheme, k.size("block"), k.size("run")
-        column_part, part = k.unravel(k.item, [k.size("blocks")])
+        a = k.read(ProductArguments)
+        scheme, block, run = self.scheme, a.tiles.block, a.run
+        column_part, part = k.unravel(k.item, [a.blocks])
         first = part * block
-        count = k.min(block, k.size("tile_count") - first)
-        products, size = k.scratch(F32), k.size("block_stride") * scheme.positions
-        if k.has("transformed"):
-            pixels = k.pointer("transformed", F32) + part * size
+        count = k.min(block, a.tiles.tile_count - first)
+        products, size = k.scratch(F32), a.tiles.block_stride * scheme.positions
+        if (transformed := a.tiles.transformed) is not None:
+            pixels = transformed.cast(F32) + part * size
         else:
-            pixels = products + k.size("product_stride") * scheme.positions
+            pixels = products + a.product_stride * scheme.positions
             with k.loop(ceil_div(count, scheme.rows) * scheme.rows) as row:
-                transform_tile(k, scheme, first + row, pixels, row)
-        with k.loop(
-            column_part * run, k.min((column_part + 1) * run, ceil_div(k.size("columns"), scheme.columns))
-        ) as index:
+                transform_tile(k, a.tiles, scheme, first + row, pixels, row)
+        with k.loop(column_part * run, k.min((column_part + 1) * run, ceil_div(a.columns, scheme.columns))) as index:
             column = index * scheme.columns
-            left = k.size("columns") - column
+            left = a.columns - column
             if self.filters:
-                weights = products + k.size("product_stride") * scheme.positions
+                weights = products + a.product_stride * scheme.positions
                 with k.loop(0, k.min(left, scheme.columns), scheme.width) as within:
                     panel = (column + within) // scheme.width
-                    self.filters.transform(k, panel, weights + within * k.size("channels"), 0, k.size("channels"))
+                    self.filters.transform(
+                        k, a.filters, panel, weights + within * a.tiles.channels, 0, a.tiles.channels
+                    )
             else:
-                weights = k.pointer("weights", F32) + index * k.size("weight_stride") * scheme.positions
-            self._multiply(k, pixels, weights, products, ceil_div(count, scheme.rows), k.min(left, scheme.columns))
+                weights = a.filters.weights.cast(F32) + index * a.filters.weight_stride * scheme.positions
+            self._multiply(k, a, pixels, weights, products, ceil_div(count, scheme.rows), k.min(left, scheme.columns))
             for columns in whole_or_ragged(k, left, scheme.columns, self.ragged):
                 with k.loop(count) as row:
-                    self._finish(k, products + row * scheme.columns, first + row, column, columns)
+                    self._finish(k, a, products + row * scheme.columns, first + row, column, columns)
 
     def _multiply(
-        self, k: Kernel, pixels: Pointer, weights: Pointer, products: Pointer, groups: Value, columns: Value
+        self,
+        k: Kernel,
+        a: ProductArguments,
+        pixels: Pointer,
+        weights: Pointer,
+        products: Pointer,
+        groups: Value,
+        columns: Value,
     ) -> None:
-        scheme, channels, rest = self.scheme, k.size("channels"), k.size("channel_rest")
+        scheme, channels, rest = self.scheme, a.tiles.channels, a.channel_rest
         rows, width = scheme.rows, scheme.width
         with k.loop(scheme.positions) as position, k.loop(0, columns, width) as column:
-            panel = weights + position * k.size("weight_stride") + column * channels
-            ahead = Lookahead(k, panel + k.size("lookahead"), width * F32.size, groups, k.size("sparsity"))
+            panel = weights + position * a.filters.weight_stride + column * channels
+            ahead = Lookahead(k, panel + a.lookahead, width * F32.size, groups, a.sparsity)
             with k.loop(groups) as group:
-                source = pixels + position * k.size("block_stride") + group * (rows * ceil_div(channels, CHUNK) * CHUNK)
+                source = pixels + position * a.tiles.block_stride + group * (rows * ceil_div(channels, CHUNK) * CHUNK)
                 tile = Tile(k, _FLOAT, rows, width)
 
                 def accumulate(start: Index, depth: int) -> None:
@@ -243,29 +297,31 @@ class Product:
                 with k.loop(0, channels - rest, CHUNK) as start:
                     accumulate(start, CHUNK)
                 accumulate(channels - rest, rest)
-                destination = products + position * k.size("product_stride") + group * (rows * scheme.columns) + column
+                destination = products + position * a.product_stride + group * (rows * scheme.columns) + column
                 for r, offset in itertools.product(range(rows), tile.offsets):
                     (destination + (r * scheme.columns + offset)).store(tile[r, offset])
 
-    def _finish(self, k: Kernel, products: Pointer, tile: Index, column: Value, columns: int) -> None:
+    def _finish(
+        self, k: Kernel, a: ProductArguments, products: Pointer, tile: Index, column: Value, columns: int
+    ) -> None:
         """Transform one tile back, and put it through the epilogue."""
         scheme, last = self.scheme, len(self.scheme.axes) - 1
         lanes = min(k.target.lanes(F32), columns)
-        sample, corner = _locate(k, scheme, tile)
+        sample, corner = _locate(k, a.tiles, scheme, tile)
         staged, checksum = k.stack(F32, scheme.positions * scheme.columns), k.var(k.constant(0, F32, lanes))
-        gaps = [k.size(f"gap{axis}") for axis in range(last + 1)]
+        gaps = [a.tiles.walk.axes[axis].gap for axis in range(last + 1)]
         inside = [
-            k.min(m, ceil_div(k.size(f"outputs{axis}") - at, gaps[axis]))
+            k.min(m, ceil_div(a.tiles.walk.axes[axis].outputs - at, gaps[axis]))
             for axis, (m, at) in enumerate(zip(scheme.outputs, corner, strict=True))
         ]
         for axis in range(last + 1):
             with _lines(k, [*inside[:axis], *scheme.sizes[axis:]], scheme, axis) as (at, position):
                 points = [position + point * scheme.stride(axis) for point in range(scheme.sizes[axis])]
                 slots = [staged + point * scheme.columns for point in points]
-                sources = slots if axis else [products + point * k.size("product_stride") for point in points]
+                sources = slots if axis else [products + point * a.product_stride for point in points]
                 row = sum(
-                    ((corner[a] + at[a] * gaps[a]) * k.size(f"row_stride{a}") for a in range(last + 1)),
-                    sample * k.size("row_sample"),
+                    ((corner[d] + at[d] * gaps[d]) * a.tiles.walk.axes[d].row_stride for d in range(last + 1)),
+                    sample * a.tiles.walk.row_sample,
                 )
                 with k.loop(0, columns, lanes) as start:
                     # The last pass may overlap its vectors; the others work in place, and so run over instead.
@@ -275,10 +331,10 @@ class Product:
                         for slot, result in zip(slots, results, strict=False):
                             (slot + offset).store(result)
                         continue
-                    finish = self.epilogue.at(k, column + offset, lanes)
+                    finish = self.epilogue.at(k, a.epilogue, column + offset, lanes)
                     checksum.value += sum(results[1:], results[0])
                     for index, result in enumerate(results):
                         with k.when(inside[last] > index if index else True):
                             finish(result, row + index * gaps[last])
         with k.when((checksum.value * 0.0).is_nan().any()):
-            k.pointer("status", I64).store(1)
+            a.status.cast(I64).store(1)

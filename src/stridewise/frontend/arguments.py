@@ -2,12 +2,10 @@
 
 import numbers
 import operator
-from collections.abc import Sequence
 from typing import Any
 
-from stridewise.errors import ArgumentTypeError, ShapeError
-
-Ints = int | Sequence[int]
+from stridewise.errors import ArgumentTypeError
+from stridewise.ir.build.axes import per_axis
 
 
 def integer(name: str, argument: str, value: Any) -> int:
@@ -22,10 +20,7 @@ def integers(name: str, argument: str, value: Any, rank: int) -> tuple[int, ...]
     """One integer for each of `rank` dimensions, where one may stand for all."""
     if not isinstance(value, tuple | list):
         return (integer(name, argument, value),) * rank
-    values = tuple([integer(name, argument, item) for item in value])
-    if len(values) not in (1, rank):
-        raise ShapeError(f"{name}: {argument} must be one integer or {rank}, but got {list(values)}")
-    return values * (rank // len(values))
+    return per_axis(name, argument, [integer(name, argument, item) for item in value], rank)
 
 
 def flag(name: str, argument: str, value: Any) -> bool:

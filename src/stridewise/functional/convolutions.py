@@ -5,13 +5,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from stridewise.errors import ArgumentError, DTypeError, ShapeError
-from stridewise.frontend.arguments import Ints, integer, integers, real
+from stridewise.errors import ArgumentError, DTypeError
+from stridewise.frontend.arguments import integer, integers, real
 from stridewise.frontend.lowering import Lowered, Lowering
 from stridewise.functional import fused
 from stridewise.functional.arguments import FLOATS, autocast, is_batched, is_torchs
 from stridewise.functional.autograd import call, needs_grad
 from stridewise.functional.execute import execute, lower_call
+from stridewise.ir.build.axes import Ints, spatial_rank
+from stridewise.ir.build.conv import named_padding
 from stridewise.ir.formula import ACTIVATIONS
 
 aten = torch.ops.aten
@@ -20,26 +22,15 @@ _CONVOLUTION, _CONSTANT_PAD = aten.convolution.default, aten.constant_pad_nd.def
 _FUSED_DTYPES = FLOATS | {torch.int8}
 
 
-def _check_weight(name: str, weight: Tensor, rank: int) -> None:
-    if weight.ndim != rank + 2:
-        raise ShapeError(f"{name}: expected a {rank + 2}-D weight, but got {list(weight.shape)}")
-
-
 def _padding(
     name: str, padding: Ints | str, weight: Tensor, stride: tuple[int, ...], dilation: tuple[int, ...]
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The padding of both sides, and what "same" needs beyond it at the far side, as an argument for `pad`."""
     if not isinstance(padding, str):
         return integers(name, "padding", padding, len(stride)), ()
-    if padding == "valid":
-        return (0,) * len(stride), ()
-    if padding != "same":
-        raise ShapeError(f"{name}: padding must be integers, 'valid' or 'same', but got {padding!r}")
-    if any([step != 1 for step in stride]):
-        raise ShapeError(f"{name}: padding='same' needs a stride of 1, but got {list(stride)}")
-    totals = [gap * (taps - 1) for gap, taps in zip(dilation, weight.shape[2:], strict=True)]
-    extra = tuple([amount for total in reversed(totals) for amount in (0, total % 2)])
-    return tuple([total // 2 for total in totals]), extra if any(extra) else ()
+    pairs = named_padding(name, padding, weight.shape, stride, dilation)
+    extra = tuple([amount for before, after in reversed(pairs) for amount in (0, after - before)])
+    return tuple([before for before, _ in pairs]), extra if any(extra) else ()
 
 
 def _padded_convolution(g: Lowering, x: Lowered, extra: tuple[int, ...], *args: Any) -> Lowered:
@@ -52,7 +43,6 @@ def _conv(
     name = f"conv{rank}d"
     stride, dilation = integers(name, "stride", stride, rank), integers(name, "dilation", dilation, rank)
     batched = is_batched(name, x, rank)
-    _check_weight(name, w, rank)
     padding, extra = _padding(name, padding, w, stride, dilation)
     x, w, bias = autocast(name, x if batched else x.unsqueeze(0), w, bias, lower=True)
     args = (w, bias, stride, padding, dilation, False, (0,) * rank, integer(name, "groups", groups))
@@ -86,7 +76,6 @@ def _conv_transpose(
         integer(name, "groups", groups),
     )
     batched = is_batched(name, x, rank)
-    _check_weight(name, w, rank)
     tensors = autocast(name if rank == 1 else f"{name}.input", x if batched else x.unsqueeze(0), w, bias, lower=True)
     (y,) = call(_CONVOLUTION, *tensors, *settings)
     return y if batched else y.squeeze(0)
@@ -214,9 +203,7 @@ def fused_conv(
     name = "fused_conv"
     scales = [scale if isinstance(scale, Tensor) else None for scale in (conv_scale, side_scale)]
     on_torch = is_torchs(name, x, w, bias, side_input, *scales, required=1, dtypes=_FUSED_DTYPES)
-    rank = w.ndim - 2
-    if not 1 <= rank <= 3:
-        raise ShapeError(f"{name}: expected a 3-D, 4-D or 5-D weight, but got {list(w.shape)}")
+    rank = spatial_rank(name, w.shape)
     if activation is not None and activation not in ACTIVATIONS:
         raise ArgumentError(f"{name}: unknown activation {activation!r}; expected one of {', '.join(ACTIVATIONS)}")
     if not torch.compiler.is_compiling():  # where sizes and numbers may be symbols

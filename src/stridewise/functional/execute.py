@@ -12,7 +12,7 @@ from stridewise.compat.schemas import Operator, operator_name
 from stridewise.engines.dtypes import FROM_TORCH
 from stridewise.errors import DTypeError
 from stridewise.frontend.lowering import Lowered, Lowering
-from stridewise.ir.passes.fusion import fuse
+from stridewise.ir.passes.pipeline import optimized
 from stridewise.layout import Layout
 from stridewise.planning.executable import Executable, settings
 from stridewise.planning.policy import current
@@ -57,7 +57,7 @@ def _plan(key: Hashable, target: Target, args: Sequence[Any]) -> Executable:
     with llvm_lock:  # threads that arrive together plan once
         executable = _plans.get(key)
         if executable is None:
-            executable = _plans[key] = Executable(fuse(_lower(target, args)), current())
+            executable = _plans[key] = Executable(optimized(_lower(target, args)), current())
             if len(_plans) > MAX_PLANS:
                 _plans.popitem(last=False)
         return executable

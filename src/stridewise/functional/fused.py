@@ -9,9 +9,10 @@ from stridewise.engines.dtypes import FROM_TORCH, TO_TORCH
 from stridewise.errors import DTypeError, ShapeError
 from stridewise.frontend.eager_layout import TensorMeta, result_layouts
 from stridewise.frontend.lowering import Lowered, Lowering
+from stridewise.ir.build.conv import conv
 from stridewise.ir.formula import Expr, Formula
 from stridewise.ir.graph import Value
-from stridewise.ir.ops import Conv, Pointwise
+from stridewise.ir.ops import Pointwise
 from stridewise.ir.types import FLOATS, DType
 
 Tensor = torch.Tensor
@@ -60,8 +61,8 @@ def lower(
 ) -> list[Lowered]:
     """The result has the strides that eager gives the convolution alone."""
     g.label, dtype = "fused_conv", FROM_TORCH[options.dtype]
-    op = Conv(options.stride, tuple((pad, pad) for pad in options.padding), options.dilation, options.groups)
-    y = g.apply(op, x.value, w.value)
+    stride, padding, dilation, groups = options[:4]
+    y = conv(g, "fused_conv", x.value, w.value, stride=stride, padding=padding, dilation=dilation, groups=groups)
     if side is not None and side.value.shape != y.shape:
         raise ShapeError(f"fused_conv: the result is {list(y.shape)}, but side_input is {list(side.value.shape)}")
     if side is not None and side.value.dtype is not dtype:

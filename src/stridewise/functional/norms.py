@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from stridewise.compat import dispatch
 from stridewise.errors import ArgumentError, ShapeError
 from stridewise.frontend.arguments import flag, integer, real
-from stridewise.frontend.lowering.table import wrap
 from stridewise.functional import targets
 from stridewise.functional.arguments import autocast, is_torchs
 from stridewise.functional.autograd import call
+from stridewise.ir.build.axes import wrap
 
 Tensor = torch.Tensor
 

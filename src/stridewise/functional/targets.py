@@ -7,10 +7,11 @@ import torch
 
 from stridewise import layout
 from stridewise.errors import DTypeError, ShapeError
-from stridewise.frontend.lowering import Lowered, Lowering, norms
-from stridewise.frontend.lowering.reductions import reduce
-from stridewise.frontend.lowering.table import wrap
+from stridewise.frontend.lowering import Lowered, Lowering
+from stridewise.frontend.lowering.norms import batch_norm
 from stridewise.functional.execute import lower_call
+from stridewise.ir.build import norms
+from stridewise.ir.build.reductions import reduce
 
 aten = torch.ops.aten
 
@@ -38,7 +39,7 @@ def instance_norm(g: Lowering, x: Lowered, *args: Any) -> list[Lowered]:
     repeated = [v and lower_call(g, aten.repeat.default, v, (batch,)).value for v in vectors]
     g.label, g.dtypes = "instance_norm", [x.value.dtype, None, None]
     flat = g.reshape(x.value, (1, batch * channels, *space))
-    y, mean, factor, *running = norms.batch_norm(g, flat, *repeated, training, momentum, eps)  # type: ignore[call-arg]
+    y, mean, factor, *running = batch_norm(g, flat, *repeated, training, momentum, eps)  # type: ignore[call-arg]
     results = [g.reshape(y, shape), mean, factor]
     for each in running if training and batch else ():
         (total,) = reduce(g, "mean", [0], lambda a: a, g.reshape(each, (batch, channels)), dtype=each.dtype)
@@ -48,16 +49,10 @@ def instance_norm(g: Lowering, x: Lowered, *args: Any) -> list[Lowered]:
 
 def weight_norm(g: Lowering, v: Lowered, gain: Lowered, dim: int) -> list[Lowered]:
     """The weight, and the norms that it was divided by."""
-    shape = v.value.shape
     if v.value.dtype is not gain.value.dtype:
         raise DTypeError(f"weight_norm: v is {v.value.dtype} but g is {gain.value.dtype}; they must be the same")
-    g.label, kept = "weight_norm", -1 if dim == -1 else wrap(dim, len(shape))
-    reduced = tuple(size if d == kept else 1 for d, size in enumerate(shape))
-    if gain.value.numel != math.prod(reduced):
-        raise ShapeError(
-            f"weight_norm: v {list(shape)} and dim {dim} need g of shape {list(reduced)}, not {list(gain.value.shape)}"
-        )
-    w, norm = norms.weight_norm(g, v.value, g.reshape(gain.value, reduced), kept)
+    g.label = "weight_norm"
+    w, norm = norms.weight_norm(g, v.value, gain.value, None if dim == -1 else dim)
     return [Lowered(value, layout.contiguous(value.shape)) for value in (w, norm)]
 
 

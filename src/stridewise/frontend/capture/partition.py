@@ -11,9 +11,11 @@ from torch.fx import Node
 from stridewise.engines import aten, registered
 from stridewise.frontend.capture.backward_cuts import backward_cuts
 from stridewise.frontend.capture.handover import eager_layouts, hand_over, stays_inside
-from stridewise.frontend.capture.region import LAYOUT_QUERIES, Region, Stage
+from stridewise.frontend.capture.region import Region
 from stridewise.frontend.lowering import objection, rule_of
+from stridewise.frontend.lowering.nodes import LAYOUT_QUERIES
 from stridewise.frontend.lowering.table import fake, fake_tensors
+from stridewise.ir.passes.pipeline import Stage
 from stridewise.planning.policy import Policy
 
 REASON = "stridewise_reason"  # in the meta of a node left to ATen

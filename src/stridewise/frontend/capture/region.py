@@ -3,39 +3,28 @@
 import collections
 import contextlib
 import gc
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from stridewise import debug
 from stridewise.codegen.loader import llvm_lock
-from stridewise.compat.schemas import Operator
 from stridewise.engines.dtypes import FROM_TORCH
 from stridewise.frontend.capture.handover import eager_layouts, use_preferred_layouts
 from stridewise.frontend.lowering import Lowered, Lowering
-from stridewise.frontend.lowering.pointwise import Varying
-from stridewise.frontend.lowering.table import fake, fake_results
+from stridewise.frontend.lowering.nodes import lower_nodes
+from stridewise.frontend.lowering.table import fake
 from stridewise.frontend.reporting import recording
 from stridewise.ir.graph import Graph
-from stridewise.ir.passes.fusion import fuse
-from stridewise.ir.passes.training import arranged
+from stridewise.ir.passes.pipeline import Stage, optimized
 from stridewise.layout import Layout
 from stridewise.planning.executable import Executable, settings
 from stridewise.planning.policy import Policy
 from stridewise.runtime import Step, WeightCache, WeightSet
 
-Stage = Literal["inference", "forward", "backward"]
 MAX_PLANS = 32  # per region; the least recently used goes, and costs milliseconds to plan again
-
-# Questions about a tensor that its eager layout answers.
-LAYOUT_QUERIES: dict[Any, Callable[..., int]] = {
-    torch.ops.aten.sym_size.int: lambda x, dim: x.eager.shape[dim],
-    torch.ops.aten.sym_stride.int: lambda x, dim: x.eager.strides[dim],
-    torch.ops.aten.sym_numel.default: lambda x: x.eager.numel,
-}
 
 
 @contextlib.contextmanager
@@ -136,7 +125,7 @@ class Region(torch.nn.Module):
             return executable
 
     def _fused(self, lowered: Graph) -> Graph:
-        graph = fuse(lowered if self._stage == "inference" else arranged(lowered, self._stage == "backward"))
+        graph = optimized(lowered, self._stage)
         if any(free := [eager_layouts(node) is not None for node in self._outputs]):
             use_preferred_layouts(graph, free)
         return graph
@@ -149,24 +138,9 @@ class Region(torch.nn.Module):
                 actual = Layout(tensor.shape, tensor.stride())
                 eager = (eager_layouts(node) or {}).get(actual.shape, actual)
                 known[node] = Lowered(graph.input(actual, FROM_TORCH[tensor.dtype], constant), eager)
-        for node in self._nodes:
-            args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)
-            if node.target in LAYOUT_QUERIES:
-                known[node] = LAYOUT_QUERIES[node.target](*args)
-            elif isinstance(node.target, Operator):
-                dtypes = [None if result is None else FROM_TORCH[result.dtype] for result in fake_results(node)]
-                if torch.Tag.pointwise in node.target.tags and fake_results(node)[0].is_floating_point():
-                    args = tuple(map(_varying, args, node.args))
-                known[node] = graph.call(node.target, args, dict(kwargs), dtypes)
-            else:  # `getitem`, or arithmetic on sizes
-                assert callable(node.target)
-                known[node] = node.target(*args, **kwargs)
+        lower_nodes(graph, self._nodes, known)
         for node in self._outputs:
             graph.output(*known[node])
             if (noted := eager_layouts(node)) is not None:
                 noted[known[node].eager.shape] = known[node].eager
         return graph
-
-
-def _varying(value: Any, source: Any) -> Any:
-    return Varying(value) if isinstance(source, Node) and isinstance(value, int | float) else value

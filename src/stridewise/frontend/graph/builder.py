@@ -8,107 +8,35 @@ import torch
 
 from stridewise import layout
 from stridewise.engines.dtypes import FROM_TORCH, TO_TORCH
-from stridewise.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError, UnsupportedError
-from stridewise.frontend.arguments import Ints, flag, integer, integers, real
+from stridewise.errors import ArgumentError, ArgumentTypeError, DTypeError, ShapeError
+from stridewise.frontend.arguments import flag, integer, real
 from stridewise.frontend.eager_layout import TensorMeta, result_layouts
+from stridewise.frontend.graph import read
 from stridewise.frontend.graph.arrays import as_tensor
 from stridewise.frontend.graph.plan import Frozen, Plan, Tensor, all_plans
-from stridewise.frontend.lowering.pools import windows
 from stridewise.ir import graph as ir
+from stridewise.ir.build import conv, pools, products
+from stridewise.ir.build.axes import Ints
+from stridewise.ir.build.conv import Padding
 from stridewise.ir.formula import Expr
 from stridewise.ir.ops import (
-    Adaptive,
     AvgPool,
     Conv,
     ConvDgrad,
     Convolution,
-    ConvWgrad,
     Linear,
     MaxPool,
     Pointwise,
     Pool,
 )
-from stridewise.ir.passes.fusion import fuse
+from stridewise.ir.passes.pipeline import optimized
 from stridewise.ir.types import FLOATS, DType
 from stridewise.layout import Layout
 from stridewise.planning.executable import Executable
-from stridewise.planning.policy import Policy, current
+from stridewise.planning.policy import Policy
 from stridewise.planning.replay import replay
 
-Padding = Ints | Sequence[tuple[int, int]] | str
 _SCALAR = Layout((), ())
-
-
-def _dtype(name: str, dtype: Any) -> DType:
-    if not isinstance(dtype, torch.dtype):
-        raise ArgumentTypeError(f"{name}: dtype must be a torch.dtype, but got {dtype!r}")
-    if dtype not in FROM_TORCH:
-        raise DTypeError(f"{name}: stridewise has no kernels for {dtype}")
-    return FROM_TORCH[dtype]
-
-
-def _sizes(name: str, argument: str, sizes: Any) -> tuple[int, ...]:
-    if not isinstance(sizes, tuple | list):
-        raise ArgumentTypeError(f"{name}: {argument} must be a sequence of integers, but got {sizes!r}")
-    return integers(name, argument, sizes, len(sizes)) if sizes else ()
-
-
-def _policy(name: str, policy: Policy | None) -> Policy:
-    if not isinstance(policy, Policy | None):
-        raise ArgumentTypeError(f"{name}: policy must be a Policy, but got {type(policy).__name__}")
-    return current() if policy is None else policy
-
-
-def _rank(name: str, x: Tensor) -> int:
-    if not 3 <= len(x.shape) <= 5:
-        raise ShapeError(f"{name}: expected [batch, channels] and 1 to 3 spatial sizes, but got {list(x.shape)}")
-    return len(x.shape) - 2
-
-
-def _geometry(
-    name: str, a: Tensor, b: Tensor, padding: Padding, stride: Ints, dilation: Ints, groups: int
-) -> Convolution:
-    rank = _rank(name, a)
-    if len(b.shape) != len(a.shape):
-        raise ShapeError(f"{name}: operands {list(a.shape)} and {list(b.shape)} must have the same rank")
-    stride, dilation = integers(name, "stride", stride, rank), integers(name, "dilation", dilation, rank)
-    if isinstance(padding, str):
-        if padding not in ("valid", "same") or (padding == "same" and (max(stride) > 1 or name == "conv_wgrad")):
-            raise ShapeError(
-                f"{name}: padding must be integers, 'valid', or 'same' for a filter at stride 1, not {padding!r}"
-            )
-        totals = [gap * (taps - 1) * (padding == "same") for gap, taps in zip(dilation, b.shape[2:], strict=True)]
-        pairs: list[Any] = [(total // 2, total - total // 2) for total in totals]
-    else:
-        sides = list(padding) if isinstance(padding, tuple | list) else [padding]
-        if len(sides) not in (1, rank):
-            raise ShapeError(f"{name}: padding must be one integer or {rank}, but got {sides}")
-        pairs = [integers(name, "padding", side, 2) for side in sides] * (rank // len(sides))
-    groups = integer(name, "groups", groups)
-    if min(*stride, *dilation, groups) < 1 or min(map(min, pairs)) < 0:
-        raise ShapeError(
-            f"{name}: stride {list(stride)}, dilation {list(dilation)} and groups {groups} must be positive, "
-            f"and padding {pairs} must not be negative"
-        )
-    return Convolution(stride, tuple(pairs), dilation, groups)
-
-
-def _spatial(name: str, argument: str, given: Sequence[int], leading: tuple[int, int], rank: int) -> tuple[int, ...]:
-    """The spatial part of a shape that is given with or without its first two sizes."""
-    sizes = _sizes(name, argument, given)
-    if len(sizes) != rank and (len(sizes) != rank + 2 or sizes[:2] != leading):
-        raise ShapeError(
-            f"{name}: {argument} must be {rank} sizes, alone or after {list(leading)}, but got {list(sizes)}"
-        )
-    return sizes[-rank:]
-
-
-def _check_gradient(name: str, conv: Convolution, size: tuple[int, ...], taps: tuple[int, ...], loss: Tensor) -> None:
-    if min(size) < 1 or min(taps) < 1 or conv.output_size(size, taps) != loss.shape[2:]:
-        raise ShapeError(
-            f"{name}: an input of size {list(size)} and a filter of size {list(taps)} give an output of size "
-            f"{list(conv.output_size(size, taps))}, but loss is {list(loss.shape)}"
-        )
 
 
 def _activation(name: str) -> Callable[["Graph", Tensor], Tensor]:
@@ -140,14 +68,16 @@ class Graph:
         name: str | None = None,
     ) -> Tensor:
         """An input, contiguous unless `strides` are given. A constant one is packed once, and again when it changes."""
-        sizes = _sizes("tensor", "shape", shape)
-        source = layout.contiguous(sizes) if strides is None else Layout(sizes, _sizes("tensor", "strides", strides))
+        sizes = read.sizes("tensor", "shape", shape)
+        source = (
+            layout.contiguous(sizes) if strides is None else Layout(sizes, read.sizes("tensor", "strides", strides))
+        )
         if str(device).partition(":")[0] not in ("cpu", "cuda"):
             raise DTypeError(f"tensor: no engine runs on device {device}")
         place = f"cuda:{torch.cuda.current_device()}" if str(device) == "cuda" else str(device).replace("cpu:0", "cpu")
         if self._inputs and place != self._ir.device:
             raise DTypeError(f"tensor: the graph's inputs are on {self._ir.device}, but this one is on {place}")
-        value = self._ir.input(source, _dtype("tensor", dtype), flag("tensor", "constant", constant))
+        value = self._ir.input(source, read.dtype("tensor", dtype), flag("tensor", "constant", constant))
         self._ir.device = place
         self._inputs.append(Tensor(self._ir, value, source, name or f"input {len(self._inputs)}"))
         return self._inputs[-1]
@@ -163,7 +93,7 @@ class Graph:
         result = tensor if dtype is None else self.cast(tensor, dtype)
         dense = layout.preserve(result._layout)
         if strides is not None:
-            dense = Layout(result.shape, _sizes("output", "strides", strides))
+            dense = Layout(result.shape, read.sizes("output", "strides", strides))
             if not layout.is_dense(dense):
                 raise ShapeError(
                     f"output: strides {list(strides)} leave gaps or overlaps in shape {list(result.shape)}"
@@ -180,9 +110,8 @@ class Graph:
     ) -> Tensor:
         """A convolution in 1 to 3 dimensions. A dimension's padding may be (before, after). int8 gives float32."""
         x, w = self._own("conv_fprop", image, weight)
-        conv = _geometry("conv_fprop", image, weight, padding, stride, dilation, groups)
-        y = self._ir.apply(Conv(conv.stride, conv.padding, conv.dilation, conv.groups), x, w)
-        return self._result("conv_fprop", y, self._convolved(conv, image, weight, y, transposed=False))
+        settings = read.convolution("conv_fprop", x, padding, stride, dilation, groups)
+        return self._convolved("conv_fprop", conv.conv(self._ir, "conv_fprop", x, w, **settings), image, weight)
 
     def conv_dgrad(
         self,
@@ -195,17 +124,12 @@ class Graph:
         input_shape: Sequence[int] | None = None,
     ) -> Tensor:
         """The gradient of `conv_fprop` for its image, which by default is the smallest that gives `loss` its shape."""
-        dy, w = self._own("conv_dgrad", loss, filter)
-        conv = _geometry("conv_dgrad", loss, filter, padding, stride, dilation, groups)
-        axes = zip(dy.shape[2:], w.shape[2:], conv.stride, conv.padding, conv.dilation, strict=True)
-        size = tuple((n - 1) * step + gap * (taps - 1) + 1 - sum(pad) for n, taps, step, pad, gap in axes)
+        name, size = "conv_dgrad", None
+        dy, w = self._own(name, loss, filter)
+        form = conv.geometry(name, dy, w, **read.convolution(name, dy, padding, stride, dilation, groups))
         if input_shape is not None:
-            size = _spatial(
-                "conv_dgrad", "input_shape", input_shape, (dy.shape[0], w.shape[1] * conv.groups), conv.rank
-            )
-        _check_gradient("conv_dgrad", conv, size, w.shape[2:], loss)
-        dx = self._ir.apply(ConvDgrad(conv.stride, conv.padding, conv.dilation, conv.groups, size), dy, w)
-        return self._result("conv_dgrad", dx, self._convolved(conv, loss, filter, dx, transposed=True))
+            size = read.spatial(name, "input_shape", input_shape, (dy.shape[0], w.shape[1] * form.groups), form.rank)
+        return self._convolved(name, conv.data_gradient(self._ir, name, form, dy, w, size), loss, filter)
 
     def conv_wgrad(
         self,
@@ -218,33 +142,20 @@ class Graph:
         filter_shape: Sequence[int] | None = None,
     ) -> Tensor:
         """The gradient of `conv_fprop` for its weight. `filter_shape` is needed where a stride leaves it open."""
-        x, dy = self._own("conv_wgrad", image, loss)
-        conv = _geometry("conv_wgrad", image, loss, padding, stride, dilation, groups)
+        name, taps = "conv_wgrad", None
+        x, dy = self._own(name, image, loss)
+        if isinstance(padding, str) and padding != "valid":
+            raise ShapeError(f"{name}: padding must be integers or 'valid', not {padding!r}")
+        form = conv.geometry(name, x, dy, **read.convolution(name, x, padding, stride, dilation, groups))
         if filter_shape is not None:
-            taps = _spatial(
-                "conv_wgrad", "filter_shape", filter_shape, (dy.shape[1], x.shape[1] // conv.groups), conv.rank
-            )
-        else:
-            axes = zip(x.shape[2:], dy.shape[2:], conv.stride, conv.padding, conv.dilation, strict=True)
-            taps = tuple((size + sum(pad) - (n - 1) * step - 1) // gap + 1 for size, n, step, pad, gap in axes)
-            smaller = conv.output_size(x.shape[2:], tuple(count - 1 for count in taps))
-            if any(count > 1 and a == b for count, a, b in zip(taps, smaller, dy.shape[2:], strict=True)):
-                raise ShapeError(
-                    f"conv_wgrad: with stride {list(conv.stride)}, filters of several sizes fit; give filter_shape"
-                )
-        _check_gradient("conv_wgrad", conv, x.shape[2:], taps, loss)
-        dw = self._ir.apply(ConvWgrad(conv.stride, conv.padding, conv.dilation, conv.groups, taps), x, dy)
+            taps = read.spatial(name, "filter_shape", filter_shape, (dy.shape[1], x.shape[1] // form.groups), form.rank)
+        dw = conv.weight_gradient(self._ir, name, form, x, dy, taps)
         last = layout.Format.CHANNELS_LAST in map(layout.suggested_format, (image._layout, loss._layout))
         return self._result("conv_wgrad", dw, (layout.channels_last if last else layout.contiguous)(dw.shape))
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         """[..., m, k] times [k, n]. int8 gives float32."""
-        x, w = self._own("matmul", a, b)
-        if w.ndim != 2:
-            raise UnsupportedError(f"matmul: the second operand must be one matrix, but is {list(w.shape)}")
-        if x.shape[-1:] != w.shape[:1]:
-            raise ShapeError(f"matmul: {list(x.shape)} and {list(w.shape)} cannot be multiplied")
-        y = self._ir.apply(Linear(), x, self._ir.permute(w, (1, 0)))
+        y = products.matmul(self._ir, *self._own("matmul", a, b))
         return self._result("matmul", y, layout.contiguous(y.shape))
 
     # Pooling
@@ -258,7 +169,8 @@ class Graph:
         dilation: Ints = 1,
         ceil_mode: bool = False,
     ) -> Tensor:
-        axes = self._windows("max_pool", input, kernel_size, stride, padding, dilation, ceil_mode)
+        x = self._floating("max_pool", input)
+        axes = read.windows("max_pool", x, kernel_size, stride, padding, dilation, ceil_mode)
         return self._pool("max", MaxPool(axes), input)
 
     def avg_pool(
@@ -271,17 +183,19 @@ class Graph:
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> Tensor:
-        axes = self._windows("avg_pool", input, kernel_size, stride, padding, 1, ceil_mode)
+        axes = read.windows("avg_pool", self._floating("avg_pool", input), kernel_size, stride, padding, 1, ceil_mode)
         divisor = None if divisor_override is None else integer("avg_pool", "divisor_override", divisor_override)
         return self._pool(
             "avg", AvgPool(axes, flag("avg_pool", "count_include_pad", count_include_pad), divisor), input
         )
 
     def adaptive_max_pool(self, input: Tensor, output_size: Ints) -> Tensor:
-        return self._pool("adaptive_max", MaxPool(self._cover("adaptive_max_pool", input, output_size)), input)
+        axes = read.cover("adaptive_max_pool", self._floating("adaptive_max_pool", input), output_size)
+        return self._pool("adaptive_max", MaxPool(axes), input)
 
     def adaptive_avg_pool(self, input: Tensor, output_size: Ints) -> Tensor:
-        return self._pool("adaptive_avg", AvgPool(self._cover("adaptive_avg_pool", input, output_size)), input)
+        axes = read.cover("adaptive_avg_pool", self._floating("adaptive_avg_pool", input), output_size)
+        return self._pool("adaptive_avg", AvgPool(axes), input)
 
     def pooling(self, input: Tensor, mode: str, *args: Any, **kwargs: Any) -> Tensor:
         """The pool that `mode` names: "max", "avg", "adaptive_max" or "adaptive_avg"."""
@@ -320,7 +234,7 @@ class Graph:
 
     def cast(self, input: Tensor, dtype: torch.dtype) -> Tensor:
         """To a floating-point type; or to int8, rounded half to even and saturated."""
-        (x,), target = self._own("cast", input), _dtype("cast", dtype)
+        (x,), target = self._own("cast", input), read.dtype("cast", dtype)
         if target is x.dtype:
             return input
         if target in FLOATS:
@@ -350,11 +264,11 @@ class Graph:
 
     def plans(self, policy: Policy | None = None) -> list[Plan]:
         """Every plan that the policy allows, the best first. They differ in the step with the most arithmetic."""
-        return all_plans(self._freeze("plans"), _policy("plans", policy))
+        return all_plans(self._freeze("plans"), read.policy("plans", policy))
 
     def build(self, policy: Policy | None = None, config: Any = None) -> Plan:
         """The best plan, or the one that an earlier plan's `config` describes. The policy applies to both."""
-        frozen, policy = self._freeze("build"), _policy("build", policy)
+        frozen, policy = self._freeze("build"), read.policy("build", policy)
         executable = Executable(frozen.fused, policy) if config is None else replay(frozen.fused, policy, config)
         executable.program  # noqa: B018 (compiles it now, and not at the first call)
         return Plan(frozen, executable, pinned=config is not None)
@@ -376,7 +290,7 @@ class Graph:
                 op, inputs = product.op, [*product.inputs, graph.reshape(bias, (bias.numel,))]
             copies.update(zip(node.outputs, graph.add(op, *inputs), strict=True))
         graph.outputs = [(copies.get(value, value), dense) for value, dense in graph.outputs]
-        fused = fuse(graph)
+        fused = optimized(graph)
         used = fused.readers()
         inputs_used = tuple(x for x in self._inputs if x._value in used)
         fused.inputs = {x._value: x._layout for x in inputs_used}
@@ -403,34 +317,19 @@ class Graph:
     def _result(self, name: str, value: ir.Value, eager: Layout) -> Tensor:
         return Tensor(self._ir, value, eager, f"result of {name}")
 
-    def _convolved(self, conv: Convolution, x: Tensor, w: Tensor, y: ir.Value, transposed: bool) -> Layout:
-        dtype, device = TO_TORCH[y.dtype], torch.device(self._ir.device)
+    def _convolved(self, name: str, y: ir.Value, x: Tensor, w: Tensor) -> Tensor:
+        assert y.node is not None and isinstance(y.node.op, Convolution)
+        op, dtype, device = y.node.op, TO_TORCH[y.dtype], torch.device(self._ir.device)
+        transposed = isinstance(op, ConvDgrad)
         # Eager has no uneven padding. The larger side stands for it here, and the smaller where padding crops.
-        padding = [(min if transposed else max)(pair) for pair in conv.padding]
+        padding = [(min if transposed else max)(pair) for pair in op.padding]
         operands = [TensorMeta(operand._layout, dtype, device) for operand in (x, w)]
-        arguments = (*operands, None, conv.stride, padding, conv.dilation, transposed, (0,) * conv.rank, conv.groups)
-        return result_layouts(torch.ops.aten.convolution.default, arguments, {}, [(y.shape, dtype)])[0]
-
-    def _windows(
-        self, name: str, x: Tensor, taps: Ints, stride: Ints | None, padding: Ints, dilation: Ints, ceil_mode: bool
-    ) -> Any:
-        self._floating(name, x)
-        rank = _rank(name, x)
-        given = {
-            "kernel_size": taps,
-            "stride": taps if stride is None else stride,
-            "padding": padding,
-            "dilation": dilation,
-        }
-        taps, stride, padding, dilation = (integers(name, argument, value, rank) for argument, value in given.items())
-        return windows(rank, taps, stride, padding, dilation, flag(name, "ceil_mode", ceil_mode))
-
-    def _cover(self, name: str, x: Tensor, size: Ints) -> tuple[Adaptive, ...]:
-        self._floating(name, x)
-        return tuple(map(Adaptive, integers(name, "output_size", size, _rank(name, x))))
+        arguments = (*operands, None, op.stride, padding, op.dilation, transposed, (0,) * op.rank, op.groups)
+        (eager,) = result_layouts(torch.ops.aten.convolution.default, arguments, {}, [(y.shape, dtype)])
+        return self._result(name, y, eager)
 
     def _pool(self, kind: str, op: Pool, x: Tensor) -> Tensor:
-        y = self._ir.apply(op, x._value)
+        (y,) = pools.pool(self._ir, op, x._value)
         return self._result(f"{kind}_pool", y, layout.pooling(x._layout, y.shape[2:], kind))
 
     def _activate(self, name: str, input: Tensor, *parameters: float) -> Tensor:

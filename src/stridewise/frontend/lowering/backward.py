@@ -10,9 +10,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from stridewise.compat.training import is_backward
 from stridewise.engines.aten.resample import upsampling_name
-from stridewise.frontend.lowering.pools import Setting, windows
-from stridewise.frontend.lowering.reductions import reduce
-from stridewise.frontend.lowering.table import Lowering, fake, lowers, not_floating, per_axis, wrap
+from stridewise.frontend.lowering.resample import pairs, used_scales
+from stridewise.frontend.lowering.table import Lowering, fake, lowers, not_floating
+from stridewise.ir.build.axes import Ints, add_batched, per_axis, wrap
+from stridewise.ir.build.conv import geometry
+from stridewise.ir.build.pools import windows
+from stridewise.ir.build.reductions import reduce
+from stridewise.ir.build.resample import constant_pad
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import (
     Adaptive,
@@ -26,7 +30,6 @@ from stridewise.ir.ops import (
     EdgePad,
     MaxPool,
     MaxPoolGrad,
-    Pad,
     ResampleGrad,
     SpatialGrad,
     Upsample,
@@ -54,14 +57,15 @@ def _convolution_backward(
     groups: int,
     wanted: Sequence[bool],
 ) -> list[Value | None]:
-    rank = w.ndim - 2
-    stride, padding, dilation, extra = (per_axis(item, rank) for item in (stride, padding, dilation, output_padding))
-    after, whole = list(padding), dy
-    for axis in range(rank):
-        if transposed and extra[axis] >= stride[axis]:  # there is room for a window that the forward pass never had
-            after[axis] = max(padding[axis] - extra[axis], 0)
-            dy = g.slice(dy, axis + 2, 0, dy.shape[axis + 2] - max(extra[axis] - padding[axis], 0))
-    settings = (stride, tuple(zip(padding, after, strict=True)), dilation, groups)
+    name = "convolution_backward"
+    form = geometry(name, x, w, stride=stride, padding=padding, dilation=dilation, groups=groups)
+    sides, whole = list(form.padding), dy
+    for axis, extra in enumerate(per_axis(name, "output_padding", output_padding, form.rank) if transposed else ()):
+        if extra >= form.stride[axis]:  # there is room for a window that the forward pass never had
+            pad = sides[axis][0]
+            sides[axis] = pad, max(pad - extra, 0)
+            dy = g.slice(dy, axis + 2, 0, dy.shape[axis + 2] - max(extra - pad, 0))
+    settings = (form.stride, tuple(sides), form.dilation, groups)
     dx = dw = dbias = None
     if wanted[2]:
         (total,) = reduce(g, "sum", (0, *range(2, dy.ndim)), lambda a: a, whole, dtype=dy.dtype)
@@ -76,16 +80,10 @@ def _convolution_backward(
 
 
 def _spatial(g: Lowering, op: SpatialGrad, *operands: Value) -> Value:
-    """The operands may lack a batch dimension."""
-    if operands[0].ndim == len(op.size) + 2:
-        return g.apply(op, *operands)
-    dx = g.apply(op, *(g.reshape(operand, (1, *operand.shape)) for operand in operands))
-    return g.reshape(dx, dx.shape[1:])
+    return add_batched(g, op, len(op.size), *operands)[0]
 
 
-def _avg_pool(
-    rank: int, g: Lowering, dy: Value, x: Value, taps: Setting, stride: Setting, pad: Setting, *rest: Any
-) -> Value:
+def _avg_pool(rank: int, g: Lowering, dy: Value, x: Value, taps: Ints, stride: Ints, pad: Ints, *rest: Any) -> Value:
     ceil_mode, *counting = rest
     pool = AvgPool(windows(rank, taps, stride, pad, 1, ceil_mode), *counting)
     return _spatial(g, AvgPoolGrad(pool, x.shape[-rank:]), dy)
@@ -108,16 +106,13 @@ def _adaptive_pool(rank: int, g: Lowering, dy: Value, x: Value, indices: Value |
 def _upsample(mode: Any, g: Lowering, dy: Value, size: Sequence[int], shape: Sequence[int], *rest: Any) -> Value:
     nearest = mode.startswith("nearest")
     align_corners, *given = (False, *rest) if nearest else rest
-    scales = [scale if scale and scale > 0 else None for scale in (*given, *[None] * (len(size) - len(given)))]
-    if mode == "nearest":  # as in ATen, these two ratios override a scale
-        scales = [None if new in (old, 2 * old) else s for s, old, new in zip(scales, shape[2:], size, strict=True)]
-    forward = Upsample(mode, tuple(size), align_corners, tuple(scales))
+    forward = Upsample(mode, tuple(size), align_corners, used_scales(given, shape[2:], size, mode == "nearest"))
     return g.apply(ResampleGrad(forward, tuple(shape[2:])), dy)
 
 
 def edge_pad_backward(mode: Any, g: Lowering, dy: Value, x: Any, pad: Sequence[int]) -> Value:
     """Of x only the shape is read."""
-    padding = tuple(zip(pad[-2::-2], pad[::-2], strict=True))
+    padding = pairs(pad)
     return _spatial(g, ResampleGrad(EdgePad(mode, padding), x.shape[-len(padding) :]), dy)
 
 
@@ -138,8 +133,7 @@ for _rank in (1, 2, 3):
 
 
 def _zero_padded(g: Lowering, x: Value, dim: int, before: int, after: int) -> Value:
-    padding = tuple((before, after) if d == dim else (0, 0) for d in range(x.ndim))
-    return g.apply(Pad(padding), x) if before or after else x
+    return constant_pad(g, x, [(before, after) if d == dim else (0, 0) for d in range(x.ndim)])
 
 
 @lowers("slice_backward", unless=not_floating)

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from stridewise.frontend.lowering.pointwise import formula
-from stridewise.frontend.lowering.reductions import reduce
-from stridewise.frontend.lowering.table import Lowering, lowers, not_floating, wrap
+from stridewise.frontend.lowering.table import Lowering, lowers, not_floating
+from stridewise.ir.build.axes import wrap
+from stridewise.ir.build.reductions import reduce
 from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Cat

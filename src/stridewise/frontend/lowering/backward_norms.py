@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from stridewise.frontend.eager_layout.table import Call, find_rule, rule
-from stridewise.frontend.lowering.norms import _instances, _standardized
-from stridewise.frontend.lowering.reductions import reduce
 from stridewise.frontend.lowering.table import Lowering, lowers, not_floating
+from stridewise.ir.build.norms import instances_of, standardized
+from stridewise.ir.build.reductions import reduce
 from stridewise.ir.graph import Graph, Value
 from stridewise.layout import Layout
 
@@ -54,7 +54,7 @@ def _batch_norm(
     eps: float,
     wanted: Sequence[bool],
 ) -> Gradients:
-    wide, instances, space = x.dtype.accumulator, _instances(x), range(2, x.ndim)
+    wide, instances, space = x.dtype.accumulator, instances_of(x), range(2, x.ndim)
     source, dims = instances or x, space if instances else (0, *space)
     kept = [1 if dim in dims else size for dim, size in enumerate(source.shape)]
     if not training:
@@ -159,7 +159,7 @@ def _batch_norm_again(
     """A batch norm's result from its saved statistics, with the forward pass's arithmetic."""
     vectors = [vector and g.per_channel(vector, x.ndim) for vector in (weight, bias)]
     mean, factor = (g.per_channel(statistic, x.ndim) for statistic in (mean, factor))
-    return _standardized(g, x, mean, factor, *vectors)
+    return standardized(g, x, mean, factor, *vectors)
 
 
 @rule("batch_norm_elemt")

@@ -7,8 +7,8 @@ from torch.fx import Node
 
 from stridewise.frontend.eager_layout.table import Call, rule
 from stridewise.frontend.lowering.pointwise import formula
-from stridewise.frontend.lowering.reductions import reduce
 from stridewise.frontend.lowering.table import Lowering, fake, lowers, not_floating
+from stridewise.ir.build.reductions import reduce
 from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Count

@@ -5,20 +5,11 @@ import math
 from collections.abc import Sequence
 
 from stridewise.errors import ShapeError
-from stridewise.frontend.lowering.table import Lowering, lowers, not_floating, per_axis
+from stridewise.frontend.lowering.table import Lowering, lowers, not_floating
+from stridewise.ir.build.axes import Ints
+from stridewise.ir.build.pools import pool, windows
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Adaptive, AvgPool, MaxPool, Pool, Window
-
-Setting = int | Sequence[int]
-
-
-def windows(
-    rank: int, taps: Setting, stride: Setting, padding: Setting, dilation: Setting, ceil_mode: bool
-) -> tuple[Window, ...]:
-    columns = [per_axis(setting, rank) for setting in (taps, taps if stride in ([], ()) else stride, padding, dilation)]
-    if any(len(column) != rank for column in columns):
-        raise ShapeError(f"pooling: kernel_size, stride, padding and dilation must each be one int or {rank}")
-    return tuple(Window(n, step, pad, gap, ceil_mode) for n, step, pad, gap in zip(*columns, strict=True))
 
 
 def _takes_no_channels(op: Pool, batched: bool) -> bool:
@@ -36,18 +27,16 @@ def _pool(g: Lowering, op: Pool, x: Value) -> Sequence[Value]:
         taps = [axis.taps for axis in op.axes if isinstance(axis, Window)]
         if any(n < least for n, least in zip(x.shape[-3:], taps, strict=False)):
             raise ShapeError(f"avg_pool3d: kernel_size {taps} is larger than input {list(x.shape)}")
-    if x.ndim == len(op.axes) + 1:
-        return [g.reshape(y, y.shape[1:]) for y in g.add(op, g.reshape(x, (1, *x.shape)))]
-    return g.add(op, x)
+    return pool(g, op, x)
 
 
 def _avg_pool(
     rank: int,
     g: Lowering,
     x: Value,
-    kernel_size: Setting,
-    stride: Setting = (),
-    padding: Setting = 0,
+    kernel_size: Ints,
+    stride: Ints = (),
+    padding: Ints = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
@@ -61,10 +50,10 @@ def _max_pool(
     rank: int,
     g: Lowering,
     x: Value,
-    kernel_size: Setting,
-    stride: Setting = (),
-    padding: Setting = 0,
-    dilation: Setting = 1,
+    kernel_size: Ints,
+    stride: Ints = (),
+    padding: Ints = 0,
+    dilation: Ints = 1,
     ceil_mode: bool = False,
 ) -> Sequence[Value]:
     return _pool(g, MaxPool(windows(rank, kernel_size, stride, padding, dilation, ceil_mode), indices=True), x)

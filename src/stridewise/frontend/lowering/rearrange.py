@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 
 from stridewise.errors import ShapeError
-from stridewise.frontend.lowering.table import Lowering, lowers, not_floating, wrap
+from stridewise.frontend.lowering.table import Lowering, lowers, not_floating
+from stridewise.ir.build.axes import wrap
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Cat, Regroup
 

@@ -1,4 +1,4 @@
-"""Upsampling, and padding by reflection or replication."""
+"""Upsampling and padding."""
 
 import functools
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from stridewise import layout
 from stridewise.engines.aten.resample import upsampling_name
 from stridewise.errors import ShapeError
 from stridewise.frontend.lowering.table import Lowering, lowers, not_floating
+from stridewise.ir.build import resample
 from stridewise.ir.graph import Value
-from stridewise.ir.ops import EdgePad, Upsample
 from stridewise.ir.types import DType
 from stridewise.layout import Layout
 
@@ -23,33 +23,50 @@ def _steps_in_float32(source: Layout, size: Sequence[int]) -> bool:
     return (layout.is_channels_last(source) and source.shape[1] > 3) or (len(size) == 2 and sum(size) <= 128)
 
 
+def used_scales(
+    scales: Sequence[float | None], old: Sequence[int], new: Sequence[int], simple_ratios: bool
+) -> tuple[float | None, ...]:
+    """ATen ignores a scale that is not positive, and with `simple_ratios` any where the size stays or doubles."""
+    padded = [*scales, *[None] * (len(new) - len(scales))]
+    return tuple(
+        scale if scale and scale > 0 and not (simple_ratios and after in (before, 2 * before)) else None
+        for scale, before, after in zip(padded, old, new, strict=False)
+    )
+
+
 @lowers("stridewise::upsample", unless=not_floating)
 def upsample(
     g: Lowering, x: Value, mode: Any, size: Sequence[int], align_corners: bool, scales: Sequence[float | None]
 ) -> Value:
-    """A scale that is None or not positive follows from the sizes."""
-    scales = [scale if scale is not None and scale > 0 else None for scale in scales]
     single = torch.device(g.device).type != "cpu" or _steps_in_float32(g.arguments[0].eager, size)
-    if mode == "nearest" and single:
-        scales = [None if new in (old, 2 * old) else s for s, old, new in zip(scales, x.shape[2:], size, strict=True)]
+    scales = used_scales(scales, x.shape[2:], size, mode == "nearest" and single)
     exact_step = mode.startswith("nearest") and x.dtype is DType.float64 and not single
     centred = mode == "nearest-exact" and not (exact_step or single)
-    return g.apply(Upsample(mode, tuple(size), align_corners, tuple(scales), exact_step, centred), x)
+    return resample.upsample(g, x, mode, size, align_corners, scales, exact_step=exact_step, centred=centred)
 
 
 def _aten_upsample(mode: str, g: Lowering, x: Value, size: Sequence[int], *rest: Any) -> Value:
     align_corners, *scales = (False, *rest) if mode.startswith("nearest") else rest
-    return upsample(g, x, mode, size, align_corners, scales + [None] * (len(size) - len(scales)))
+    return upsample(g, x, mode, size, align_corners, scales)
+
+
+def pairs(pad: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    """ATen's `pad` is flat, and starts at the last dimension."""
+    if len(pad) % 2:
+        raise ShapeError(f"pad: {list(pad)} is not one pair for each dimension")
+    return tuple(zip(pad[-2::-2], pad[::-2], strict=True))
 
 
 def edge_pad(mode: Any, g: Lowering, x: Value, pad: Sequence[int]) -> Value:
-    """`pad` starts at the last dimension, and the input may lack a batch dimension."""
-    padding = tuple(zip(pad[-2::-2], pad[::-2], strict=True))
-    batched = x.ndim != len(padding) + 1
-    y = g.apply(EdgePad(mode, padding), x if batched else g.reshape(x, (1, *x.shape)))
-    if mode != "circular" and (y.shape[1] == 0 or 0 in y.shape[2:]):
+    y = resample.edge_pad(g, x, mode, pairs(pad))
+    if mode != "circular" and 0 in y.shape[-len(pad) // 2 - 1 :]:
         raise ShapeError(f"pad: {mode} padding of {list(pad)} on input {list(x.shape)} leaves nothing")
-    return y if batched else g.reshape(y, y.shape[1:])
+    return y
+
+
+@lowers("constant_pad_nd", unless=not_floating)
+def _constant_pad(g: Lowering, x: Value, pad: Sequence[int], value: float = 0) -> Value:
+    return resample.constant_pad(g, x, pairs(pad), value)
 
 
 for _rank in (1, 2, 3):

@@ -11,7 +11,6 @@ from torch.fx import Node
 from stridewise.compat.schemas import Operator, operator_name
 from stridewise.compat.tensors import is_plain
 from stridewise.engines.dtypes import FROM_TORCH, TO_TORCH
-from stridewise.errors import DimensionError
 from stridewise.frontend.eager_layout import TensorMeta, result_layouts
 from stridewise.ir.graph import Graph, Value
 from stridewise.ir.types import DType
@@ -139,16 +138,3 @@ def not_floating(node: Node) -> str | None:
         if tensor is not None and not tensor.is_floating_point():
             return f"stridewise has no {tensor.dtype} kernel for this operator"
     return None
-
-
-def wrap(dim: int, ndim: int) -> int:
-    """A dimension counted from the front. As in torch, a 0-D tensor accepts 0 and -1."""
-    if not -max(ndim, 1) <= dim < max(ndim, 1):
-        raise DimensionError(f"dimension {dim} is out of range for a {ndim}-D tensor")
-    return dim % max(ndim, 1)
-
-
-def per_axis(setting: int | Sequence[int], rank: int) -> tuple[int, ...]:
-    """One entry for each spatial dimension, where ATen lets one stand for all."""
-    values = (setting,) if isinstance(setting, int) else tuple(setting)
-    return values * rank if len(values) == 1 else values

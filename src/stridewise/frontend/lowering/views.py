@@ -1,4 +1,4 @@
-"""Views, and the operators that copy, fill, join or pad."""
+"""Views, and the operators that copy, fill or join."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,9 +8,10 @@ from torch.fx import Node
 
 from stridewise import layout
 from stridewise.errors import DimensionError, ShapeError
-from stridewise.frontend.lowering.table import Lowering, lowers, not_floating, rule_of, wrap
+from stridewise.frontend.lowering.table import Lowering, lowers, rule_of
+from stridewise.ir.build.axes import wrap
 from stridewise.ir.graph import Value
-from stridewise.ir.ops import AsStrided, Cat, Pad
+from stridewise.ir.ops import AsStrided, Cat
 from stridewise.layout import Layout
 
 
@@ -137,17 +138,3 @@ def _cat(g: Lowering, tensors: Sequence[Value], dim: int = 0) -> Value:
 @lowers("stack")
 def _stack(g: Lowering, tensors: Sequence[Value], dim: int = 0) -> Value:
     return _cat(g, [_unsqueeze(g, x, dim) for x in tensors], dim)
-
-
-@lowers("constant_pad_nd", unless=not_floating)
-def _constant_pad(g: Lowering, x: Value, pad: Sequence[int], value: float = 0) -> Value:
-    if len(pad) % 2 or len(pad) > 2 * x.ndim:
-        raise ShapeError(f"pad: {list(pad)} is not one pair each for the last dimensions of {list(x.shape)}")
-    pairs = [*[(0, 0)] * (x.ndim - len(pad) // 2), *reversed(list(zip(pad[::2], pad[1::2], strict=True)))]
-    for dim, (before, after) in enumerate(pairs):  # negative padding crops
-        count = x.shape[dim] + min(before, 0) + min(after, 0)
-        if count < 0:
-            raise ShapeError(f"pad: {list(pad)} crops more than the whole of {list(x.shape)}")
-        x = g.slice(x, dim, -min(before, 0), count)
-    padding = tuple((max(before, 0), max(after, 0)) for before, after in pairs)
-    return g.apply(Pad(padding, float(value)), x) if any(map(any, padding)) else x

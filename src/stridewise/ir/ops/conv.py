@@ -35,6 +35,7 @@ class Convolution(Op):
     """The attributes that a convolution shares with its gradients, one entry per spatial dimension.
 
     Tensors are [batch, channels, *space], weights [outputs, channels / groups, *taps], and padding (before, after).
+    `ir.build.conv.geometry` checks the attributes themselves.
     """
 
     takes_epilogue = True
@@ -58,11 +59,6 @@ class Convolution(Op):
     def _check(self, name: str, x: Shape, w: Shape) -> None:
         if len(x) != self.rank + 2 or len(w) != self.rank + 2:
             raise ShapeError(f"{name}: expected {self.rank + 2}-D tensors, but got {list(x)} and {list(w)}")
-        if min(*self.stride, *self.dilation, self.groups) < 1:
-            raise ShapeError(
-                f"{name}: stride {list(self.stride)}, dilation {list(self.dilation)} "
-                f"and groups {self.groups} must be positive"
-            )
         if w[0] % self.groups or min(w[2:]) < 1:
             raise ShapeError(
                 f"{name}: weight {list(w)} must split into {self.groups} groups of filters that are not empty"
@@ -87,8 +83,6 @@ class Conv(Convolution):
                 f"{name}: weight {list(w.shape)} expects {w.shape[1] * self.groups} input channels, "
                 f"but input {list(x.shape)} has {x.shape[1]}"
             )
-        if any(pad < 0 for pair in self.padding for pad in pair):
-            raise ShapeError(f"{name}: padding {list(self.padding)} must not be negative")
         size = self.output_size(x.shape[2:], w.shape[2:])
         if min(size) < 1:
             raise ShapeError(f"{name}: weight {list(w.shape)} is larger than input {list(x.shape)} with its padding")
@@ -133,7 +127,7 @@ class ConvWgrad(Convolution):
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         x, dy = inputs
-        if len(x.shape) != self.rank + 2 or len(dy.shape) != self.rank + 2 or self.groups < 1:
+        if len(x.shape) != self.rank + 2 or len(dy.shape) != self.rank + 2:
             raise ShapeError(
                 f"conv_wgrad: expected {self.rank + 2}-D tensors, but got {list(x.shape)} and {list(dy.shape)}"
             )

@@ -1,0 +1,84 @@
+"""Reductions, and the softmax that is made of them. A `dim` that is None or empty names every dimension."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from stridewise.errors import DimensionError, ShapeError
+from stridewise.ir.build.axes import Ints, wrap
+from stridewise.ir.formula import Formula
+from stridewise.ir.graph import Graph, Value
+from stridewise.ir.ops import Pointwise, Reduce
+from stridewise.ir.types import DType
+
+
+def reduce(
+    g: Graph, how: Any, dims: Sequence[int], function: Callable[..., Any], *operands: Value, dtype: DType
+) -> tuple[Value, ...]:
+    """Each result of `function(*operands)` reduced over `dims`, which are kept with size 1."""
+    traced = Formula.trace(function, len(operands))
+    prologue = Pointwise(traced, (dtype,) * len(traced.results), dtype.accumulator)
+    return g.add(Reduce(how, tuple(sorted(dims)), prologue), *operands)
+
+
+def moments(g: Graph, x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
+    """The mean and the biased variance, in two passes: one would lose the variance under a large mean."""
+    (mean,) = reduce(g, "mean", dims, lambda a: a, x, dtype=x.dtype.accumulator)
+    return mean, reduce(g, "mean", dims, lambda a, m: (a - m) * (a - m), x, mean, dtype=mean.dtype)[0]
+
+
+def _dims(x: Value, dim: Ints | None) -> list[int]:
+    named = [wrap(d, x.ndim) for d in ([dim] if isinstance(dim, int) else dim or ())]
+    if len(set(named)) < len(named):
+        raise ShapeError(f"a reduction names a dimension twice in {dim}")
+    return [d for d in range(x.ndim) if d in named or not named]
+
+
+def _dropped(g: Graph, y: Value, dims: Sequence[int], keepdim: bool) -> Value:
+    return y if keepdim else g.reshape(y, [size for d, size in enumerate(y.shape) if d not in dims])
+
+
+def reduction(g: Graph, how: str, x: Value, dim: Ints | None = None, keepdim: bool = False) -> Value:
+    """The "sum", "mean", "max" or "min"."""
+    dims = _dims(x, dim)
+    if how in ("max", "min") and any(x.shape[d] == 0 for d in dims):
+        raise DimensionError(f"a{how}: cannot reduce an empty dimension of {list(x.shape)}")
+    return _dropped(g, reduce(g, how, dims, lambda a: a, x, dtype=x.dtype)[0], dims, keepdim)
+
+
+def var_mean(
+    g: Graph, x: Value, dim: Ints | None = None, correction: float | None = None, keepdim: bool = False
+) -> list[Value]:
+    dims = _dims(x, dim)
+    mean, variance = moments(g, x, dims)
+    count = x.numel // max(mean.numel, 1)
+    freedom = g.literal(max(count - (1 if correction is None else correction), 0), mean.dtype)
+    variance = g.map(lambda v, n, d: v * (n / d), variance, g.literal(count, mean.dtype), freedom, dtype=x.dtype)
+    return [_dropped(g, y, dims, keepdim) for y in (variance, g.cast(mean, x.dtype))]
+
+
+def vector_norm(
+    g: Graph, x: Value, ord: float = 2, dim: Ints | None = None, keepdim: bool = False, dtype: DType | None = None
+) -> Value:
+    dims, dtype = _dims(x, dim), dtype or x.dtype
+    how = {math.inf: "max", -math.inf: "min"}.get(ord, "sum")
+    terms: dict[float, Callable[[Any], Any]] = {0: lambda a: a.ne(0), 1: lambda a: a.abs(), 2: lambda a: a * a}
+    term = terms.get(ord if how == "sum" else 1, lambda a: a.abs().pow(ord))
+    (total,) = reduce(g, how, dims, term, x, dtype=dtype.accumulator)
+    if how == "sum" and ord not in (0, 1):
+        total = g.map(lambda s: s.sqrt() if ord == 2 else s.pow(1 / ord), total)
+    return _dropped(g, g.cast(total, dtype), dims, keepdim)
+
+
+def _peak_and_total(g: Graph, x: Value, dim: Ints) -> tuple[Value, Value]:
+    dims, wide = _dims(x, dim), x.dtype.accumulator
+    (peak,) = reduce(g, "max", dims, lambda a: a, x, dtype=wide)
+    return peak, reduce(g, "sum", dims, lambda a, m: (a - m).exp(), x, peak, dtype=wide)[0]
+
+
+def softmax(g: Graph, x: Value, dim: Ints, dtype: DType | None = None) -> Value:
+    return g.map(lambda a, m, s: (a - m).exp() / s, x, *_peak_and_total(g, x, dim), dtype=dtype)
+
+
+def log_softmax(g: Graph, x: Value, dim: Ints, dtype: DType | None = None) -> Value:
+    return g.map(lambda a, m, s: a - m - s.log(), x, *_peak_and_total(g, x, dim), dtype=dtype)

@@ -1,0 +1,16 @@
+"""The one order of passes, for every front end."""
+
+from typing import Literal
+
+from stridewise.ir.graph import Graph
+from stridewise.ir.passes.fusion import fuse
+from stridewise.ir.passes.training import arranged
+
+Stage = Literal["inference", "forward", "backward"]
+
+
+def optimized(g: Graph, stage: Stage = "inference") -> Graph:
+    """The graph to plan in place of `g`. The forward or backward half of a training step is used up."""
+    if stage != "inference":
+        g = arranged(g, stage == "backward")
+    return fuse(g)

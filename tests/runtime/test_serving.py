@@ -11,8 +11,7 @@ import torch
 
 import stridewise as sw
 from stridewise.codegen import compiler
-from stridewise.runtime import link, openmp
-from stridewise.runtime.memory import Lifetime, pack
+from stridewise.runtime.openmp import OpenMP
 from tests.engines.harness import needs_kernels
 from tests.frontend.test_backend import STRICT, Net, assert_matches, image
 
@@ -42,8 +41,8 @@ def test_eight_threads_share_one_model(served):
 
 def test_the_thread_count_may_change_between_calls(served, monkeypatch):
     model, fast = served
-    asked = []
-    monkeypatch.setattr(link, "run_on_threads", lambda *call: (asked.append(call[2]), openmp.run_on_threads(*call)))
+    asked, run = [], OpenMP.run_on_threads
+    monkeypatch.setattr(OpenMP, "run_on_threads", lambda *call: (asked.append(call[3]), run(*call)))
     for count in (1, 3, 1):
         torch.set_num_threads(count)
         assert_matches(fast, model, image())
@@ -53,7 +52,8 @@ def test_the_thread_count_may_change_between_calls(served, monkeypatch):
 def test_fewer_threads_than_asked_for_do_all_the_work(served, monkeypatch):
     model, fast = served
     torch.set_num_threads(3)
-    monkeypatch.setattr(link, "run_on_threads", lambda function, table, _: openmp.run_on_threads(function, table, 1))
+    run = OpenMP.run_on_threads
+    monkeypatch.setattr(OpenMP, "run_on_threads", lambda pool, function, table, _: run(pool, function, table, 1))
     assert_matches(fast, model, image())
 
 
@@ -85,8 +85,3 @@ def test_forked_workers_and_a_second_process_compile_nothing(served):
     """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", textwrap.dedent(script)], env=environment, check=True, timeout=120)
-
-
-def test_buffers_share_the_arena_only_when_their_lives_do_not_overlap():
-    offsets, size = pack({"a": Lifetime(640, 0, 1), "b": Lifetime(100, 1, 2), "c": Lifetime(600, 2, 3)})
-    assert (offsets, size) == ({"a": 0, "b": 640, "c": 0}, 768)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import re
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import llvmlite.binding as llvm
 
@@ -33,13 +33,26 @@ def compile_count() -> int:
     return _compiled
 
 
-def _source(generator: Generator, signature: Signature, target: Target) -> tuple[str, str]:
+class Source(NamedTuple):
+    """A kernel as an LLVM module. Equal symbols mean equal code, so kernels of any targets can share an object."""
+
+    symbol: str
+    text: str
+    machine: Machine
+
+
+def generate(generator: Generator, signature: Signature, target: Target) -> Source:
+    """Nothing is compiled or loaded, so the target need not be this processor's."""
     fields: tuple[Any, ...] = dataclasses.fields(generator) if dataclasses.is_dataclass(generator) else ()
     words = [type(generator).__name__, *(repr(getattr(generator, field.name)) for field in fields if field.repr)]
-    symbol = re.sub(r"\W+", "_", "_".join(words))[:80] + "_" + target.name.replace("-", "_")
     k = Kernel(target, signature)
     generator.emit(k)
-    return symbol, f'target triple = "{target.machine.triple}"\n{k.module(symbol)}'
+    machine = target.machine
+    # The digest is of the code itself: a `repr` may leave fields out, or differ from one process to the next.
+    identity = f"{machine.triple} {machine.cpu} {sorted(machine.features)}\n{k.module('kernel')}"
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:32]
+    symbol = re.sub(r"[^A-Za-z0-9]+", "_", f"{'_'.join(words)[:80]}_{target.name}_{digest}")
+    return Source(symbol, f'target triple = "{machine.triple}"\n{k.module(symbol)}', machine)
 
 
 def _translate(symbol: str, text: str, machine: Machine, as_text: bool) -> Any:
@@ -60,17 +73,15 @@ def _translate(symbol: str, text: str, machine: Machine, as_text: bool) -> Any:
 
 def assembly(generator: Generator, signature: Signature, target: Target) -> str:
     """The kernel's assembly for the target's machine, which need not be this one."""
-    return _translate(*_source(generator, signature, target), target.machine, as_text=True)
+    return _translate(*generate(generator, signature, target), as_text=True)
 
 
 @functools.lru_cache(maxsize=2048)
 def compile_kernel(generator: Generator, signature: Signature, target: Target) -> Function:
     """Generate and load a kernel. The disk cache is keyed by the generated IR, the machine and LLVM's version."""
     global _compiled
-    symbol, text = _source(generator, signature, target)
-    machine = target.machine
-    identity = f"{llvm.llvm_version_info} {machine.cpu} {sorted(machine.features)}\n{text}"
-    key = hashlib.sha256(identity.encode()).hexdigest()[:40]
+    symbol, text, machine = generate(generator, signature, target)
+    key = hashlib.sha256(f"{llvm.llvm_version_info} {symbol}".encode()).hexdigest()[:40]
     debug.show(debug.IR, lambda: text)
     debug.show(debug.ASSEMBLY, lambda: _translate(symbol, text, machine, as_text=True))
     code = kernel_store.get(key)

@@ -1,10 +1,12 @@
 """The native loop that every thread runs over a table of launches.
 
-The table is int64 words: a header, one line per launch, then arguments and counters. Each thread first takes the
-items of its own share, so that it meets the rows it wrote in the launch before, and then helps the others. A launch
-is over when all its items are done, not when all threads have come by, so any number of threads will do.
+The table is int64 words: the header, a line for each launch, the arguments, then the counters. It serves one call at a
+time. The first thread to arrive clears what the last call left and points the arguments at this call's memory. It then
+lets the others start, by clearing `BASES`.
 
-The first thread to arrive adds the call's base addresses to the table, and lets the others start by clearing `BASES`.
+A launch is cut into a share for each thread, or for each item if those are fewer. A thread first takes the items of its
+own share, so that it meets the rows it wrote in the launch before, and then helps the others. A launch is over when all
+its items are done, not when all threads have come by, so any number of threads up to `THREADS` will do.
 """
 
 from collections.abc import Callable
@@ -14,10 +16,26 @@ from stridewise.codegen import I32, I64, U8, Kernel, Pointer, Value
 from stridewise.codegen.kernel import VOID
 
 LINE = 8  # words in a cache line
-LAUNCHES, SHARES, TICKET, TIMED, STATUS, STARTED, BASES, RELOCATIONS = range(LINE)  # the header
-FUNCTION, ARGUMENTS, ITEMS, COUNTERS, SCRATCH, SCRATCH_SIZE, DONE, FINISHED = range(LINE)  # a launch's line
+# The header has three lines. Before each call, the caller writes the first four words: TICKET is 0, BASES points at the
+# base addresses, and SCRATCH at SCRATCH_SIZE bytes for each thread.
+TICKET, BASES, SCRATCH, TIMED, STARTED = range(5)
+# RELOCATIONS points at a count, then triples: a word of the table, a base, and an offset from it.
+# Share s counts the items of launch n at word COUNTERS + s * COUNTER_STRIDE + n, in cache lines of its own.
+LAUNCHES, THREADS, SCRATCH_SIZE, RELOCATIONS, COUNTERS, COUNTER_STRIDE = range(LINE, LINE + 6)
+FAULTS = 2 * LINE  # a word for each kind, which kernels set
+HEADER = 3 * LINE
+FUNCTION, ARGUMENTS, ITEMS, DONE, FINISHED = range(5)  # a launch's line
+
 _SPINS = 2000  # before giving the core away, which matters when there are more threads than cores
 _CLOCK_MONOTONIC = 1
+
+
+def _line(table: Pointer, launch: Value) -> Pointer:
+    return table + HEADER + launch * LINE
+
+
+def _counter(table: Pointer, share: Value, launch: Value) -> Pointer:
+    return table + (table + COUNTERS).load() + share * (table + COUNTER_STRIDE).load() + launch
 
 
 def _stamp(k: Kernel, table: Pointer, word: Pointer) -> None:
@@ -27,51 +45,74 @@ def _stamp(k: Kernel, table: Pointer, word: Pointer) -> None:
         word.store(now.load() * 10**9 + (now + 1).load())
 
 
-def _relocate(k: Kernel, table: Pointer) -> None:
-    """The relocations are a count, then pairs of a word of the table and the base to add to it."""
+def _prepare(k: Kernel, table: Pointer) -> None:
+    blank = k.constant(0, I64, LINE)
+    (table + FAULTS).store(blank)
+    with k.loop((table + LAUNCHES).load()) as launch:
+        (_line(table, launch) + DONE).store(0)
+    counters = table + (table + COUNTERS).load()
+    with k.loop(0, (table + THREADS).load() * (table + COUNTER_STRIDE).load(), LINE) as word:
+        (counters + word).store(blank)
     bases, relocations = (table + BASES).load_pointer(I64), (table + RELOCATIONS).load_pointer(I64)
     with k.loop(relocations.load()) as index:
-        pair = relocations + 2 * index + 1
-        word = table + pair.load()
-        word.store(word.load() + (bases + (pair + 1).load()).load())
+        word, base, offset = ((relocations + 3 * index + field).load() for field in (1, 2, 3))
+        (table + word).store((bases + base).load() + offset)
     (table + BASES).atomic_add(0 - (table + BASES).load())
 
 
-def _wait(k: Kernel, is_over: Callable[[], Value]) -> None:
+def _wait(k: Kernel, is_over: Callable[[], Value], patient: bool = True) -> None:
+    """Spin, and then yield the core until it is over; or if not `patient`, give up instead of yielding."""
     spins = k.var(0)
     with k.forever() as leave_if:
         leave_if(is_over())
         k.pause()
         spins.value += 1
-        with k.when(spins.value > _SPINS):
-            k.call("sched_yield", I32)
+        if patient:
+            with k.when(spins.value > _SPINS):
+                k.call("sched_yield", I32)
+        else:
+            leave_if(spins.value > _SPINS)
+
+
+def _launch(k: Kernel, table: Pointer, launch: Value, me: Value, scratch: Pointer) -> None:
+    line = _line(table, launch)
+    function, arguments = (line + FUNCTION).load_pointer(U8), table + (line + ARGUMENTS).load()
+    items = (line + ITEMS).load()
+    shares = k.min((table + THREADS).load(), items)
+
+    def is_over() -> Value:
+        return (line + DONE).atomic_load() >= items
+
+    with k.when(me >= shares):  # without a share, it would only race the owners, unless one of them has stalled
+        _wait(k, is_over, patient=False)
+    turn = k.var(0)
+    with k.forever() as leave_launch_if:
+        leave_launch_if((turn.value >= shares) | is_over())
+        share = (me + turn.value) % shares
+        first, stop = items * share // shares, items * (share + 1) // shares
+        counter, mine = _counter(table, share, launch), k.var(0)
+        with k.forever() as leave_if:
+            leave_if(first + counter.atomic_load() >= stop)  # a read leaves the line in every core's cache
+            item = first + counter.atomic_add(1)
+            leave_if(item >= stop)
+            k.call(function, VOID, arguments.address, item, scratch.address)
+            mine.value += 1
+        with k.when(mine.value > 0):
+            with k.when(((line + DONE).atomic_add(mine.value) + mine.value).eq(items)):
+                _stamp(k, table, line + FINISHED)
+        turn.value += 1
+    _wait(k, is_over)
 
 
 @dataclass(frozen=True)
 class Driver:
     def emit(self, k: Kernel) -> None:
         table = k.arguments
-        me, shares = (table + TICKET).atomic_add(1), (table + SHARES).load()
+        me = (table + TICKET).atomic_add(1)
         with k.when(me.eq(0)):
             _stamp(k, table, table + STARTED)
-            _relocate(k, table)
+            _prepare(k, table)
         _wait(k, lambda: (table + BASES).atomic_load().eq(0))
-        with k.loop((table + LAUNCHES).load()) as index:
-            line = table + (index + 1) * LINE
-            items = (line + ITEMS).load()
-            function, arguments = (line + FUNCTION).load_pointer(U8), table + (line + ARGUMENTS).load()
-            scratch = (line + SCRATCH).load_pointer(U8) + me * (line + SCRATCH_SIZE).load()
-            counters = table + (line + COUNTERS).load()
-            mine = k.var(0)
-            with k.loop(shares) as turn:
-                share = (me + turn) % shares
-                first, stop = items * share // shares, items * (share + 1) // shares
-                with k.forever() as leave_if:
-                    item = first + (counters + share * LINE).atomic_add(1)
-                    leave_if(item >= stop)
-                    k.call(function, VOID, arguments.address, item, scratch.address)
-                    mine.value += 1
-            with k.when(mine.value > 0):
-                with k.when(((line + DONE).atomic_add(mine.value) + mine.value).eq(items)):
-                    _stamp(k, table, line + FINISHED)
-            _wait(k, lambda: (line + DONE).atomic_load() >= items)
+        scratch = (table + SCRATCH).load_pointer(U8) + me * (table + SCRATCH_SIZE).load()
+        with k.loop((table + LAUNCHES).load()) as launch:
+            _launch(k, table, launch, me, scratch)

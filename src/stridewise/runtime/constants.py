@@ -8,8 +8,9 @@ import torch
 
 from stridewise.engines.dtypes import TO_TORCH
 from stridewise.engines.procedure import Launch, Native, Operand, Ref, Table, aligned
-from stridewise.runtime.linkage import Linkage, Task
+from stridewise.runtime.linkage import Linkage
 from stridewise.runtime.memory import allocate_bytes
+from stridewise.runtime.placement import Task
 from stridewise.runtime.steps import Placed, Role, Step
 from stridewise.runtime.weights import WeightSet
 
@@ -138,5 +139,5 @@ def _carve(sizes: dict[Hashable, int], device: str) -> dict[Hashable, torch.Tens
 
 def _run(tasks: Sequence[Task], tensors: dict[Hashable, torch.Tensor], threads: int, device: str) -> None:
     linkage = Linkage(tasks, {key: slot for slot, key in enumerate(tensors, 1)}, threads)
-    operands = [allocate_bytes(linkage.arena_size, device), *tensors.values()]
+    operands = [allocate_bytes(linkage.workspace_size, device), *tensors.values()]
     linkage.run(operands, array("q", map(torch.Tensor.data_ptr, operands)))

@@ -1,80 +1,82 @@
-"""Neighbouring launches linked into one native call."""
+"""Neighbouring launches linked into an image, which runs in one native call."""
 
-import itertools
 import struct
 from array import array
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
-from stridewise.codegen import compile_kernel, host_target
-from stridewise.engines.procedure import ALIGNMENT, Launch, Ref, Status, Table, aligned
+from stridewise.codegen import Function, compile_kernel, host_target
+from stridewise.codegen.arguments import Signature
+from stridewise.codegen.compiler import Generator, Source
+from stridewise.engines.procedure import Launch, Ref, Status, Table
 from stridewise.errors import UnsupportedError
 from stridewise.native import driver
-from stridewise.runtime.openmp import run_on_threads
+from stridewise.native.arena import ALIGNMENT, aligned
+from stridewise.native.image import WORD, Bound, Faults, Image
+from stridewise.runtime.openmp import OpenMP
 
 Location = tuple[int, int]  # an index into the call's base addresses, and an offset in bytes
+Code = TypeVar("Code", Source, Function)
+_KERNEL, _TABLE, _DRIVER, _BASE = range(4)  # the kinds of slot, in an image's order
 
 
-class Linked(NamedTuple):
+class Located(NamedTuple):
     launch: Launch
-    locate: Callable[[Any], Location]  # where an Operand or a Temp is
-    scratch: Location
+    locate: Callable[[Ref], Location]  # where a pointer leads, unless to a table or a status
 
 
-class Batch:
-    """A table for the driver. A call copies it and adds its own base addresses, so calls may overlap."""
+def link(launches: Sequence[Located], build: Callable[[Generator, Signature], Code]) -> tuple[Image, list[Code]]:
+    """The image, and the code of each of its kernels.
 
-    def __init__(self, launches: Sequence[Linked], threads: int) -> None:
-        target = host_target()
-        if target is None:
-            raise UnsupportedError("stridewise generates no code for this platform")
-        self._driver = compile_kernel(driver.Driver(), (), target)
-        self._alive: list[Any] = []  # the code and data whose addresses are in the table
-        self._threads = max(1, min(threads, max(linked.launch.items for linked in launches)))
-        words = [0] * (driver.LINE * (len(launches) + 1))
-        words[driver.LAUNCHES], words[driver.SHARES] = len(launches), self._threads
-        relocations: dict[int, int] = {}
-        for index, (launch, locate, scratch) in enumerate(launches, 1):
-            function = compile_kernel(launch.kernel, launch.signature, target)
-            self._alive.append(function)
-            line = index * driver.LINE
-            words[line + driver.FUNCTION], words[line + driver.ITEMS] = function.address, launch.items
-            relocations[line + driver.SCRATCH], words[line + driver.SCRATCH] = scratch
-            words[line + driver.SCRATCH_SIZE], words[line + driver.ARGUMENTS] = aligned(launch.scratch), len(words)
-            for value in launch.words:
-                if not isinstance(value, Ref):
-                    words.append(struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else value)
-                elif value.buffer is None:
-                    words.append(value.offset)
-                elif isinstance(value.buffer, Table):
-                    self._alive.append(value.buffer)
-                    words.append(value.buffer.array.ctypes.data + value.offset)
-                elif isinstance(value.buffer, Status):
-                    relocations[len(words)] = -1  # the table's own address comes just before the bases
-                    words.append(8 * driver.STATUS)
-                else:
-                    relocations[len(words)], offset = locate(value.buffer)
-                    words.append(offset + value.offset)
-        for index in range(len(launches)):  # a cache line for each thread's counter
-            words[(index + 1) * driver.LINE + driver.COUNTERS] = len(words) + (index * self._threads + 1) * driver.LINE
-        self._relocations = array("q", [len(relocations), *itertools.chain.from_iterable(relocations.items())])
-        words[driver.RELOCATIONS] = self._relocations.buffer_info()[0]
-        # Not NumPy: after a model has run, each of its calls takes tens of microseconds to fetch its code again.
-        self._table = array("q", words + [0] * (driver.LINE * (len(launches) * self._threads + 1) + 1))
+    `build` is `compile_kernel` for the host's target, or `generate` for any target, which loads nothing.
+    """
+    code = [build(driver.Driver(), ())]
+    kernels = {code[0].symbol: 0}
+    built: dict[Hashable, Code] = {}
+    tables: dict[bytes, int] = {}
+    words = [0] * (driver.HEADER + driver.LINE * len(launches))
+    words[driver.LAUNCHES] = len(launches)
+    pointers: list[tuple[int, int, int]] = []  # a word, the kind of its slot, and which of that kind
 
-    def run(self, bases: "array[int]", seconds: list[float] | None = None) -> bool:
-        """Run every launch, add their times to `seconds`, and say whether a kernel set the status word."""
-        table, size = self._table + bases, len(self._table)
-        table[size - 1] = address = table.buffer_info()[0]
-        table[driver.BASES], table[driver.TIMED] = address + size * table.itemsize, seconds is not None
-        run_on_threads(self._driver.address, address, self._threads)
-        if seconds is not None:
-            stamps = table[driver.LINE + driver.FINISHED :: driver.LINE][: table[driver.LAUNCHES]]
-            seconds += (np.diff(np.maximum.accumulate([table[driver.STARTED], *stamps])) / 1e9).tolist()
-        return bool(table[driver.STATUS])
+    def point(ref: Ref, locate: Callable[[Ref], Location]) -> tuple[int, int, int]:
+        if isinstance(ref.buffer, Table):
+            return _TABLE, tables.setdefault(ref.buffer.array.tobytes("A"), len(tables)), ref.offset
+        if isinstance(ref.buffer, Status):
+            return _DRIVER, 0, WORD * (driver.FAULTS + Faults._fields.index("non_finite"))
+        return _BASE, *locate(ref)
+
+    for index, (launch, locate) in enumerate(launches):
+        key = launch.kernel, launch.signature
+        kernel = built.get(key) or built.setdefault(key, build(*key))
+        if kernels.setdefault(kernel.symbol, len(code)) == len(code):
+            code.append(kernel)
+        line = driver.HEADER + index * driver.LINE
+        pointers.append((line + driver.FUNCTION, _KERNEL, kernels[kernel.symbol]))
+        words[line + driver.ITEMS], words[line + driver.ARGUMENTS] = launch.items, len(words)
+        for value in launch.words:
+            if isinstance(value, Ref):
+                kind, which, offset = point(value, locate)
+                pointers.append((len(words), kind, which))
+                words.append(offset)
+            else:
+                words.append(struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else value)
+
+    first = (0, len(code), len(code) + len(tables), len(code) + len(tables) + 1)
+    relocations = tuple((word, first[kind] + which) for word, kind, which in pointers)
+    scratch = aligned(max((launch.scratch for launch, _ in launches), default=0))
+    return Image(tuple(kernels), tuple(tables), array("q", words).tobytes(), relocations, scratch), code
+
+
+def load(launches: Sequence[Located], threads: int) -> Bound:
+    """Link and compile for this processor, to run on torch's threads."""
+    target = host_target()
+    if target is None:
+        raise UnsupportedError("stridewise generates no code for this platform")
+    image, functions = link(launches, lambda kernel, signature: compile_kernel(kernel, signature, target))
+    return image.bind([function.address for function in functions], OpenMP(), threads, owner=functions)
 
 
 def address_of(tensor: torch.Tensor) -> Ref:
@@ -86,11 +88,14 @@ def run_launches(launches: Sequence[Launch]) -> None:
     """Run launches whose pointers are addresses or tables, in one native call on torch's threads."""
     if not launches:
         return
-    threads = torch.get_num_threads()
-    scratch = np.empty(threads * aligned(max(launch.scratch for launch in launches)) + ALIGNMENT, np.uint8)
+    bases = array("q")
 
-    def locate(buffer: Any) -> Location:
-        raise UnsupportedError(f"run_launches takes addresses and tables, not {buffer}")
+    def locate(ref: Ref) -> Location:
+        if ref.buffer is not None:
+            raise UnsupportedError(f"run_launches takes addresses and tables, not {ref.buffer}")
+        bases.append(ref.offset)
+        return len(bases) - 1, 0
 
-    bases = array("q", [aligned(scratch.ctypes.data)])
-    Batch([Linked(launch, locate, (0, 0)) for launch in launches], threads).run(bases)
+    bound = load([Located(launch, locate) for launch in launches], torch.get_num_threads())
+    scratch = np.empty(bound.scratch_size + ALIGNMENT, np.uint8)
+    bound.run(bases, aligned(scratch.ctypes.data))

@@ -1,4 +1,4 @@
-"""Allocation: buffers with lifetimes packed into an arena, and the arenas that calls borrow."""
+"""Allocation: results, and the arenas that calls borrow."""
 
 import ctypes
 import functools
@@ -6,37 +6,15 @@ import math
 import mmap
 import sys
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 
-from stridewise.engines.procedure import aligned
 from stridewise.errors import AllocationError, ShapeError
+from stridewise.native.arena import aligned
 
 _HUGE_PAGE = 2 << 20
 _WORTH_TRYING = 4 << 30  # bytes
-
-
-class Lifetime(NamedTuple):
-    size: int
-    first: int
-    last: int
-
-
-def pack(buffers: Mapping[Hashable, Lifetime]) -> tuple[dict[Hashable, int], int]:
-    """Offsets such that buffers alive at the same time don't overlap, and the total size. Largest first, first fit."""
-    offsets: dict[Hashable, int] = {}
-    taken: list[tuple[int, int, int, int]] = []
-    for key, (size, first, last) in sorted(buffers.items(), key=lambda item: -item[1].size):
-        offset = 0
-        for start, stop in sorted((start, stop) for start, stop, born, dies in taken if born <= last and first <= dies):
-            if offset + size <= start:
-                break
-            offset = max(offset, stop)
-        offsets[key] = offset
-        taken.append((offset, offset + aligned(size), first, last))
-    return offsets, max((stop for _, stop, _, _ in taken), default=0)
 
 
 @functools.cache

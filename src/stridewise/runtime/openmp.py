@@ -26,10 +26,12 @@ def _parallel() -> Any:
     return parallel
 
 
-def run_on_threads(function: int, argument: int, threads: int) -> None:
-    """Call `function(argument)` on up to `threads` threads, without the GIL, and wait for all."""
-    parallel = _parallel()
-    if threads == 1 or parallel is None:
-        _Serial(function)(argument)
-    else:
-        parallel(function, argument, threads, 0)
+class OpenMP:
+    """The `Pool` of every program that runs on torch's tensors."""
+
+    def run_on_threads(self, function: int, argument: int, threads: int) -> None:
+        parallel = _parallel()
+        if threads == 1 or parallel is None:
+            _Serial(function)(argument)
+        else:
+            parallel(function, argument, threads, 0)

@@ -9,8 +9,9 @@ from stridewise.engines.dtypes import TO_TORCH
 from stridewise.engines.procedure import Native, Operand
 from stridewise.errors import AllocationError
 from stridewise.runtime import constants
-from stridewise.runtime.linkage import ARENA_SLOT, Linkage, Task
+from stridewise.runtime.linkage import Linkage
 from stridewise.runtime.memory import ArenaPool, addresses, allocate, allocate_bytes
+from stridewise.runtime.placement import ARENA_SLOT, Task
 from stridewise.runtime.steps import Placed, Step, Storage
 from stridewise.runtime.weights import WeightSet
 
@@ -23,6 +24,24 @@ class NonFinite(Exception):
     """A kernel met an infinity or a NaN that its algorithm would misplace. The run must be repeated without it."""
 
 
+def arrange(
+    steps: Sequence[Step], inputs: Sequence[Storage], results: Sequence[Placed]
+) -> tuple[list[Task], list[Hashable], dict[Hashable, int]]:
+    """What runs at each call, the constants that it reads, and the slots: arena, inputs, results, then constants."""
+    tasks, kept = [], {}
+    for step in steps:
+        if constants.is_constant(step):
+            continue
+        native = step.procedure if isinstance(step.procedure, Native) else None
+        tasks.append(Task(step, native.run if native else ()))
+        buffers = {buffer for launch in tasks[-1].launches for buffer in launch.buffers}
+        read = [placed for i, placed in enumerate(step.inputs) if not native or Operand(i) in buffers]
+        keys: list[Hashable] = [placed.storage for placed in read if placed.storage.constant]
+        kept.update(dict.fromkeys(keys + [(step, temp) for temp in (native.kept if native else ()) if temp in buffers]))
+    order = [*inputs, *(placed.storage for placed in results), *kept]
+    return tasks, list(kept), {key: slot for slot, key in enumerate(order, ARENA_SLOT + 1)}
+
+
 class Program:
     """Linked steps. The caller guarantees that inputs, weights and `out` have the layouts they were planned for."""
 
@@ -30,26 +49,13 @@ class Program:
         self, steps: Sequence[Step], inputs: Sequence[Storage], results: Sequence[Placed], threads: int, device: str
     ) -> None:
         self.steps, self._threads, self._device = steps, threads, device
-        tasks, kept = [], {}
-        for step in steps:
-            if constants.is_constant(step):
-                continue
-            native = step.procedure if isinstance(step.procedure, Native) else None
-            tasks.append(Task(step, native.run if native else ()))
-            buffers = {buffer for launch in tasks[-1].launches for buffer in launch.buffers}
-            read = [placed for i, placed in enumerate(step.inputs) if not native or Operand(i) in buffers]
-            keys: list[Hashable] = [placed.storage for placed in read if placed.storage.constant]
-            kept.update(
-                dict.fromkeys(keys + [(step, temp) for temp in (native.kept if native else ()) if temp in buffers])
-            )
-        self._kept = list(kept)
-        order = [*inputs, *(placed.storage for placed in results), *kept]
-        self._linkage = Linkage(tasks, {key: slot for slot, key in enumerate(order, ARENA_SLOT + 1)}, threads)
+        tasks, self._kept, slots = arrange(steps, inputs, results)
+        self._linkage = Linkage(tasks, slots, threads)
         self._results = [
             (placed.layout.shape, placed.layout.strides, TO_TORCH[placed.dtype], device) for placed in results
         ]
         self._pool = ArenaPool.shared() if device == "cpu" else None  # on a GPU, torch's allocator knows the streams
-        self.workspace_size = self._linkage.arena_size
+        self.workspace_size = self._linkage.workspace_size
 
     def bind(self, weights: WeightSet) -> tuple[list[torch.Tensor], "array[int]"]:
         """Fold and pack the weights, unless that is done already."""
@@ -81,7 +87,7 @@ class Program:
         bases = array("q", addresses(tensors)) + kept_addresses
         tensors += kept
         try:
-            if self._linkage.run(tensors, bases, out is None, seconds):
+            if self._linkage.run(tensors, bases, out is None, seconds).non_finite:
                 raise NonFinite
         finally:
             if pool:

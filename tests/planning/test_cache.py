@@ -126,7 +126,7 @@ def test_damage_costs_one_warning_and_heals(cache_folder, damage):
 
 def test_another_cpus_choices_are_kept_and_not_used(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(hardware, "describe", lambda device: "Another CPU")
+        patch.setattr(hardware, "describe", lambda device, target: "Another CPU")
         build()
     cache.forget()
     untuned = build(tune=False)

@@ -8,8 +8,9 @@ import stridewise as sw
 from stridewise import engines
 from stridewise.codegen import F32
 from stridewise.engines.cpu.builder import candidate
+from stridewise.errors import CodegenError
 from stridewise.layout import Layout
-from stridewise.planning import cache, progress, tuner
+from stridewise.planning import cache, offers, progress, tuner
 from stridewise.planning.choice import candidates
 from tests.planning.planted import Case, Planted, only, right, slow
 
@@ -112,6 +113,32 @@ def test_other_faults(plant, case, kind, complaint):
 def test_an_engine_that_fails_while_it_is_timed(plant, case):
     engine = plant(run=lambda *arguments: right(*arguments) if len(engine.ran) < 2 else 1 / 0)
     with pytest.warns(sw.StridewiseWarning, match=r"planted.*ZeroDivisionError"):
+        assert case.graph.build(only("planted", "aten", tune=True)).engine == "aten"
+
+
+@pytest.mark.parametrize("runs", [0, 1], ids=["checked", "timed"])
+def test_a_bug_in_one_of_our_engines_is_raised_and_not_stored(plant, case, monkeypatch, runs):
+    monkeypatch.setattr(offers, "_is_ours", lambda _: True)
+    engine = plant(run=lambda *arguments: right(*arguments) if len(engine.ran) <= runs else 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        case.graph.build(only("planted", "aten", tune=True))
+    assert not cache.records()
+
+
+def test_a_kernel_of_ours_that_does_not_compile_is_raised(case, monkeypatch):
+    def fail(*_):
+        raise CodegenError("bad IR")
+
+    monkeypatch.setattr(tuner.Trial, "link", fail)
+    with pytest.raises(CodegenError):
+        case.graph.build(only("cpu.direct", tune=True))
+    assert not cache.records()
+
+
+def test_a_library_that_refuses_is_only_ruled_out(plant, case, monkeypatch):
+    monkeypatch.setattr(offers, "_is_ours", lambda _: True)
+    plant(run=lambda *_: torch.ones(2) + torch.ones(3))
+    with pytest.warns(sw.StridewiseWarning, match=r"planted.*RuntimeError"):
         assert case.graph.build(only("planted", "aten", tune=True)).engine == "aten"
 
 

@@ -47,6 +47,10 @@ class Problem:
             object.__setattr__(self, "target", host_target())
 
     @property
+    def fused(self) -> bool:
+        return isinstance(self.op, Fused)
+
+    @property
     def anchor(self) -> Op:
         """The operator without its epilogue."""
         return self.op.anchor if isinstance(self.op, Fused) else self.op
@@ -97,7 +101,11 @@ class Candidate:
 
 
 class Engine(Protocol):
-    """A source of candidates. It is asked only about problems on one of `devices` whose anchor is one of `ops`."""
+    """A source of candidates. It is asked only about problems on one of `devices` whose anchor is one of `ops`.
+
+    Three attributes are optional. A new `version` or `revision` voids its stored times and rejections, and errata match
+    the first. `knob_defaults` gives, for each knob added since a release, the value that keeps the old behaviour.
+    """
 
     name: str
     api_version: int

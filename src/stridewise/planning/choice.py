@@ -9,8 +9,10 @@ import torch
 
 from stridewise.engines import Candidate, Problem, aten
 from stridewise.errors import NoPlanError
-from stridewise.ir.ops import Fused
-from stridewise.planning import cache, tuner
+from stridewise.ir.graph import Node, Value
+from stridewise.ir.ops import View
+from stridewise.ir.passes.parts import has_parts, parts_of
+from stridewise.planning import cache, hardware, tuner
 from stridewise.planning.filters import Filters
 from stridewise.planning.offers import Offer, offers, roster
 from stridewise.planning.policy import Policy, warn_of_misspellings
@@ -22,7 +24,22 @@ class Choice:
     candidate: Candidate
     source: str  # "heuristic", "tuned" or "cache"
     declined: Mapping[str, str]  # why each engine that offers nothing usable does not
-    split: bool = False  # ATen got a fused step only because nobody else took it whole: offer its parts instead
+    split: bool = False  # ATen got a compound step only because nobody else took it whole: offer its parts instead
+    contested: bool = False  # a compound step that stays whole only if it is faster than its parts
+    seconds: float | None = None  # the measured time, if there is one
+
+    @property
+    def estimate(self) -> float:
+        return math.inf if self.candidate.general else self.candidate.cost
+
+
+def is_faster(whole: Choice, parts: Sequence[Choice]) -> bool:
+    """By measured times if all have one, and else by estimates: the two do not compare with each other."""
+    times = [part.seconds for part in parts if part.seconds is not None]
+    if whole.seconds is not None and len(times) == len(parts):
+        return whole.seconds < sum(times)
+    total = sum(part.estimate for part in parts)
+    return whole.estimate < total or total == math.inf
 
 
 def always_checked(device: str) -> bool:
@@ -51,7 +68,7 @@ class Planner:
         """The best candidate that the policy allows; `NoPlanError` lists every engine's reason if there is none."""
         return next(self.ranked(problem))
 
-    def ranked(self, problem: Problem, wanted: Callable[[Candidate], bool] = lambda _: True) -> Iterator[Choice]:
+    def ranked(self, problem: Problem, wanted: Callable[[Offer], bool] = lambda _: True) -> Iterator[Choice]:
         """Every wanted candidate that the policy allows, the best first. Each is built as it is reached."""
         offered, declined = offers(problem, self._roster, self._policy.exclude_engines)
         dropped: dict[Offer, str] = {}
@@ -62,13 +79,16 @@ class Planner:
         record, source = self._measurements(problem, allowed, dropped)
         found = False
         for offer, measured in self._order(allowed, record, dropped):
-            if wanted(offer.candidate) and self._usable(offer, record, dropped):
+            if wanted(offer) and self._usable(offer, record, dropped):
                 split = not found and not measured and _is_aten(offer) and self._may_split(problem)
                 found = True
                 reasons = declined | _reasons(offered, dropped)
-                yield Choice(offer.candidate, source if measured else "heuristic", reasons, split)
+                # An epilogue only ever saves a pass over memory, so it is the anchor that has to earn its place.
+                contested = has_parts(problem.anchor) and self._may_split(problem)
+                seconds = record.seconds(offer.identity) if record and measured else None
+                yield Choice(offer.candidate, source if measured else "heuristic", reasons, split, contested, seconds)
         if not found:
-            reasons = declined | _reasons([offer for offer in offered if wanted(offer.candidate)], dropped)
+            reasons = declined | _reasons([offer for offer in offered if wanted(offer)], dropped)
             lines = "".join(f"\n  {name}: {reason}" for name, reason in reasons.items())
             raise NoPlanError(f"no engine can run {problem}{lines}")
 
@@ -87,11 +107,13 @@ class Planner:
         return [(offer, offer.identity in places) for offer in ordered]
 
     def _may_split(self, problem: Problem) -> bool:
-        """The tensor between the parts counts as workspace."""
-        if not isinstance(problem.op, Fused):
+        """The tensors between the parts count as workspace."""
+        if not has_parts(problem.op):
             return False
-        between = problem.anchor.infer(*(spec.type for spec in problem.inputs[: problem.arity]))[0]
-        return self._filters.of_workspace(between.numel * between.dtype.size) is None
+        whole = Node.of(problem.op, [Value(x.shape, x.dtype, x.constant) for x in problem.inputs], ())
+        made = [value for part in parts_of(whole) if not isinstance(part.op, View) for value in part.outputs]
+        between = sum(value.numel * value.dtype.size for value in made if value not in whole.outputs)
+        return bool(made) and self._filters.of_workspace(between) is None
 
     def _fits(self, offer: Offer, record: Record | None, dropped: dict[Offer, str]) -> bool:
         reason: str | None
@@ -118,6 +140,8 @@ class Planner:
         if self._cache is None:
             return None, "heuristic"
         record = self._cache.get(problem)
+        if not hardware.is_here(problem.target):
+            return record, "cache"
         if not self._policy.tune:
             if record is None and self._cache.has_foreign(problem):
                 cache.store.warn("has tuned plans that were measured on other hardware, and are not used")

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from stridewise import debug
+from stridewise.codegen import Target
 from stridewise.codegen.loader import llvm_lock
 from stridewise.engines import Problem
 from stridewise.engines.procedure import ALIGNMENT
+from stridewise.errors import UnsupportedError
 from stridewise.ir.graph import Graph
-from stridewise.planning import progress
+from stridewise.planning import hardware, progress
 from stridewise.planning.choice import Planner
 from stridewise.planning.filters import settings
 from stridewise.planning.policy import Policy
@@ -21,16 +23,16 @@ from stridewise.runtime import NonFinite, Program, Step, WeightSet, WorkspaceErr
 __all__ = ["Executable", "settings"]
 
 
-def _schedule(graph: Graph, policy: Policy, threads: int) -> Schedule:
+def _schedule(graph: Graph, policy: Policy, threads: int, target: Target | None) -> Schedule:
     if not (policy.tune and progress.is_watched()):
-        return Schedule(graph, Planner(policy), threads)
+        return Schedule(graph, Planner(policy), threads, target)
     pending: set[Problem] = set()
 
     def count(problem: Problem) -> bool:
         pending.add(problem)
         return False
 
-    schedule = Schedule(graph, Planner(policy, count), threads)
+    schedule = Schedule(graph, Planner(policy, count), threads, target)
     if not pending:
         return schedule
     with progress.bar(len(pending)) as begin:
@@ -39,16 +41,21 @@ def _schedule(graph: Graph, policy: Policy, threads: int) -> Schedule:
             begin(str(problem))
             return True
 
-        return Schedule(graph, Planner(policy, show), threads)
+        return Schedule(graph, Planner(policy, show), threads, target)
 
 
 class Executable:
     """A fused graph, planned under a policy and the current `settings()`."""
 
-    def __init__(self, graph: Graph, policy: Policy, chooser: Chooser | None = None) -> None:
-        self.graph, self.policy, self.settings = graph, policy, settings()
+    def __init__(
+        self, graph: Graph, policy: Policy, chooser: Chooser | None = None, target: Target | None = None
+    ) -> None:
+        """A plan for a `target` other than this processor's can be looked at, and not run."""
+        self.graph, self.policy, self.target, self.settings = graph, policy, target, settings()
         threads = self.settings.threads
-        self._schedule = Schedule(graph, chooser, threads) if chooser else _schedule(graph, policy, threads)
+        self._schedule = (
+            Schedule(graph, chooser, threads, target) if chooser else _schedule(graph, policy, threads, target)
+        )
         self.planned = self._schedule.planned
         # Not `cached_property`: before Python 3.12 it holds a lock of its own, which could deadlock with LLVM's.
         self._program: Program | None = None
@@ -59,6 +66,8 @@ class Executable:
     def program(self) -> Program:
         """Linking compiles the kernels, so a plan that is only looked at does without."""
         if self._program is None:
+            if self.target is not None and not hardware.is_here(self.target):
+                raise UnsupportedError(f"a plan for the target {self.target.name} cannot run in this process")
             with llvm_lock:  # threads that arrive together link once
                 steps, schedule = [planned.step for planned in self.planned], self._schedule
                 self._program = self._program or Program(
@@ -80,7 +89,9 @@ class Executable:
 
     def _spare(self, **changes: Any) -> "Executable":
         policy = replace(self.policy, tune=False, **changes)
-        return self._spares.get(policy) or self._spares.setdefault(policy, Executable(self.graph, policy))
+        if policy not in self._spares:
+            self._spares.setdefault(policy, Executable(self.graph, policy, target=self.target))
+        return self._spares[policy]
 
     def run(
         self,

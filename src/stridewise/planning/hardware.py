@@ -8,6 +8,7 @@ from pathlib import Path
 
 from stridewise.codegen import Target, host_target
 from stridewise.codegen.target import host_machine
+from stridewise.planning import names
 
 
 @functools.cache
@@ -33,7 +34,12 @@ def describe(device: str, target: Target | None = None) -> str:
 
         return identity(device)
     target = target or host_target()
-    return _cpu(target.name if target else "no kernels")
+    return _cpu(names.target_name(target) if target else "no kernels")
+
+
+def is_here(target: Target | None) -> bool:
+    """Whether this process runs what is planned for a target. For any other, nothing is measured or checked."""
+    return target is None or target == host_target()
 
 
 def present(kind: str) -> set[str]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from stridewise import __version__
 from stridewise.engines import Call, Candidate, Declined, Engine, Host, Native, Problem, aten, registered
 from stridewise.errors import StridewiseWarning
+from stridewise.planning import names
 
 
 class Identity(NamedTuple):
@@ -42,14 +43,31 @@ class Offer:
 
     problem: Problem
     candidate: Candidate
-    version: str
-    ours: bool
+    source: Engine
     fault: str | None = None  # why it cannot be built, or cannot be trusted
     checked: bool = False  # has its output been compared with the reference?
 
+    @property
+    def ours(self) -> bool:
+        return _is_ours(self.source)
+
+    @property
+    def version(self) -> str:
+        """What errata match: the engine's own version, or else the package's."""
+        return str(getattr(self.source, "version", __version__))
+
     @functools.cached_property
     def identity(self) -> Identity:
-        return Identity.of(self.candidate.engine, self.version, self.candidate.knobs)
+        return self._identity(self.candidate.knobs)
+
+    def _identity(self, knobs: Mapping[str, Any]) -> Identity:
+        """A knob at its default is left out, as it is in what was stored before the engine had that knob."""
+        defaults = getattr(self.source, "knob_defaults", {}).items()
+        telling = {name: value for name, value in knobs.items() if (name, value) not in defaults}
+        return Identity.of(self.candidate.engine, names.engine_version(self.source), telling)
+
+    def is_named(self, engine: str, knobs: Mapping[str, Any]) -> bool:
+        return engine == self.candidate.engine and self._identity(knobs) == self.identity
 
     def reject(self, fault: str) -> None:
         self.fault = fault
@@ -89,17 +107,15 @@ def roster() -> Roster:
 
 
 def _ask(engine: Engine, problem: Problem) -> list[Offer]:
-    version, ours = str(getattr(engine, "version", __version__)), _is_ours(engine)
+    ours = _is_ours(engine)
     try:
-        found = [Offer(problem, candidate, version, ours) for candidate in engine.offer(problem)]
+        found = [Offer(problem, candidate, engine) for candidate in engine.offer(problem)]
         for offer in found:
             candidate = offer.candidate
             candidate.engine, candidate.notes = engine.name, frozenset(candidate.notes)
             candidate.cost = float(candidate.cost)
-            if not ours:
-                hash(
-                    (offer.identity, *candidate.knobs.values())
-                )  # knobs must be plain values, or nothing can be stored
+            if not ours:  # knobs must be plain values, or nothing can be stored
+                hash((offer.identity, *candidate.knobs.values()))
     except Exception as error:
         if ours or isinstance(error, Declined):
             raise

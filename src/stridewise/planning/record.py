@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stridewise.engines import Problem
-from stridewise.planning import hardware
+from stridewise.planning import hardware, names
 from stridewise.planning.documents import Fields
 from stridewise.planning.offers import Identity
 
@@ -45,7 +45,8 @@ def _key(problem: Problem, described: str) -> Key:
         for tensors in (problem.inputs, problem.outputs)
     )
     device = problem.device.partition(":")[0]
-    return Key(device, described, problem.threads if device == "cpu" else 0, f"{problem.op!r}: {inputs} -> {outputs}")
+    threads = problem.threads if device == "cpu" else 0
+    return Key(device, described, threads, f"{names.spelled(problem.op)}: {inputs} -> {outputs}")
 
 
 class Timing(NamedTuple):
@@ -84,6 +85,9 @@ class Record:
     @functools.cached_property
     def places(self) -> dict[Identity, int]:
         return {timing.identity: place for place, timing in enumerate(self.ranking)}
+
+    def seconds(self, identity: Identity) -> float:
+        return self.ranking[self.places[identity]].milliseconds / 1e3
 
     def over(self, older: "Record | None") -> "Record":
         """This, with what only an older record says: about candidates that today's policy kept from being measured."""

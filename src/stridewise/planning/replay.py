@@ -4,14 +4,14 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stridewise.engines import Candidate, Problem
+from stridewise.engines import Problem
 from stridewise.errors import ArgumentTypeError, NoPlanError
 from stridewise.ir.graph import Graph
-from stridewise.ir.ops import Fused
+from stridewise.ir.passes.parts import has_parts
 from stridewise.planning import documents
 from stridewise.planning.choice import Choice, Planner
 from stridewise.planning.executable import Executable
-from stridewise.planning.offers import Identity
+from stridewise.planning.offers import Identity, Offer
 from stridewise.planning.policy import Policy
 from stridewise.planning.schedule import Planned
 
@@ -23,15 +23,18 @@ class _Step(NamedTuple):
     fused: bool
     identity: Identity
 
-    def names(self, candidate: Candidate) -> bool:
-        return self.identity == Identity.of(candidate.engine, "", candidate.knobs)
+    def is_for(self, problem: Problem) -> bool:
+        return (self.operation, self.fused) == (problem.anchor.kind, problem.fused)
+
+    def names(self, offer: Offer) -> bool:
+        return offer.is_named(self.identity.engine, json.loads(self.identity.knobs))
 
 
 def config_of(planned: Sequence[Planned]) -> dict[str, Any]:
     steps = [
         {
             "operation": step.problem.anchor.kind,
-            "fused": isinstance(step.problem.op, Fused),
+            "fused": step.problem.fused,
             "engine": step.choice.candidate.engine,
             "knobs": dict(step.choice.candidate.knobs),
         }
@@ -69,18 +72,18 @@ class _Replayer:
     def __call__(self, problem: Problem) -> Choice:
         if self._failure is not None:  # the schedule answers a failure by asking again, with the step split
             raise self._failure
-        fused = isinstance(problem.op, Fused)
-        if fused and self.left and not self.left[0].fused:
-            raise NoPlanError(f"the config runs {problem} apart from its epilogue")
+        if has_parts(problem.op) and self.left and not self.left[0].is_for(problem):
+            # It was split when the config was made, or the config is older than this fusion.
+            raise NoPlanError(f"the config does not run {problem} whole")
         try:
-            return self._next(problem, fused)
+            return self._next(problem)
         except NoPlanError as error:
             self._failure = error
             raise
 
-    def _next(self, problem: Problem, fused: bool) -> Choice:
+    def _next(self, problem: Problem) -> Choice:
         step = self.left.pop(0) if self.left else None
-        if step is None or (step.operation, step.fused) != (problem.anchor.kind, fused):
+        if step is None or not step.is_for(problem):
             raise NoPlanError(f"the config is for another graph: it has no step for {problem}")
         try:
             choice = next(self._planner.ranked(problem, step.names))

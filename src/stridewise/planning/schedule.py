@@ -1,6 +1,7 @@
 """From a fused graph to steps: a place and a layout for every tensor, and an engine for every node."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from stridewise import layout
@@ -9,11 +10,11 @@ from stridewise.engines import Problem, TensorSpec
 from stridewise.engines.dtypes import TO_TORCH
 from stridewise.errors import NoPlanError
 from stridewise.ir.graph import Graph, Node, Value
-from stridewise.ir.ops import Cat, Fused, Op, Pointwise, Slice, View
+from stridewise.ir.ops import Cat, Op, Pointwise, Slice, View
 from stridewise.ir.ops.base import ordered_like
-from stridewise.ir.passes import fusion
+from stridewise.ir.passes.parts import parts_of
 from stridewise.layout import Layout
-from stridewise.planning.choice import Choice
+from stridewise.planning.choice import Choice, is_faster
 from stridewise.runtime import Placed, Role, Step, Storage
 from stridewise.runtime.memory import check_allocatable
 
@@ -38,7 +39,7 @@ def _whole(role: Role, value: Value, dense: Layout, index: int = 0) -> Placed:
     return Placed(Storage(role, value.numel * value.dtype.size, index), 0, dense, value.dtype)
 
 
-def _parts(node: Node, op: Cat) -> Iterator[tuple[Value, Slice]]:
+def _pieces(node: Node, op: Cat) -> Iterator[tuple[Value, Slice]]:
     start = 0
     for part in node.inputs:
         yield part, Slice(op.dim, start, part.shape[op.dim])
@@ -76,16 +77,19 @@ class Schedule:
         self._homes: dict[Value, tuple[Value, Slice]] = {}
         for node in graph.nodes:
             if isinstance(node.op, Cat) and graph.device == "cpu":
-                self._homes.update({part: (node.outputs[0], view) for part, view in _parts(node, node.op)})
-        for node in graph.nodes:
+                self._homes.update({part: (node.outputs[0], view) for part, view in _pieces(node, node.op)})
+        self._plan(graph.nodes)
+        for value, result in copies:
+            self._copy(self._placed[value], result)
+
+    def _plan(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
             if isinstance(node.op, View):
                 self._view(node, node.op)
             elif isinstance(node.op, Cat):
                 self._cat(node, node.op)
             else:
                 self._compute(node)
-        for value, result in copies:
-            self._copy(self._placed[value], result)
 
     def _pin(self, value: Value, placed: Placed) -> bool:
         """Have the step that computes a value write it straight to where it is wanted, if no other place has it."""
@@ -116,7 +120,7 @@ class Schedule:
 
     def _cat(self, node: Node, op: Cat) -> None:
         """Copy only the parts that were not written in place."""
-        (result,), parts = node.outputs, [(self._placed[part], view) for part, view in _parts(node, op) if part.numel]
+        (result,), parts = node.outputs, [(self._placed[part], view) for part, view in _pieces(node, op) if part.numel]
         whole = self._placed.get(result)
         if whole is None and parts:
             first = parts[0][0]
@@ -139,7 +143,10 @@ class Schedule:
             self._copy(source, copy)
             source, viewed = copy, op.view(copy.layout)
         assert viewed is not None
-        self._placed[node.outputs[0]] = source._replace(layout=viewed[0], offset=source.offset + viewed[1])
+        placed = source._replace(layout=viewed[0], offset=source.offset + viewed[1])
+        wanted = self._placed.setdefault(node.outputs[0], placed)
+        if wanted != placed:  # the last part of a compound step, whose result had a place already
+            self._copy(placed, wanted)
 
     def _copy(self, source: Placed, destination: Placed) -> None:
         if destination.layout.numel:
@@ -157,7 +164,7 @@ class Schedule:
             graph.device,
             self._threads,
             graph.dynamic,
-            self._target,
+            self._target if graph.device == "cpu" else None,
         )
 
     def _add(
@@ -194,12 +201,25 @@ class Schedule:
             try:
                 choice = self._choose(problem)
             except NoPlanError:
-                if not isinstance(node.op, Fused):
+                if not parts_of(node):
                     raise
                 choice = None
             if choice is None or choice.split:
-                for part in fusion.split(node):
-                    self._compute(part)
+                self._plan(parts_of(node))
+                return
+            if choice.contested and self._parts_win(node, choice):
                 return
             self._add(node.labels, problem, choice, inputs, outputs)
         self._placed.update(zip(node.outputs, outputs, strict=True))
+
+    def _parts_win(self, node: Node, whole: Choice) -> bool:
+        """Plan a node's parts, and take them back if the whole is faster."""
+        count, placed = len(self.planned), dict(self._placed)
+        with contextlib.suppress(NoPlanError):
+            self._plan(parts_of(node))
+            each_call = [p.choice for p in self.planned[count:] if not p.step.outputs[0].storage.constant]
+            if not is_faster(whole, each_call):
+                return True
+        del self.planned[count:]
+        self._placed = placed
+        return False

@@ -11,7 +11,7 @@ import torch
 
 from stridewise import debug
 from stridewise.codegen.loader import llvm_lock
-from stridewise.engines import Declined, Problem, aten
+from stridewise.engines import Declined, Native, Problem, aten
 from stridewise.errors import AllocationError, StridewiseWarning, UnsupportedError
 from stridewise.planning.offers import Offer
 from stridewise.planning.record import Timing
@@ -46,14 +46,17 @@ class _Runner:
 
 
 def _attempt(offer: Offer, action: Callable[[], T]) -> T | None:
-    """None if the candidate fails. Lack of memory is not held against it."""
+    """None if the candidate fails. Lack of memory is not held against it, and a bug of ours is raised."""
     try:
         return action()
     except (AllocationError, torch.OutOfMemoryError):
         return None
     except Declined as reason:
         offer.fault = str(reason)
-    except Exception as error:  # whatever an engine raises disqualifies it, with a warning
+    except Exception as error:
+        # ATen, cuDNN and a GPU's driver refuse work with a RuntimeError, which only rules the candidate out.
+        if offer.ours and (isinstance(offer.candidate.procedure, Native) or not isinstance(error, RuntimeError)):
+            raise
         offer.reject(f"it raised {error!r}")
     return None
 

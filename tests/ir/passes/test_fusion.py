@@ -7,7 +7,8 @@ from stridewise import layout
 from stridewise.errors import DTypeError, ShapeError
 from stridewise.ir.graph import Graph
 from stridewise.ir.ops import Conv, Fused, Linear, Pad, Pointwise, Reduce, View
-from stridewise.ir.passes.fusion import fuse, split
+from stridewise.ir.passes.fusion import fuse
+from stridewise.ir.passes.parts import parts_of
 from stridewise.ir.types import DType
 
 CONV = Conv((1, 1), ((0, 0), (0, 0)), (1, 1), 1)
@@ -30,7 +31,7 @@ def test_a_residual_add_joins_the_later_convolution():
     first, second = fused_nodes(g, g.map(lambda y, z: (y + z).relu(), g.apply(CONV, a, w), a))
     assert repr(second.op.epilogue.formula) == "{t0 = add(x0, x1); t1 = relu(t0); t1}"
     assert second.inputs[2] is first.outputs[0]
-    assert [type(part.op) for part in split(second)] == [Conv, Pointwise]
+    assert [type(part.op) for part in parts_of(second)] == [Conv, Pointwise]
 
 
 def test_a_value_that_is_also_an_output_is_stored_too():

@@ -123,15 +123,3 @@ def _fuse_prologues(graph: Graph) -> None:
                 node.inputs, node.labels = inputs, producer.labels + node.labels
                 absorbed.add(producer)
     graph.nodes = [node for node in graph.nodes if node not in absorbed]
-
-
-def split(node: Node) -> tuple[Node, Node]:
-    """A fused node as its anchor and its epilogue again."""
-    op = node.op
-    assert isinstance(op, Fused)
-    count = len(op.epilogue.dtypes)
-    first = Node.of(op.anchor, node.inputs[: op.arity], ()).outputs[0]
-    anchor = Node(op.anchor, node.inputs[: op.arity], (first, *node.outputs[count:]), node.labels[:1])
-    return anchor, Node(
-        op.epilogue, (first, *node.inputs[op.arity :]), node.outputs[:count], node.labels[1:] or node.labels
-    )

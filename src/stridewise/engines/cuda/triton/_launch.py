@@ -23,6 +23,7 @@ from stridewise.compat.cuda import current_stream, interpreted_reductions
 from stridewise.engines.cuda.device import Device
 from stridewise.engines.cuda.triton.language import Action, Launch, Source
 from stridewise.engines.protocol import Declined
+from stridewise.errors import UnsupportedError
 
 VECTOR_BYTES = 16
 _OLDEST = 80  # the oldest compute capability that Triton supports
@@ -70,7 +71,10 @@ def load(launch: Launch, device: Device) -> Action:
     def run(addresses: list[int]) -> None:
         misaligned = tuple([i for i, address in enumerate(addresses) if address % VECTOR_BYTES])
         if misaligned not in launchers:
-            launchers[misaligned] = compiled(source, device, misaligned)[programs, 1, 1]
+            try:
+                launchers[misaligned] = compiled(source, device, misaligned)[programs, 1, 1]
+            except triton.OutOfResources as error:  # a limit of this card, which the check takes as a refusal
+                raise UnsupportedError(f"{source.name} does not fit on {device.name}: {error}") from error
         launchers[misaligned](*addresses, *bounds, stream=current_stream(device.index))
 
     return run

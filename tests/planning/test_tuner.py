@@ -1,12 +1,13 @@
 import warnings
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import pytest
 import torch
 
 import stridewise as sw
 from stridewise import engines
-from stridewise.codegen import F32
+from stridewise.codegen import F32, Address, Int
 from stridewise.engines.cpu.builder import candidate
 from stridewise.errors import CodegenError
 from stridewise.layout import Layout
@@ -84,16 +85,22 @@ def test_a_write_between_the_elements_of_a_strided_output(plant, case):
     assert {found.engine for found in passed} == {"tidy", "cpu.direct"}
 
 
+class Beyond(NamedTuple):
+    y: Address
+    offset: Int
+
+
 @dataclass(frozen=True)
 class Overrun:
     def emit(self, k):
-        (k.pointer("y", F32) + k.size("count")).store(0.0)
+        a = k.read(Beyond)
+        (a.y.cast(F32) + a.offset).store(0.0)
 
 
 class NativeOverrun(Planted):
     def offer(self, problem):
         def add_launches(b):
-            b.launch(Overrun(), {"y": b.outputs[0].ref, "count": b.outputs[0].layout.numel + 7}, 1)
+            b.launch(Overrun(), Beyond(b.outputs[0].ref, b.outputs[0].layout.numel + 7), 1)
 
         return [candidate(problem, add_launches)]
 

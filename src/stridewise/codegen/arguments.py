@@ -13,7 +13,7 @@ The same class describes them at the launch and inside the kernel, so kernels th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -54,7 +54,7 @@ def separate(arguments: tuple[Any, ...], pointer: type) -> tuple[Signature, tupl
     return visit(arguments), tuple(words)
 
 
-class Reader(Sequence[Any]):
+class Reader:
     """A tuple of arguments inside a kernel. A field is loaded at each use, and so holds no register in between."""
 
     def __init__(self, signature: Signature, load: Callable[[Slot], Any]) -> None:

@@ -188,7 +188,7 @@ def main() -> int:
     if args.device != "cpu" and not torch.cuda.is_available():
         parser.exit(2, "gpu_check: torch sees no NVIDIA GPU\n")
     if args.device != "cpu" and not has_extra():
-        parser.exit(2, "gpu_check: it needs the cuda extra: pip install 'stridewise[cuda]'\n")
+        parser.exit(2, "gpu_check: it needs the cuda extra: pip install '.[cuda]'\n")
 
     end = time.time() + TOTAL_SECONDS
     specs = [ModelSpec(name, args.batch, None, args.dtype, args.device, channels_last=True) for name in args.models]

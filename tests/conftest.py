@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -13,3 +14,12 @@ def _own_cache(tmp_path_factory):
         folder = os.environ.get("STRIDEWISE_TEST_CACHE_DIR") or tmp_path_factory.mktemp("cache")
         patch.setenv("STRIDEWISE_CACHE_DIR", str(folder))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _nothing_said_yet():
+    """Some warnings are given once in a process. A test that expects one must not hide it from the tests after it."""
+    if backend := sys.modules.get("stridewise.frontend.backend"):
+        backend._warn_once.cache_clear()
+    if store := sys.modules.get("stridewise.codegen.store"):
+        store._warned.clear()

@@ -73,14 +73,15 @@ def test_a_wrong_export_imports_nothing(run, exported, change, message):
     assert not cache.records()
 
 
-@pytest.mark.filterwarnings("ignore::stridewise.StridewiseWarning")
 def test_files_that_cannot_be_used(run, exported, tmp_path):
     (tmp_path / "second").write_text("not a folder")
     for arguments, message in [
         (["export", tmp_path / "absent" / "plans.json"], "cannot be written"),
         (["export", tmp_path], "cannot be written"),
         (["import", tmp_path / "absent.json"], "cannot be read"),
-        (["import", exported], "0 of 1 choices were imported"),
     ]:
         outcome = run("cache", *arguments)
         assert (outcome.status, message in outcome.err) == (1, True), outcome.err
+    with pytest.warns(sw.StridewiseWarning, match="cannot be written"):
+        outcome = run("cache", "import", exported)
+    assert (outcome.status, "0 of 1 choices were imported" in outcome.err) == (1, True), outcome.err

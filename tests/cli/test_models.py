@@ -21,15 +21,18 @@ def test_loading_is_seeded_and_leaves_the_generator_alone():
 
 def test_dtype_and_format_reach_the_weights_and_the_input():
     model, (x,) = load_model(ModelSpec("sample_models:classifier", dtype="bfloat16", channels_last=True))
-    for tensor in (x, model[0].weight):
-        assert tensor.dtype == torch.bfloat16
+    plain, (y,) = load_model(ModelSpec("sample_models:classifier"))
+    for tensor, original in ((x, y), (model[0].weight, plain[0].weight)):
+        torch.testing.assert_close(tensor, original.bfloat16(), rtol=0, atol=0)
         assert tensor.is_contiguous(memory_format=torch.channels_last)
 
 
-@pytest.mark.parametrize(("batch", "expected"), [(None, 2), (1, 1), (5, 5)])
-def test_example_inputs_follow_the_batch(batch, expected):
+@pytest.mark.parametrize(("batch", "rows"), [(None, [0, 1]), (1, [0]), (5, [0, 1, 0, 1, 0])])
+def test_example_inputs_follow_the_batch(batch, rows):
+    _, examples = load_model(ModelSpec("sample_models:pair"))
     _, inputs = load_model(ModelSpec("sample_models:pair", batch))
-    assert [x.shape for x in inputs] == [(expected, 4, 5, 5)] * 2
+    assert [x.shape for x in inputs] == [(len(rows), 4, 5, 5)] * 2
+    torch.testing.assert_close(inputs, [x[rows] for x in examples], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("name", "size"), [("torchvision.models:resnet18", 224), ("timm/test_resnet", 160)])

@@ -2,6 +2,8 @@ import re
 
 import pytest
 
+import stridewise as sw
+
 TUNE = ("tune", "sample_models:classifier", "--size", "8", "--benchmark-limit", "1")
 
 
@@ -26,9 +28,9 @@ def test_a_wrong_errata_file(run, tmp_path):
     assert "errata.json: rules is missing" in outcome.err
 
 
-@pytest.mark.filterwarnings("ignore::stridewise.StridewiseWarning")
 def test_choices_that_cannot_be_stored_are_an_error(run, folder):
     folder.write_text("not a folder")
-    outcome = run(*TUNE)
+    with pytest.warns(sw.StridewiseWarning, match="cannot be written"):
+        outcome = run(*TUNE)
     assert outcome.status == 1
     assert "cannot be written" in outcome.err

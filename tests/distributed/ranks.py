@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -19,6 +20,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+
+from stridewise import StridewiseWarning
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 LIMIT = 300  # seconds; a hang must fail, even on a busy machine
@@ -30,6 +33,7 @@ _context.set_forkserver_preload(["pytest", "torch", "torch._dynamo", "stridewise
 def _main(module, name, rank, world_size, folder, environment, kwargs):
     os.environ.update(environment, GLOO_SOCKET_IFNAME=LOOPBACK)
     torch.set_num_threads(1)
+    warnings.simplefilter("error", StridewiseWarning)  # pytest's filters do not reach this process
     try:
         store = dist.FileStore(f"{folder}/store", world_size)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=600))

@@ -138,6 +138,7 @@ def test_an_entry_takes_about_six_bytes():
     grad = torch.randn(1_000_000)
     packet = dgc(grad, *zeros(grad))
     assert packet.k == 1000 and len(packet.data) == 6060
+    assert torch.equal(packet.values, grad[grad.abs().topk(1000).indices.sort().values])
 
 
 @pytest.mark.parametrize("numel", [5, BLOCK, 2 * BLOCK + 19])

@@ -216,10 +216,12 @@ def test_work_that_was_not_captured_is_reported_or_refused():
         sw.compile(Opaque(), STRICT)(image(4, 5))
 
 
-@pytest.mark.filterwarnings("ignore::stridewise.StridewiseWarning")
 def test_eval_mode_with_gradients_is_pointed_out():
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU()).eval()
     with torch.enable_grad():
-        report = sw.explain(nn.Sequential(nn.Conv2d(3, 4, 1), nn.ReLU()).eval(), image())
+        with pytest.warns(sw.StridewiseWarning, match="no_grad"):
+            report = sw.explain(model, image())
+        assert_matches(sw.compile(model), model, image())
     assert "no_grad" in report.warnings[0]
 
 
@@ -243,10 +245,11 @@ def test_half_precision_models_run_on_our_kernels():
         assert (actual - model(x)).norm() <= 2e-2 * model(x).norm()
 
 
-@pytest.mark.filterwarnings("ignore::stridewise.StridewiseWarning")
 def test_a_platform_without_kernels_runs_on_aten(monkeypatch):
     monkeypatch.setenv("STRIDEWISE_TARGET", "none")
-    report = sw.explain(lambda x: x.exp() + 3, image())
+    with pytest.warns(sw.StridewiseWarning, match="no CPU kernels"):
+        report = sw.explain(lambda x: x.exp() + 3, image())
+    assert torch.equal(sw.compile(lambda x: x.exp() + 3)(image()), image().exp() + 3)
     assert report.native_share == 0
     assert "no kernels for this platform" in str(report)
 

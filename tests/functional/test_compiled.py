@@ -76,10 +76,12 @@ def test_batch_statistics_and_their_running_averages(last):
 
 @torch.no_grad()
 def test_upsampling_and_circular_padding_are_one_step_each():
-    report = sw.explain(
-        lambda x: F.pad(F.interpolate(x, None, 1.5, "trilinear"), [1] * 6, "circular"), image(1, 2, 3, 4, 5)
-    )
-    assert [step.engine for step in report.steps] == ["cpu.resample"] * 2
+    def function(x):
+        return F.pad(F.interpolate(x, None, 1.5, "trilinear"), [1] * 6, "circular")
+
+    x = image(1, 2, 3, 4, 5)
+    assert [step.engine for step in sw.explain(function, x).steps] == ["cpu.resample"] * 2
+    torch.testing.assert_close(sw.compile(function)(x), function(x))
 
 
 @torch.no_grad()

@@ -21,7 +21,8 @@ def require(module: str, purpose: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise UnsupportedError(f"{purpose} needs {module}, from stridewise's `{extra}` extra ({error})") from error
+        remedy = f'in a checkout of stridewise, run pip install ".[{extra}]"'
+        raise UnsupportedError(f"{purpose} needs {module}, from the `{extra}` extra ({error}); {remedy}") from error
 
 
 def usable_cpus() -> int:

@@ -181,6 +181,7 @@ def test_norms_and_activations_are_recomputed_and_the_rest_is_saved_channels_las
     ours, eager = ([x for x in saved_by(f) if x.shape == (4, 16, 16, 16)] for f in (sw.compile(model), model))
     assert (len(ours), len(eager)) == (1, 2)
     assert ours[0].stride(1) == 1
+    torch.testing.assert_close(ours[0], eager[0])  # what the norm was given
 
 
 def test_a_backward_pass_frees_saved_tensors_as_it_goes(monkeypatch):

@@ -101,9 +101,10 @@ def test_epilogue(operand, last):
 @pytest.mark.parametrize("last", [False, True])
 def test_no_staging_copy(last):
     for channels in (3, 64):
-        problem = problem_of(MaxPool((W(3, 2, 1),) * 2, True), [make(2, channels, 40, 40, last=last)], last=last)
-        (candidate,) = offers(problem, "cpu.pool")
+        op, inputs = MaxPool((W(3, 2, 1),) * 2, True), [make(2, channels, 40, 40, last=last)]
+        (candidate,) = offers(problem_of(op, inputs, last=last), "cpu.pool")
         assert len(candidate.procedure.run) == 1 and not candidate.procedure.temps
+        check(op, inputs, "cpu.pool", exact=True, last=last)
 
 
 @pytest.mark.parametrize(

@@ -11,15 +11,10 @@ import numpy as np
 
 from stridewise.codegen.arguments import separate
 from stridewise.codegen.compiler import Generator
+from stridewise.native.arena import aligned
 
 if TYPE_CHECKING:
     import torch
-
-ALIGNMENT = 64
-
-
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 class Operand(NamedTuple):
@@ -42,8 +37,11 @@ class Table:
     array: np.ndarray
 
 
+@dataclass(frozen=True)
 class Status:
-    """An int64 that a kernel sets when it met an infinity or a NaN that its algorithm would misplace."""
+    """An int64 that a kernel sets to report `fault`, a field of `native.image.Faults`."""
+
+    fault: str
 
 
 class Ref(NamedTuple):
@@ -56,7 +54,7 @@ class Ref(NamedTuple):
         return Ref(self.buffer, self.offset + size)
 
 
-STATUS = Ref(Status())
+STATUS = Ref(Status("non_finite"))
 
 
 class Launch:

@@ -10,9 +10,9 @@ from stridewise import debug
 from stridewise.codegen import Target
 from stridewise.codegen.loader import llvm_lock
 from stridewise.engines import Problem
-from stridewise.engines.procedure import ALIGNMENT
 from stridewise.errors import UnsupportedError
 from stridewise.ir.graph import Graph
+from stridewise.native.arena import ALIGNMENT
 from stridewise.planning import hardware, progress
 from stridewise.planning.choice import Planner
 from stridewise.planning.filters import settings

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 
 from stridewise.engines import Candidate, Problem, aten
-from stridewise.engines.procedure import aligned
 from stridewise.ir.ops import Linear
+from stridewise.native.arena import aligned
 from stridewise.planning import errata
 from stridewise.planning.policy import OFF_BY_DEFAULT, Policy
 

@@ -13,9 +13,10 @@ from stridewise.codegen import Address, Int, Kernel, host_target
 from stridewise.codegen.kernel import VOID
 from stridewise.engines import Call, Candidate, Problem, TensorSpec
 from stridewise.engines.dtypes import TO_TORCH
-from stridewise.engines.procedure import ALIGNMENT, Launch, aligned
+from stridewise.engines.procedure import Launch
 from stridewise.ir.ops import Pointwise
 from stridewise.ir.types import FLOATS, DType
+from stridewise.native.arena import ALIGNMENT, aligned
 from stridewise.planning.agreement import Reference
 from stridewise.runtime import Placed, Program, Role, Step, Storage, WeightSet, run_launches
 from stridewise.runtime.link import address_of

@@ -7,7 +7,8 @@ from collections.abc import Hashable, Iterable, Sequence
 import torch
 
 from stridewise.engines.dtypes import TO_TORCH
-from stridewise.engines.procedure import Launch, Native, Operand, Ref, Table, aligned
+from stridewise.engines.procedure import Launch, Native, Operand, Ref, Table
+from stridewise.native.arena import aligned
 from stridewise.runtime.linkage import Linkage
 from stridewise.runtime.memory import allocate_bytes
 from stridewise.runtime.placement import Task

@@ -45,7 +45,7 @@ def link(launches: Sequence[Located], build: Callable[[Generator, Signature], Co
         if isinstance(ref.buffer, Table):
             return _TABLE, tables.setdefault(ref.buffer.array.tobytes("A"), len(tables)), ref.offset
         if isinstance(ref.buffer, Status):
-            return _DRIVER, 0, WORD * (driver.FAULTS + Faults._fields.index("non_finite"))
+            return _DRIVER, 0, WORD * (driver.FAULTS + Faults._fields.index(ref.buffer.fault))
         return _BASE, *locate(ref)
 
     for index, (launch, locate) in enumerate(launches):

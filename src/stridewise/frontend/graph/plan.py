@@ -10,11 +10,11 @@ import torch
 
 from stridewise.engines import Problem
 from stridewise.engines.dtypes import TO_TORCH
-from stridewise.engines.procedure import ALIGNMENT
 from stridewise.errors import ArgumentError, ArgumentTypeError, DTypeError, NoPlanError, ShapeError
 from stridewise.frontend.graph.arrays import Slot, as_tensor, extent
 from stridewise.ir import graph as ir
 from stridewise.layout import Layout
+from stridewise.native.arena import ALIGNMENT
 from stridewise.planning.choice import Choice, Planner
 from stridewise.planning.executable import Executable, settings
 from stridewise.planning.policy import Policy

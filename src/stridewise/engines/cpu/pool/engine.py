@@ -16,11 +16,12 @@ from stridewise.engines.cpu.pool.by_row import AdaptiveWindows, RowArguments, Ro
 from stridewise.engines.cpu.pool.by_window import CACHE_LINE, DirectPool, Lines
 from stridewise.engines.cpu.pool.combine import Combine, Results
 from stridewise.engines.cpu.pool.windows import Slide, slides_of
-from stridewise.engines.procedure import Ref, Table, aligned
+from stridewise.engines.procedure import Ref, Table
 from stridewise.engines.registry import register
 from stridewise.engines.taps import adaptive_windows
 from stridewise.ir.ops import Adaptive, AvgPool, MaxPool, Pointwise, Pool
 from stridewise.layout import contiguous, is_contiguous
+from stridewise.native.arena import aligned
 
 _CHAIN = 256  # the most terms that one float32 accumulator takes; longer sums are made in float64
 _PREFETCH_BYTES = 1024

@@ -12,12 +12,13 @@ from stridewise.engines.arrays import Array
 from stridewise.engines.cuda.device import Device, device_of, served
 from stridewise.engines.cuda.triton.language import Action, Kernel, Launch, Var
 from stridewise.engines.cuda.triton.tiles import Tile
-from stridewise.engines.procedure import Host, Operand, Ref, Table, Temp, aligned
+from stridewise.engines.procedure import Host, Operand, Ref, Table, Temp
 from stridewise.engines.protocol import API_VERSION, Candidate, Declined, Problem
 from stridewise.errors import UnsupportedError
 from stridewise.ir.ops import Op
 from stridewise.ir.types import DType, Shape
 from stridewise.layout import Layout, contiguous, span
+from stridewise.native.arena import aligned
 
 # Round figures for a data-centre GPU. They only rank candidates, so their ratios matter and their sizes do not.
 BYTES_PER_SECOND, SCALAR_FLOPS, TENSOR_FLOPS, LAUNCH_SECONDS = 2.5e12, 4e13, 5e14, 2e-6

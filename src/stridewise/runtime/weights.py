@@ -124,6 +124,8 @@ class WeightSet:
         self._addresses = np.array([at for part in (0, 1) for sample in samples for at in sample[part]], np.int64)
         self._saved = np.frombuffer(b"".join(wide + narrow), np.uint8)
         count = sum(len(starts) for starts, _ in samples)
+        if len(self._addresses) and host_target():
+            _comparer()  # now, so that one call warms up, and fills a cache with, all that the next ones need
         self._differs = ctypes.c_int64(0)
         self._arguments = (ctypes.c_int64 * 5)(
             self._addresses.ctypes.data,

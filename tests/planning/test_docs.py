@@ -17,7 +17,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
+    return re.findall(rf"```{language}\n(.*?)```", next(DOCS.rglob(page)).read_text(encoding="utf-8"), re.DOTALL)
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_the_example_engine_loads_through_its_entry_point_and_passes_the_tuner(i
 
 
 def test_the_graph_examples_and_the_errata_example(tmp_path):
-    exec("\n".join(blocks("reference/graph.md", "python")), names := {})
+    exec("\n".join(blocks("graph.md", "python")), names := {})
     assert np.array_equal(names["out"], names["y"].numpy())
 
     (tmp_path / "errata.json").write_text(blocks("tuning.md", "json")[0])

@@ -9,7 +9,7 @@ import os
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from stridewise.errors import ArgumentError, ArgumentTypeError, StridewiseWarning
 
@@ -19,6 +19,7 @@ NOTES = (
     *("down_convert_inputs", "reduced_precision_reduction", "folded_scale"),
 )
 OFF_BY_DEFAULT = frozenset({"down_convert_inputs"})
+WEIGHTS = ("live", "checked", "frozen")
 
 
 def warn_of_misspellings(source: str, what: str, names: Iterable[str], known: Collection[str]) -> None:
@@ -61,6 +62,8 @@ class Policy:
         workspace_limit: The most bytes of workspace that one step may use.
         errata: The path of a JSON file of blocked engines.
         fallback: Let ATen run a step. If False, a step that no other engine takes raises `NoPlanError`.
+        weights: How a compiled model follows its weights. "live" follows ordinary writes at the next call, and finds
+            any other within 100 calls. "checked" reads every byte at each call. "frozen" looks only after `refresh`.
     """
 
     tune: bool = False
@@ -73,6 +76,7 @@ class Policy:
     workspace_limit: int | None = None
     errata: str | os.PathLike[str] | None = None
     fallback: bool = True
+    weights: Literal["live", "checked", "frozen"] = "live"
 
     def __post_init__(self) -> None:
         for name in ("tune", "fallback", "deterministic", "allow_tf32"):
@@ -86,6 +90,9 @@ class Policy:
             object.__setattr__(self, "workspace_limit", _count("workspace_limit", self.workspace_limit))
         if not isinstance(self.errata, str | os.PathLike | None):
             raise ArgumentTypeError(f"Policy: errata must be the path of a JSON file, not {self.errata!r}")
+        if self.weights not in WEIGHTS:
+            error = ArgumentError if isinstance(self.weights, str) else ArgumentTypeError
+            raise error(f"Policy: weights must be 'live', 'checked' or 'frozen', not {self.weights!r}")
         warn_of_misspellings("Policy", "note", self.exclude_notes + self.allow_notes, NOTES)
 
     @classmethod

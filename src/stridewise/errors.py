@@ -21,6 +21,10 @@ class DimensionError(Error, IndexError):
     """A dimension or index out of range."""
 
 
+class IndexRangeError(Error, IndexError, RuntimeError):
+    """An index, among a tensor's values, that lies outside its table. Eager's type depends on the operator."""
+
+
 class ArgumentError(Error, ValueError):
     """An argument with a wrong value."""
 

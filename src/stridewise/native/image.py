@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stridewise.errors import ArgumentError, FormatError
+from stridewise.errors import ArgumentError, FormatError, IndexRangeError
 from stridewise.native import driver
 from stridewise.native.arena import ALIGNMENT, aligned
 from stridewise.native.pool import Pool
@@ -23,6 +23,15 @@ class Faults(NamedTuple):
     """What kernels met in one call. Each field is a word of the table, so a new kind goes at the end."""
 
     non_finite: int = 0  # an infinity or a NaN that the algorithm would misplace
+    bad_index: int = 0  # an index out of range, which the kernel has clamped
+
+    def raise_errors(self) -> None:
+        """Raise for the faults that are the caller's mistake, and that no other plan would avoid."""
+        if self.bad_index:
+            raise IndexRangeError(
+                "index out of range in self: an index of embedding, index_select, gather or x[...] "
+                "lies outside its table"
+            )
 
 
 NO_FAULTS = Faults()

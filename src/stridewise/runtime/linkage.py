@@ -50,7 +50,7 @@ class Linkage:
         adopt: bool = False,
         seconds: dict[Step, float] | None = None,
     ) -> Faults:
-        """Run all; `bases` holds the tensors' addresses. Stops after the first image that reports a fault.
+        """Run all; `bases` holds the tensors' addresses. Stops or raises after an image that reports a fault.
 
         With `adopt`, a tensor that a host call returns may take a result's place in `tensors`, which saves a copy.
         """
@@ -59,6 +59,7 @@ class Linkage:
             times: list[float] = []
             if bound is not None:
                 if (faults := bound.run(bases, scratch, None if seconds is None else times)) is not NO_FAULTS:
+                    faults.raise_errors()
                     return faults
             else:
                 started = time.perf_counter()

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from stridewise.ir.types import DType
 
+BYTE_RANGES = {DType.uint8: (0, 255), DType.int8: (-128, 127)}
+
 # What every evaluator provides, with torch's meaning. Comparisons and logic give truth values, which count as 0 and 1
 # in arithmetic. `fma(a, b, c)` is a * b + c, and `to_<dtype>` rounds to that dtype.
 PRIMITIVES = (
@@ -49,6 +51,10 @@ class Expr:
         return lambda *operands: Expr(name, self, *operands)
 
     def to(self, dtype: DType) -> Expr:
+        if self.name == "quantize" and dtype in BYTE_RANGES:
+            (least, most), bounds = BYTE_RANGES[dtype], self.operands[2:]
+            if all(isinstance(bound, int) and least <= bound <= most for bound in bounds):
+                return self
         return Expr(f"to_{dtype}", self)
 
 
@@ -58,6 +64,12 @@ def _hard_gate(x: Expr) -> Expr:
 
 def _gelu_tanh(x: Expr) -> Expr:
     return x * (x * (x * x).fma(0.044715, 1) * (2 * math.sqrt(2 / math.pi))).sigmoid()  # (1 + tanh u) / 2 = sigmoid 2u
+
+
+def _quantize(steps: Expr, zero: Any, low: Any, high: Any) -> Expr:
+    """`steps` is a real value over its scale. Ties go to the even step, and NaN gives no particular one."""
+    whole = steps.round()
+    return (whole + zero if isinstance(zero, Expr) or zero else whole).clamp(low, high)
 
 
 # These keep their names in a formula, so that an engine with its own version can use it. For others they expand.
@@ -72,6 +84,8 @@ COMPOSITES: dict[str, Callable[..., Expr]] = {
     "silu": lambda x: x * x.sigmoid(),
     "hardsigmoid": _hard_gate,
     "hardswish": lambda x: x * _hard_gate(x),
+    "quantize": _quantize,
+    "dequantize": lambda q, scale, zero: (q - zero if isinstance(zero, Expr) or zero else q) * scale,
 }
 ACTIVATIONS = ("relu", "relu6", "leaky_relu", "elu", "sigmoid", "tanh", "gelu", "silu", "hardswish", "hardsigmoid")
 

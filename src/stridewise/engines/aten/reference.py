@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -76,6 +77,10 @@ def _product(
     return [multiply(x, w, bias)]
 
 
+def _quantized(op: ops.Conv | ops.Linear, x: torch.Tensor, w: torch.Tensor, zero: torch.Tensor) -> Tensors:
+    return [y.float() for y in reference(replace(op, zero_point=False), x.double() - zero, w.double())]
+
+
 def _flat(padding: Sequence[tuple[int, int]]) -> list[int]:
     return [amount for pair in reversed(padding) for amount in pair]
 
@@ -89,6 +94,8 @@ def _evenly_padded(op: ops.Convolution, x: torch.Tensor) -> tuple[torch.Tensor, 
 
 @reference.register
 def _conv(op: ops.Conv, x: torch.Tensor, *weights: torch.Tensor) -> Tensors:
+    if op.zero_point:
+        return _quantized(op, x, *weights)
     x, padding = _evenly_padded(op, x)
     settings = (op.stride, padding, op.dilation, False, [0] * op.rank, op.groups)
     return _product(lambda *operands: aten.convolution(*operands, *settings), x, *weights)
@@ -127,7 +134,7 @@ def _conv_wgrad(op: ops.ConvWgrad, x: torch.Tensor, dy: torch.Tensor) -> Tensors
 
 @reference.register
 def _linear(op: ops.Linear, *inputs: torch.Tensor) -> Tensors:
-    return _product(F.linear, *inputs)
+    return _quantized(op, *inputs) if op.zero_point else _product(F.linear, *inputs)
 
 
 def _columns(op: ops.Pool, *fields: str) -> list[list[int]]:
@@ -137,6 +144,7 @@ def _columns(op: ops.Pool, *fields: str) -> list[list[int]]:
 @reference.register
 def _avg_pool(op: ops.AvgPool, x: torch.Tensor) -> Tensors:
     rank, first = len(op.axes), op.axes[0]
+    x = x.float() if x.dtype in (torch.uint8, torch.int8) else x
     wide = x.float() if x.dtype in (torch.float16, torch.bfloat16) else x  # ATen's 3-D pools sum in half precision
     if isinstance(first, ops.Adaptive):
         return [getattr(F, f"adaptive_avg_pool{rank}d")(wide, *_columns(op, "count")).to(x.dtype)]
@@ -149,6 +157,9 @@ def _avg_pool(op: ops.AvgPool, x: torch.Tensor) -> Tensors:
 
 @reference.register
 def _max_pool(op: ops.MaxPool, x: torch.Tensor) -> Tensors:
+    if x.dtype in (torch.uint8, torch.int8):  # ATen has only some of the pools for these
+        y, *indices = _max_pool(op, x.float())
+        return [y.clamp(min=torch.iinfo(x.dtype).min).to(x.dtype), *indices]
     rank, first = len(op.axes), op.axes[0]
     if isinstance(first, ops.Adaptive):
         results = getattr(F, f"adaptive_max_pool{rank}d")(x, *_columns(op, "count"), return_indices=True)

@@ -1,11 +1,17 @@
-"""Convolutions, their gradients, and the linear layer."""
+"""Convolutions, their gradients, and the linear layer.
+
+A product with `zero_point` set is quantised. It takes (x, w, zero) and no bias: x is uint8 or int8, w is int8, and zero
+is a 0-D tensor of x's dtype. It sums (x - zero) * w exactly in int32, and gives that as float32. So x is padded with
+`zero`. Scales and bias belong to the epilogue.
+"""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stridewise import layout
 from stridewise.errors import DTypeError, ShapeError
+from stridewise.ir.formula import BYTE_RANGES
 from stridewise.ir.ops.base import Op
 from stridewise.ir.types import FLOATS, DType, Shape, TensorType
 from stridewise.layout import Layout
@@ -28,6 +34,16 @@ def _product_type(
                 f"{name}: weight {list(w.shape)} expects a bias of shape [{channels}], not {list(b.shape)}"
             )
     return (TensorType(shape, dtype),)
+
+
+def _quantized_type(name: str, inputs: Sequence[TensorType], shape: Shape) -> tuple[TensorType]:
+    x, w, zero = inputs
+    if x.dtype not in BYTE_RANGES or w.dtype is not DType.int8 or zero != TensorType((), x.dtype):
+        raise DTypeError(
+            f"{name}: expected an 8-bit input, an int8 weight and one zero point of the input's type, "
+            f"but got {x.dtype}, {w.dtype} and {zero.dtype}{list(zero.shape)}"
+        )
+    return (TensorType(shape, DType.float32),)
 
 
 @dataclass(frozen=True)
@@ -73,6 +89,7 @@ class Conv(Convolution):
     """(x, w[, bias]) → y."""
 
     kind = "conv_fprop"
+    zero_point: bool = field(default=False, kw_only=True)
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         x, w, *bias = inputs
@@ -86,7 +103,10 @@ class Conv(Convolution):
         size = self.output_size(x.shape[2:], w.shape[2:])
         if min(size) < 1:
             raise ShapeError(f"{name}: weight {list(w.shape)} is larger than input {list(x.shape)} with its padding")
-        return _product_type(name, x, w, bias, (x.shape[0], w.shape[0], *size), w.shape[0])
+        shape = (x.shape[0], w.shape[0], *size)
+        if self.zero_point:
+            return _quantized_type(name, inputs, shape)
+        return _product_type(name, x, w, bias, shape, w.shape[0])
 
     def flops(self, inputs: Sequence[TensorType], result: TensorType) -> int:
         return 2 * result.numel * math.prod(inputs[1].shape[1:])
@@ -149,12 +169,16 @@ class Linear(Op):
 
     kind = "linear"
     takes_epilogue = True
+    zero_point: bool = field(default=False, kw_only=True)
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         x, w, *bias = inputs
         if len(w.shape) != 2 or x.shape[-1:] != w.shape[1:]:
             raise ShapeError(f"linear: input {list(x.shape)} and weight {list(w.shape)} cannot be multiplied")
-        return _product_type("linear", x, w, bias, (*x.shape[:-1], w.shape[0]), w.shape[0])
+        shape = (*x.shape[:-1], w.shape[0])
+        if self.zero_point:
+            return _quantized_type("linear", inputs, shape)
+        return _product_type("linear", x, w, bias, shape, w.shape[0])
 
     def flops(self, inputs: Sequence[TensorType], result: TensorType) -> int:
         return 2 * result.numel * inputs[1].shape[1]

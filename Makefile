@@ -7,7 +7,7 @@ JOBS ?= 2
 BIN := $(VENV)/bin
 MODELS := resnet18 resnet50 convnext_tiny mobilenetv2_100 efficientnet_b0
 
-.PHONY: help demo test lint format bench gpu-check wheel
+.PHONY: help demo test nets lint format bench gpu-check wheel
 
 help: ## List the targets. They set up what they need in .venv; ARGS="..." adds options
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -17,6 +17,9 @@ demo: $(VENV)/.installed-models ## Time a ResNet against eager PyTorch; download
 
 test: $(VENV)/.installed-dev ## Run the tests; ARGS="-m slow" runs the long ones
 	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+
+nets: $(VENV)/.installed-dev ## Compare 2,000 random nets with eager, on fresh seeds; ARGS="--shrink" cuts failures down
+	$(BIN)/python -m tests.nets $(ARGS)
 
 lint: $(VENV)/.installed-dev ## Check style, formatting, types and the layers
 	$(BIN)/ruff check .

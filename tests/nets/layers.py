@@ -1,0 +1,151 @@
+"""What random nets are made of. A layer gives an expression that reads x, or None if it does not apply to x.
+
+It need not be valid: what eager refuses is dropped. Only the channels are the same at every call.
+"""
+
+LAYERS = {}  # with how often each is drawn
+CHANNELS = (1, 3, 4, 8, 16, 24, 40)
+
+
+def layer(weight):
+    def register(function):
+        LAYERS[function] = weight
+        return function
+
+    return register
+
+
+def _rank(x):
+    return x.ndim - 2 if 3 <= x.ndim <= 5 else None
+
+
+def _dim(d, x):
+    return d.rng.randrange(-1, x.ndim)
+
+
+def _dims(d, x):
+    return tuple(d.rng.sample(range(x.ndim), d.rng.randint(1, x.ndim - 1)))
+
+
+@layer(10)
+def convolution(d, x):
+    if rank := _rank(x):
+        channels, taps = x.shape[1], d.pick(1, 1, 2, 3, 3, 3, 5)
+        groups = d.pick(1, 1, 1, 2, channels)
+        outputs = channels * d.pick(1, 1, 2) if groups > 1 else d.pick(channels, *CHANNELS)
+        settings = f"{channels}, {outputs}, {taps}, {d.pick(1, 1, 1, 2)}, groups={groups}, bias={d.pick(True, False)}"
+        settings += f", padding={d.pick(0, taps // 2, taps // 2)}, dilation={d.pick(1, 1, 1, 2)}"
+        if d.rng.random() < 0.2:
+            return f"{d.module(f'nn.ConvTranspose{rank}d({settings})')}({x})"
+        settings += f", padding_mode={d.pick(*['zeros'] * 6, 'reflect', 'replicate', 'circular')!r}"
+        return f"{d.module(f'nn.Conv{rank}d({settings})')}({x})"
+
+
+@layer(4)
+def linear(d, x):
+    module = d.module(f"nn.Linear({x.shape[1]}, {d.pick(*CHANNELS)}, bias={d.pick(True, False)})")
+    return f"{module}({x}.movedim(1, -1)).movedim(-1, 1)"
+
+
+@layer(6)
+def norm(d, x):
+    channels, rank = x.shape[1], _rank(x) or 1
+    kind = d.pick("batch", "batch", "frozen", "group", "instance", "layer", "rms", "unit")
+    if kind in ("layer", "rms"):
+        module = d.module(f"nn.LayerNorm({channels})" if kind == "layer" else f"nn.RMSNorm({channels}, eps=1e-5)")
+        return f"{module}({x}.movedim(1, -1)).movedim(-1, 1)"
+    if kind == "unit":
+        return f"F.normalize({x}, dim={_dim(d, x)}, eps=1e-2)"
+    source = {
+        "batch": f"nn.BatchNorm{rank}d({channels}, affine={d.pick(True, True, False)})",
+        "frozen": f"nn.BatchNorm{rank}d({channels}, track_running_stats=False)",
+        "group": f"nn.GroupNorm({d.pick(1, 2, channels)}, {channels})",
+        "instance": f"nn.InstanceNorm{rank}d({channels}, affine={d.pick(True, False)})",
+    }[kind]
+    return f"{d.module(source)}({x})"
+
+
+@layer(9)
+def activation(d, x):
+    names = ("relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "mish", "softplus", "hardswish", "hardsigmoid")
+    name = d.pick(*names, "relu", "hardtanh", "sigmoid", "tanh", "prelu", "glu", "softmax", "log_softmax", "logsigmoid")
+    if name == "prelu":
+        return f"{d.module(f'nn.PReLU({d.pick(1, x.shape[1])})')}({x})"
+    return f"F.{name}({x}, {_dim(d, x)})" if name in ("glu", "softmax", "log_softmax") else f"F.{name}({x})"
+
+
+@layer(2)
+def in_place(d, x):
+    if x.name != "x":
+        return d.pick(f"{x}.relu_()", f"{x}.mul_(0.5)", f"{x}.add_({d.other(x)})", f"{x}[:, :1].fill_(0.25)")
+
+
+@layer(7)
+def arithmetic(d, x):
+    y = d.other(x)
+    return d.pick(
+        *(f"{x} + {y}", f"{x} + {y}", f"{y} * {x}", f"torch.sub({x}, {y}, alpha=2)", f"{x} / ({y}.abs() + 1)"),
+        *(f"torch.maximum({x}, {y} * 0.5)", f"torch.where({y} > 0, {x}, -{y})", f"torch.addcmul({y}, {x}, {x})"),
+        *(f"{x}.masked_fill({y} < 0, 0.5)", f"{x} * {y}.mean({_dims(d, x)}, keepdim=True).sigmoid()"),
+        *(f"{x} * 0.5 + 1", f"1 - {x}", f"{x}.clamp(-0.5, 1)", f"({x} * {x} + 1).rsqrt()", f"{x}.pow(2)"),
+        *(f"({x}.abs() + 1).log()", f"(-{x}.abs()).exp()", f"{x}.erf()", f"{x}.sin()", f"({x} > 0) * {y}"),
+    )
+
+
+@layer(4)
+def pool(d, x):
+    if rank := _rank(x):
+        taps, how = d.pick(2, 3), d.pick("max", "avg")
+        if d.rng.random() < 0.35:
+            return f"F.adaptive_{how}_pool{rank}d({x}, {d.pick(1, 1, 2, 3)})"
+        own = f"dilation={d.pick(1, 1, 2)}" if how == "max" else f"count_include_pad={d.pick(True, False)}"
+        return (
+            f"F.{how}_pool{rank}d({x}, {taps}, {d.pick(1, 2)}, {d.pick(0, 1)}, ceil_mode={d.pick(False, True)}, {own})"
+        )
+
+
+@layer(3)
+def reduction(d, x):
+    how, keep = d.pick("sum", "mean", "mean", "amax", "amin", "var", "std", "norm"), d.pick(True, True, False)
+    return f"{x}.{how}(dim={_dims(d, x)}, keepdim={keep})"
+
+
+@layer(3)
+def resampling(d, x):
+    if rank := _rank(x):
+        mode = d.pick("nearest", "nearest-exact", "area", ("linear", "bilinear", "trilinear")[rank - 1], "bicubic")
+        size = d.pick("scale_factor=2", "scale_factor=2", "scale_factor=0.6", "size=5")
+        padding = tuple(d.pick(0, 1, 2) for _ in range(2 * rank))
+        return d.pick(
+            *[f"F.interpolate({x}, {size}, mode={mode!r})"] * 3,
+            *[f"F.pad({x}, {padding}, {d.pick('constant', 'reflect', 'replicate', 'circular')!r})"] * 2,
+            d.pick(f"F.pixel_shuffle({x}, 2)", f"F.pixel_unshuffle({x}, 2)", f"F.channel_shuffle({x}, 2)"),
+        )
+
+
+@layer(5)
+def view(d, x):
+    a, b = d.rng.sample(range(x.ndim), 2)
+    return d.pick(
+        *(f"{x}.transpose({a}, {b})", f"{x}.permute({d.rng.sample(range(x.ndim), x.ndim)})", f"{x}.flatten(2)"),
+        *(f"{x}.flatten(1)", f"{x}.unsqueeze({a})", f"{x}.squeeze({a})", f"{x}[..., ::2]", f"{x}[:, 1:]"),
+        *(f"{x}[..., 1:-1]", f"{x}.select({a}, 0)", f"{x}.chunk(2, {a})[-1]", f"{x}.unflatten(1, (2, -1))"),
+        *(f"{x}[:, :1].expand_as({x})", f"{x}.reshape({x}.shape[0], {x}.shape[1], -1)", f"{x}.detach()"),
+    )
+
+
+@layer(5)
+def movement(d, x):
+    y, dim = d.other(x), _dim(d, x)
+    return d.pick(
+        *(f"torch.cat([{x}, {y}], 1)", f"torch.cat([{y}, {x}, {x}], {dim})", f"torch.stack([{x}, {y}], {dim})"),
+        *(f"{x}.contiguous()", f"{x}.clone()", f"{x}.contiguous(memory_format=torch.channels_last)"),
+        *(f"{x}.roll(2, {dim})", f"{x}.flip({dim})", f"{x}.repeat(1, 2, *[1] * {x.ndim - 2})"),
+        *(f"{x}.half().to({x}.dtype)", f"F.dropout({x}, 0.25, self.training)", f"{x}.cumsum({dim})"),
+    )
+
+
+@layer(2)
+def product(d, x):
+    rows = f"{x}.flatten(2)"
+    return d.pick(f"{rows} @ {d.other(x)}.flatten(2).mT * 0.1", f"({rows}.mT @ {rows} * 0.1).softmax(-1) @ {rows}.mT")

@@ -8,8 +8,9 @@ import threading
 
 import llvmlite.binding as llvm
 
+from stridewise.codegen.permission import DENIED, may_execute
 from stridewise.codegen.target import Machine
-from stridewise.errors import CodegenError
+from stridewise.errors import CodegenError, UnsupportedError
 
 _MATHS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos", "pow", "fmod")
 _C_FUNCTIONS = frozenset(
@@ -56,6 +57,8 @@ class Function:
     """A loaded kernel. Its code is freed with this object."""
 
     def __init__(self, symbol: str, code: bytes, machine: Machine) -> None:
+        if not may_execute():
+            raise UnsupportedError(f"a kernel that was planned earlier cannot be loaded: {DENIED}")
         with llvm_lock:
             # LLVM aborts the process on a symbol that it cannot resolve.
             if unknown := undefined_symbols(code) - _C_FUNCTIONS:

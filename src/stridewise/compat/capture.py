@@ -68,10 +68,16 @@ def uncompiled(model: Any) -> Any:
     return model._orig_mod if isinstance(model, OptimizedModule) else model
 
 
+def our_wrapper(compiler: Any) -> Any:
+    """Among Dynamo's layers around a backend, the one that holds its settings; None if the backend is not ours."""
+    while compiler is not None and not hasattr(compiler, "kwargs"):
+        by_buckets = getattr(getattr(compiler, "__self__", None), "backend_compile_fn", None)  # under DDP
+        compiler = by_buckets or getattr(compiler, "_torchdynamo_orig_backend", None)
+    ours = getattr(getattr(compiler, "compiler_fn", None), "__module__", "").startswith("stridewise.")
+    return compiler if ours else None
+
+
 def compile_options(model: Any) -> dict[str, Any]:
     """The `options` and `mode` that a compiled module passes to our backend; nothing for any other model."""
-    compiler: Any = model.dynamo_ctx.callback if isinstance(model, OptimizedModule) else None
-    while compiler is not None and not hasattr(compiler, "kwargs"):
-        compiler = getattr(compiler, "_torchdynamo_orig_backend", None)
-    ours = getattr(getattr(compiler, "compiler_fn", None), "__module__", "").startswith("stridewise.")
-    return compiler.kwargs if compiler and ours else {}
+    wrapper = our_wrapper(model.dynamo_ctx.callback) if isinstance(model, OptimizedModule) else None
+    return wrapper.kwargs if wrapper else {}

@@ -13,12 +13,15 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stridewise.compat.schemas import Operator
+from stridewise.layout import Layout, span
 
 __all__ = [
     "NEEDS_DATA",
     "can_shadow",
     "example_tensors",
+    "has_fakes",
     "hints",
+    "is_plain_fake",
     "shadow_run",
     "size_evaluator",
     "tree_leaves",
@@ -31,6 +34,7 @@ NEEDS_DATA = (
     fake_tensor.DynamicOutputShapeException,
     fake_tensor.UnsupportedOperatorException,
 )
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # Called after each operator with its arguments and results; returns the results to go on with.
 Correction = Callable[[Operator, Sequence[Any], dict[str, Any], Any], Any]
 
@@ -39,9 +43,13 @@ def example_tensors(node: Node) -> list[torch.Tensor]:
     return [value for value in tree_leaves(node.meta.get("example_value")) if isinstance(value, torch.Tensor)]
 
 
+def has_fakes(values: Sequence[Any]) -> bool:
+    return any(isinstance(value, fake_tensor.FakeTensor) for value in values)
+
+
 def hints(sizes: Sequence[Any]) -> tuple[Any, ...]:
     """The values that sizes had at capture, read without a guard; None for one that depends on data."""
-    return tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes)
+    return tuple(size.node.hint if isinstance(size, _SYMBOLS) else size for size in sizes)
 
 
 def size_evaluator(graph: Graph) -> Callable[[Sequence[Any]], list[Any]]:
@@ -58,14 +66,16 @@ def size_evaluator(graph: Graph) -> Callable[[Sequence[Any]], list[Any]]:
     return evaluate
 
 
+def is_plain_fake(x: torch.Tensor) -> bool:
+    """Whether an example value stands for a strided tensor that no subclass or `torch.func` transform wraps."""
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(x)
+    return type(x) is fake_tensor.FakeTensor and x.layout == torch.strided and not wrapped
+
+
 def can_shadow(node: Node) -> bool:
     """Whether a node is a first-order operator on plain CPU tensors whose sizes don't depend on data."""
     return not isinstance(node.target, torch._ops.HigherOrderOperator) and all(
-        type(x) is fake_tensor.FakeTensor
-        and x.device.type == "cpu"
-        and x.layout == torch.strided
-        and not torch._C._functorch.is_functorch_wrapped_tensor(x)
-        and None not in hints((*x.shape, *x.stride()))
+        is_plain_fake(x) and x.device.type == "cpu" and None not in hints((*x.shape, *x.stride()))
         for x in example_tensors(node)
     )
 
@@ -83,6 +93,11 @@ class _Corrected(TorchDispatchMode):
 def _stand_in(mode: fake_tensor.FakeTensorMode, value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
+    if isinstance(value, fake_tensor.FakeTensor):  # of Dynamo's mode, and perhaps with symbols for sizes
+        layout = Layout(hints(value.shape), hints(value.stride()))
+        with mode:  # a copy is no leaf, and so may be written to in place
+            flat = torch.empty(span(layout), dtype=value.dtype, device=value.device, requires_grad=value.requires_grad)
+            return flat.clone().as_strided(layout.shape, layout.strides)
     if value.ndim or value.dtype != torch.float64 or value.requires_grad:
         return mode.from_tensor(value)
     # Dynamo passes a Python float that may change as such a tensor, and the graph reads it back.

@@ -1,9 +1,10 @@
 """AOTAutograd's joint graph, and its division into a forward and a backward graph."""
 
 import torch
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 __all__ = [
     "default_partition",
@@ -12,6 +13,7 @@ __all__ = [
     "is_checkpointed",
     "keep_saved_tensors",
     "mark_backward",
+    "overwritten_inputs",
     "size_hint",
 ]
 
@@ -32,6 +34,13 @@ def mark_backward(node: Node) -> None:
 def is_checkpointed(node: Node) -> bool:
     """Whether activation checkpointing has already decided between saving and recomputing it."""
     return "recompute" in node.meta
+
+
+def overwritten_inputs(joint: Graph) -> set[str]:
+    """The names of the inputs that AOTAutograd writes new values to, once the forward graph has run."""
+    outputs = joint.output_node().meta.get("desc", ())
+    written = [output.mutated_input for output in outputs if isinstance(output, InputMutationAOTOutput)]
+    return {node.name for node in joint.find_nodes(op="placeholder") if node.meta.get("desc") in written}
 
 
 def keep_saved_tensors() -> None:

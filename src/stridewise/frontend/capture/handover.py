@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from stridewise import layout
+from stridewise.frontend.capture import walk
 from stridewise.frontend.lowering import objection, rule_of
 from stridewise.frontend.lowering.table import fake
 from stridewise.ir.graph import Graph, Value
@@ -35,16 +36,21 @@ def hand_over(*nodes: Node) -> None:
 def stays_inside(node: Node, ignored: Node | None = None) -> bool:
     """Whether it is a CPU tensor that only regions read, apart from `ignored`."""
 
-    def is_ours(user: Node) -> bool:
-        if user.target is torch.ops.aten.sym_size.int:
-            return True
-        if user.target is operator.getitem:
-            return all(map(is_ours, user.users))
+    def passes_on(user: Node) -> bool:
         rule = rule_of(user)
-        return rule is not None and objection(user) is None and (not rule.is_view or all(map(is_ours, user.users)))
+        return user.target is operator.getitem or (rule is not None and rule.is_view)
+
+    def is_ours(user: Node) -> bool:
+        return user.target in (operator.getitem, torch.ops.aten.sym_size.int) or objection(user) is None
 
     value = fake(node)
-    return isinstance(value, torch.Tensor) and value.is_cpu and all(u is ignored or is_ours(u) for u in node.users)
+    if not isinstance(value, torch.Tensor) or not value.is_cpu:
+        return False
+    for user in node.users:
+        reached = [user, *(walk.readers(user, through=passes_on) if passes_on(user) else ())]
+        if user is not ignored and not all(map(is_ours, reached)):
+            return False
+    return True
 
 
 def use_preferred_layouts(graph: Graph, free: list[bool]) -> None:

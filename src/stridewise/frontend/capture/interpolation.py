@@ -41,6 +41,11 @@ def _count(size: Any) -> Any:
     return operator.index(size)
 
 
+def scaled(sizes: Sequence[int], factors: Sequence[float]) -> list[int]:
+    pairs = zip(sizes, map(float, factors), strict=True)
+    return [n * int(factor) if factor.is_integer() else torch.sym_int(n * factor) for n, factor in pairs]
+
+
 def interpolation(
     shape: Sequence[int], size: Any, scale_factor: Any, mode: str, align_corners: bool | None, recompute: bool | None
 ) -> Interpolation:
@@ -53,10 +58,7 @@ def interpolation(
     scales: Sequence[Any] = [None] * (len(shape) - 2)
     if size is None:
         factors = list(map(float, _per_axis("scale_factor", scale_factor, shape)))
-        size = [
-            n * int(factor) if factor.is_integer() else torch.sym_int(n * factor)
-            for n, factor in zip(shape[2:], factors, strict=True)
-        ]
+        size = scaled(shape[2:], factors)
         scales = scales if recompute else factors
     size = tuple(map(_count, _per_axis("size", size, shape)))
     ours, ranks = _MODES.get(mode, (mode, ()))

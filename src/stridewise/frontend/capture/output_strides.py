@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
-from stridewise.compat.shadow import hints, size_evaluator
+from stridewise.compat.shadow import has_fakes, hints, size_evaluator
 from stridewise.frontend.eager_layout.hazards import needs_shadow_run
 from stridewise.frontend.eager_layout.shadow import Placement, eager_outcome, layout_of
 from stridewise.layout import canonical, span
@@ -56,16 +56,19 @@ class _Corrections:
         self._module, self._graph = module, copy.deepcopy(module.graph)  # as it is before the backend rewrites it
         # Dynamo's guards fix every size and stride, except for those that it passes in as integers.
         self._symbols = [i for i, value in enumerate(example_inputs) if isinstance(value, torch.SymInt)]
-        self._example = hints([example_inputs[i] for i in self._symbols]), placements
+        # Under DDP a graph comes in pieces, whose example inputs are fakes and need not have eager's strides.
+        example_sizes = None if has_fakes(example_inputs) else hints([example_inputs[i] for i in self._symbols])
+        self._example = example_sizes, placements
         self._all_sizes = size_evaluator(module.graph)
         self._known: dict[tuple[int, ...], list[Group]] = {}
         self._harmless: set[Hashable] = set()
         self._lock = threading.Lock()
+        self._is_new = True
 
     def around(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         def run(*inputs: Any) -> Any:
             sizes = tuple([inputs[i] for i in self._symbols])
-            groups = self._known.get(sizes)
+            groups = None if self._is_new else self._known.get(sizes)
             if groups is None:
                 return self._first_call(compiled, inputs, sizes)
             return _placed(list(compiled(*inputs)), groups) if groups else compiled(*inputs)
@@ -73,6 +76,9 @@ class _Corrections:
         return run
 
     def _first_call(self, compiled: Callable[..., Any], inputs: Sequence[Any], sizes: tuple[int, ...]) -> list[Any]:
+        if has_fakes(inputs):  # DDP's way to find the next piece's inputs
+            return compiled(*inputs)
+        self._is_new = False
         # Under one set of guards, eager's rules take other branches only where other sizes are 0 or 1.
         kind = tuple(min(int(size), 2) if size.is_Integer else sizes for size in self._all_sizes(inputs))
         example_sizes, placements = self._example

@@ -8,8 +8,9 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from stridewise.engines import aten, registered
+from stridewise.frontend.capture import walk
 from stridewise.frontend.capture.backward_cuts import backward_cuts
+from stridewise.frontend.capture.devices import unserved
 from stridewise.frontend.capture.handover import eager_layouts, hand_over, stays_inside
 from stridewise.frontend.capture.region import Region
 from stridewise.frontend.lowering import objection, rule_of
@@ -20,14 +21,6 @@ from stridewise.planning.policy import Policy
 
 REASON = "stridewise_reason"  # in the meta of a node left to ATen
 _NUMBERS = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
-
-
-def _unserved(device: torch.device) -> str | None:
-    if any(device.type in engine.devices for engine in registered() if engine.name != aten.NAME):
-        return None
-    if device.type == "cuda":
-        return "CUDA tensors need the `cuda` extra"
-    return "stridewise has no kernels for this platform" if device.type == "cpu" else f"no engine runs on {device.type}"
 
 
 class _Partition:
@@ -59,7 +52,7 @@ class _Partition:
         reads_members = any(source in self._members or source in self._from_members for source in node.all_input_nodes)
         reason = None
         if node.op == "call_function":
-            reason = objection(node) or _unserved(fake_tensors(node)[0].device)
+            reason = objection(node) or unserved(fake_tensors(node)[0].device)
             if self._floats(node, reason):
                 self._floating.add(node)
                 self._from_members.update([node] * reads_members)
@@ -90,17 +83,25 @@ class _Partition:
         self._members.update(dict.fromkeys(user for user in node.users if user.target is operator.getitem))
 
     def _emit(self, node: Node) -> Node:
-        if self._box is not None and node.op == "placeholder" and node not in self._outside:
-            self._outside[node] = self.graph.call_method("pop", (self._box, 0))
+        """Its copy outside all regions, after those of the floating nodes that it needs."""
         if node not in self._outside:
-            self._outside[node] = copy = self.graph.node_copy(node, self._emit)
-            # Capture chose `view` by fake strides, which are not always eager's.
-            if copy.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
-                copy.target = torch.ops.aten.reshape.default
+            needed = [node, *walk.sources(node, through=lambda source: source not in self._outside)]
+            for missing in sorted((n for n in needed if n not in self._outside), key=self._order.__getitem__):
+                self._outside[missing] = self._copy(missing)
         return self._outside[node]
 
+    def _copy(self, node: Node) -> Node:
+        if self._box is not None and node.op == "placeholder":
+            return self.graph.call_method("pop", (self._box, 0))
+        copy = self.graph.node_copy(node, self._outside.__getitem__)
+        # Capture chose `view` by fake strides, which are not always eager's.
+        if copy.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+            copy.target = torch.ops.aten.reshape.default
+        return copy
+
     def _escapes(self, node: Node) -> bool:
-        return any(self._escapes(user) if user in self._floating else user not in self._members for user in node.users)
+        users = walk.readers(node, through=self._floating.__contains__)
+        return any(user not in self._floating and user not in self._members for user in users)
 
     def _close(self) -> None:
         members = self._members

@@ -12,8 +12,17 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from stridewise.compat.training import default_partition, is_backward, is_checkpointed, mark_backward
+from stridewise.compat.training import (
+    default_partition,
+    is_backward,
+    is_checkpointed,
+    mark_backward,
+    overwritten_inputs,
+)
+from stridewise.frontend.capture import walk
+from stridewise.frontend.capture.devices import unserved
 from stridewise.frontend.capture.handover import hand_over, stays_inside
+from stridewise.frontend.capture.whole_ops import restore_gradients
 from stridewise.frontend.lowering import objection, rule_of
 from stridewise.frontend.lowering.table import fake
 
@@ -43,12 +52,17 @@ class _Recomputation:
     """Copies cheap operators of the joint graph's forward part into its backward part."""
 
     def __init__(self, graph: fx.Graph) -> None:
-        self._graph, self._copies = graph, {}  # type: ignore[var-annotated]
+        self._graph = graph
+        self._copies: dict[Node, Node] = {}
         backward = [node for node in graph.nodes if is_backward(node) and node.op == "call_function"]
         self._read = {source for node in backward for source in node.all_input_nodes if not is_backward(source)}
         for node in list(self._read):
             while _is_view(node):
                 self._read.add(node := _source(node))
+        self._cheap: dict[Node, int] = {}  # with their places in the graph
+        for place, node in enumerate(graph.nodes):
+            if self._is_cheap(node):
+                self._cheap[node] = place
         for node in backward:
             with graph.inserting_before(node):
                 for source in node.all_input_nodes:
@@ -65,11 +79,11 @@ class _Recomputation:
         if any(user.op == "output" for user in node.users):
             return False
         if node.target is aten.clone.default:  # capture keeps one of what an activation in place overwrites
-            return _source(node).target is operator.getitem and self._is_cheap(_source(node))
+            return _source(node).target is operator.getitem and _source(node) in self._cheap
         if node.target in _ACTIVATIONS:
             source = _source(node)
             return objection(node) is None and (
-                source in self._read or (not _is_view(source) and self._is_cheap(source))
+                source in self._read or (not _is_view(source) and source in self._cheap)
             )
         return node.target is operator.getitem and bool(node.args[1] == 0) and self._is_cheap_norm(_source(node))
 
@@ -88,9 +102,18 @@ class _Recomputation:
 
     def _again(self, node: Node) -> Node:
         """The node itself, which is then saved, or a copy."""
-        if node not in self._copies:
-            self._copies[node] = self._copy(node) if self._is_cheap(node) else node
-        return self._copies[node]
+        if node in self._cheap and node not in self._copies:
+            earlier = [source for source in walk.sources(node, through=self._leads_on) if self._is_missing(source)]
+            for missing in (*sorted(earlier, key=self._cheap.__getitem__), node):
+                if missing not in self._copies:
+                    self._copies[missing] = self._copy(missing)
+        return self._copies.get(node, node)
+
+    def _leads_on(self, node: Node) -> bool:
+        return self._is_missing(node) or (node.target in (_BATCH_NORM, _FROZEN_NORM) and self._is_cheap_norm(node))
+
+    def _is_missing(self, node: Node) -> bool:
+        return node in self._cheap and node not in self._copies
 
     def _copy(self, node: Node) -> Node:
         if node.target is not operator.getitem:
@@ -104,6 +127,26 @@ class _Recomputation:
             copy.meta = dict(node.meta)
         mark_backward(copy)
         return copy
+
+
+def _copy_overwritten(forward: fx.Graph, overwritten: set[str], visible: int) -> None:
+    """Save a copy of an input that the forward pass then changes, such as a checkpointed batch norm's statistics."""
+    output = forward.output_node()
+    returned = list(output.args[0])  # type: ignore[arg-type]
+    for position, node in enumerate(returned[visible:], visible):
+        base = node
+        while _is_alias(base):
+            base = _source(base)
+        if base.op == "placeholder" and base.name in overwritten and isinstance(fake(node), torch.Tensor):
+            with forward.inserting_before(output):
+                returned[position] = forward.call_function(aten.clone.default, (node,))
+            returned[position].meta["val"] = fake(node)
+    output.args = (tuple(returned),)
+
+
+def _is_alias(node: Node) -> bool:
+    maker = _source(node) if node.target is operator.getitem else node
+    return getattr(maker.target, "is_view", False) or maker.target is aten._unsafe_view.default
 
 
 def _hand_over_saved(forward: fx.Graph, backward: fx.Graph, visible: int) -> None:
@@ -121,8 +164,13 @@ def _hand_over_saved(forward: fx.Graph, backward: fx.Graph, visible: int) -> Non
 
 def divide(joint: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     """AOTAutograd's `partition_fn`: the forward and the backward graph."""
-    _Recomputation(joint.graph)
+    restore_gradients(joint.graph)
+    overwritten = overwritten_inputs(joint.graph)
+    if not unserved(torch.device("cpu")):  # ATen would pay for each copy, and has no `batch_norm_elemt` on a CPU
+        _Recomputation(joint.graph)
     joint.recompile()
     forward, backward = default_partition(joint, inputs, **settings)
     _hand_over_saved(forward.graph, backward.graph, settings["num_fwd_outputs"])
+    _copy_overwritten(forward.graph, overwritten, settings["num_fwd_outputs"])
+    forward.recompile()
     return forward, backward

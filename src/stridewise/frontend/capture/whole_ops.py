@@ -3,23 +3,26 @@
 Dynamo's graph is rewritten to call operators of our own, which nothing decomposes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import fx
 
-from stridewise.compat.shadow import example_tensors
+from stridewise.compat.dispatch import has_autocast_rule
+from stridewise.compat.shadow import example_tensors, is_plain_fake
 from stridewise.engines.aten.resample import upsampling_name
-from stridewise.frontend.capture.interpolation import interpolation
+from stridewise.frontend.capture.interpolation import interpolation, scaled
 from stridewise.frontend.eager_layout.table import Call, rule
 from stridewise.layout import Layout, suggested_format
 
 Tensor = torch.Tensor
-_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _library = torch.library.Library("stridewise", "FRAGMENT")
 _library.define("upsample(Tensor input, str mode, SymInt[] size, bool align_corners, float[] scales) -> Tensor")
+_library.define(
+    "upsample_backward(Tensor grad, str mode, SymInt[] size, SymInt[] shape, bool align, float[] scales) -> Tensor"
+)
 _library.define("circular_pad(Tensor input, SymInt[] pad) -> Tensor")
 
 
@@ -43,8 +46,33 @@ def _remember(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 
 def _upsample_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     mode, size, *rest = ctx.settings
+    return torch.ops.stridewise.upsample_backward.default(grad, mode, size, ctx.shape, *rest), None, None, None, None
+
+
+def _aten_gradient(grad: Any, mode: str, size: Any, shape: Any, *rest: Any) -> tuple[Any, tuple[Any, ...]]:
     op = getattr(torch.ops.aten, f"{upsampling_name(mode, len(size))}_backward").default
-    return op(grad, size, ctx.shape, *_settings(mode, *rest)), None, None, None, None
+    return op, (grad, size, shape, *_settings(mode, *rest))
+
+
+def _upsample_gradient(*args: Any) -> Tensor:
+    op, args = _aten_gradient(*args)
+    return op(*args)
+
+
+def _upsample_gradient_fake(grad: Tensor, mode: str, size: Sequence[int], shape: Sequence[int], *_: Any) -> Tensor:
+    follows = mode != "cubic" and len(size) > 1 and (mode == "linear" or len(size) == 2)
+    return _upsample_fake(grad, mode, shape[2:]) if follows else grad.new_empty(shape)
+
+
+def restore_gradients(graph: fx.Graph) -> None:
+    """Most of ATen's gradients of upsampling cannot be traced with symbolic sizes. Ours stands in until then."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.stridewise.upsample_backward.default):
+        op, args = _aten_gradient(*node.args)
+        with graph.inserting_before(node):
+            restored = graph.call_function(op, args)
+        restored.meta = node.meta
+        node.replace_all_uses_with(restored)
+        graph.erase_node(node)
 
 
 @rule("stridewise::upsample")
@@ -75,6 +103,8 @@ def circular_pad_backward(grad: Tensor, pad: Sequence[int]) -> Tensor:
 
 
 _library.impl("upsample", _upsample, "CompositeExplicitAutograd")
+_library.impl("upsample_backward", _upsample_gradient, "CompositeExplicitAutograd")
+torch.library.register_fake("stridewise::upsample_backward", _upsample_gradient_fake, lib=_library)
 _library.impl("circular_pad", lambda x, pad: F.pad(x, pad, "circular"), "CompositeExplicitAutograd")
 for _name, _fake, _backward in (
     ("upsample", _upsample_fake, _upsample_backward),
@@ -98,29 +128,70 @@ def interpolate(
     numbers = [item for given in args[:2] for item in (given if isinstance(given, list | tuple) else [given])]
     if antialias or mode == "area" or any(isinstance(number, Tensor) for number in numbers):
         return F.interpolate(input, *args, antialias)
-    *settings, scales = interpolation(input.shape, *args)
-    return UPSAMPLE(input, *settings, [scale or 0.0 for scale in scales])
+    return _whole(input, *interpolation(input.shape, *args))
+
+
+def _whole(x: Tensor, mode: str, size: Sequence[int], align_corners: bool, scales: Sequence[float | None]) -> Tensor:
+    device, is_half = x.device.type, x.dtype in (torch.float16, torch.bfloat16)
+    if is_half and torch.is_autocast_enabled(device) and has_autocast_rule(upsampling_name(mode, len(size)), device):
+        x = x.float()
+    return UPSAMPLE(x, mode, size, align_corners, [scale or 0.0 for scale in scales])
+
+
+def _spelled_as_aten(mode: str, rank: int) -> Callable[..., Tensor]:
+    """As exported graphs spell it: the scales are one list in place of the size, or one each."""
+
+    def interpolate(input: Tensor, size: Any, *rest: Any) -> Tensor:
+        align_corners, *scales = (False, *rest) if mode.startswith("nearest") else rest
+        if size is None:
+            return _whole(input, mode, scaled(input.shape[2:], scales[0]), align_corners, scales[0])
+        return _whole(input, mode, size, align_corners, [*scales, *[None] * rank][:rank])
+
+    return interpolate
+
+
+_SPELLINGS = {
+    upsampling_name(mode, rank): _spelled_as_aten(mode, rank)
+    for rank in (1, 2, 3)
+    for mode in ("nearest", "nearest-exact", "linear", *["cubic"] * (rank == 2))
+}
 
 
 def pad(input: Tensor, pad: Sequence[int], mode: str, value: float | None = None) -> Tensor:
     return CIRCULAR_PAD(input, pad)
 
 
+def _replacement(node: fx.Node) -> Callable[..., Tensor] | None:
+    if node.target is F.interpolate:
+        return interpolate
+    if node.op != "call_function" or not (getattr(node.target, "__module__", None) or "").startswith("torch."):
+        return None
+    name = getattr(node.target, "__name__", "").partition(".")[0]
+    if name == "pad" and _mode_of(node) == "circular":
+        return pad
+    return None if node.kwargs else _SPELLINGS.get(name)
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    """On a GPU, deterministic mode needs torch's own decomposition."""
+    on_gpu = tensor.is_cuda and not torch.are_deterministic_algorithms_enabled()
+    return is_plain_fake(tensor) and (tensor.is_cpu or on_gpu)
+
+
 def keep_whole(module: fx.GraphModule) -> None:
-    """Rewrite one of Dynamo's graphs. The replacements have the names of what they replace, which others go by."""
-    changed = False
-    for node in module.graph.nodes:
-        name = getattr(node.target, "__name__", None) if node.op == "call_function" else None
-        if node.target is F.interpolate:
-            replacement: Any = interpolate
-        elif name == "pad" and node.target.__module__.startswith("torch.") and _mode_of(node) == "circular":
-            replacement = pad
-        else:
+    """Rewrite one of Dynamo's graphs. The replacements have the names of what they replace, which others go by.
+
+    Integer images too: decomposed, they would be rounded in another way than by eager's kernel.
+    """
+    for part in module.modules():  # a checkpointed function is a graph of its own
+        if not isinstance(part, fx.GraphModule):
             continue
-        if all(type(y).__name__ == "FakeTensor" and y.is_cpu and y.dtype in _FLOATS for y in example_tensors(node)):
-            node.target, changed = replacement, True
-    if changed:
-        module.recompile()
+        changed = False
+        for node in part.graph.nodes:
+            if (replacement := _replacement(node)) and all(map(_is_ordinary, example_tensors(node))):
+                node.target, changed = replacement, True
+        if changed:
+            part.recompile()
 
 
 def _mode_of(node: fx.Node) -> Any:

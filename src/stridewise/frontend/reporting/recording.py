@@ -27,10 +27,12 @@ class Recorder:
 
     def __init__(self, timed: bool, strict: bool) -> None:
         self.timed, self._strict = timed, strict
-        self.report = Report()
+        self.report, self._backward = Report(), False
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self, backward: bool = False) -> Iterator[None]:
+        """In a `backward` pass autograd itself adds up the gradients of several graphs, which is no fault."""
+        self._backward = backward
         token = _current.set(self)
         try:
             with CallWatcher(self._uncaptured):
@@ -39,6 +41,8 @@ class Recorder:
             _current.reset(token)
 
     def _uncaptured(self, target: Any, run: Callable[[], Any]) -> Any:
+        if self._backward:
+            return self.add_call(target, run, "autograd runs it outside the captured graphs", captured=False)
         if self._strict and not is_bookkeeping(target):
             raise NoPlanError(f"{target} would run on ATen, but the policy has fallback=False: {_UNCAPTURED}")
         return self.add_call(target, run, _UNCAPTURED, captured=False)

@@ -22,6 +22,7 @@ class StepReport:
     captured: bool = True
     flops: int = 0  # of the plain algorithm, so Winograd can exceed the machine's peak
     bytes: int = 0  # each input and output once
+    stage: str = "inference"  # or, in a training step, "forward" or "backward"
 
     @property
     def gflops(self) -> float:
@@ -73,6 +74,9 @@ class Report:
             for name, reason in step.declined.items():
                 reasons.setdefault(f"{name} declined: {reason}", []).append(number)
         lines = [f"{number or '':>4} {line}" for number, line in enumerate(lines)]
+        for stage in ("backward", "forward"):  # the later heading first, so that positions hold
+            if steps := {number: step for number, step in enumerate(self.steps, 1) if step.stage == stage}:
+                lines.insert(min(steps), f"The {stage} pass: {sum(s.milliseconds for s in steps.values()):.2f} ms")
         lines.append(
             f"\n{len(self.steps)} steps in {self.regions} region(s): {self.milliseconds:.2f} ms, "
             f"{self.native_share:.0%} of it outside ATen; arena {self.arena_bytes / 2**20:.1f} MiB"

@@ -9,7 +9,7 @@ import torch
 from stridewise.compat.capture import OptimizedModule
 from stridewise.errors import ArgumentTypeError
 from stridewise.frontend.backend import backend, policy_of
-from stridewise.frontend.reporting import recording
+from stridewise.frontend.reporting import recording, silence
 from stridewise.planning.policy import Policy
 from stridewise.runtime import weights
 
@@ -53,8 +53,8 @@ def compile(model: Any, policy: Policy | None = None, **kwargs: Any) -> Any:
     options = (policy.as_options() if policy else {}) | (kwargs.pop("options", None) or {})
     policy = policy_of(options, kwargs.pop("mode", None))
     compiled = torch.compile(model, backend=backend, options=policy.as_options(), **kwargs)
-    if policy.fallback:
-        return compiled
+    if policy.fallback:  # a module is watched as `torch.compile` makes it
+        return compiled if isinstance(compiled, OptimizedModule) else silence.watched(model, compiled)
     if isinstance(compiled, OptimizedModule):
         object.__setattr__(compiled, "__class__", StrictModule)
         return compiled

@@ -8,18 +8,21 @@ from typing import Any
 from torch import fx
 
 from stridewise.codegen import host_target
+from stridewise.codegen.permission import was_denied
 from stridewise.compat.capture import aot_autograd, boxed, traced_modules, unwatched, weight_positions
 from stridewise.compat.recompiles import raise_recompile_limit
 from stridewise.compat.training import keep_saved_tensors
 from stridewise.errors import ArgumentError, NoPlanError, StridewiseWarning
+from stridewise.frontend.capture.ahead_of_time import storable
 from stridewise.frontend.capture.host_rewrites import prepare
 from stridewise.frontend.capture.output_strides import with_eager_strides
 from stridewise.frontend.capture.partition import REASON, partition
+from stridewise.frontend.capture.recurrent import keep_recurrences_whole
 from stridewise.frontend.capture.region import Stage, is_symbolic
 from stridewise.frontend.capture.saved_tensors import divide
 from stridewise.frontend.capture.whole_ops import keep_whole
 from stridewise.frontend.lowering.table import fake
-from stridewise.frontend.reporting import recording
+from stridewise.frontend.reporting import recording, silence
 from stridewise.frontend.reporting.bookkeeping import is_bookkeeping
 from stridewise.planning.policy import Policy
 
@@ -28,6 +31,10 @@ _EVAL_WITH_GRAD = (
     "the model is in eval() mode but gradients are on, so it runs as a training graph that saves every activation "
     "and packs its weights at every call; for inference, call it under torch.no_grad() or torch.inference_mode()"
 )
+
+# Dynamo decides these before it first calls a backend.
+keep_recurrences_whole()
+silence.break_silence()
 
 
 @functools.cache
@@ -74,6 +81,7 @@ def compile_aten_graph(
     forward, backward = parts.forward, stage == "backward"
 
     def run(args: list[Any]) -> Sequence[Any]:
+        silence.note_run()
         if refusal:  # raised here, because Dynamo would wrap an error of compiling in one of its own
             raise NoPlanError(refusal)
         recorder = recording.current()
@@ -89,6 +97,7 @@ def compile_aten_graph(
     return boxed(run)
 
 
+@storable
 def backend(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -99,7 +108,7 @@ def backend(
     """Compile one of Dynamo's graphs. `options` are the fields of `Policy`."""
     policy = policy_of(options, mode)
     raise_recompile_limit()
-    if host_target() is None:
+    if host_target() is None and not was_denied():
         _warn_once(
             "stridewise has no CPU kernels for this platform (they need Linux, and AVX2 or NEON), so ATen does the work"
         )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 
+from stridewise.codegen.permission import may_execute
 from stridewise.codegen.values import Type
 from stridewise.errors import ArgumentError
 
@@ -107,7 +108,8 @@ def host_machine() -> Machine:
 
 def host_target() -> Target | None:
     """The target for this processor, or None where we generate no code. `STRIDEWISE_TARGET` picks another schedule."""
-    return _host_target(os.environ.get("STRIDEWISE_TARGET", ""))
+    target = _host_target(os.environ.get("STRIDEWISE_TARGET", ""))
+    return target if target and may_execute() else None
 
 
 @functools.cache

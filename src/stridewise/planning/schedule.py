@@ -106,16 +106,20 @@ class Schedule:
         return True
 
     def _fresh(self, value: Value, dense: Layout, constant: bool) -> Placed:
-        return _whole(Role.KEPT if constant else Role.ARENA, value, dense)
+        # No step makes an empty tensor, so none could be kept.
+        return _whole(Role.KEPT if constant and value.numel else Role.ARENA, value, dense)
 
     def _destination(self, value: Value, preferred: Layout) -> Placed:
         """Where a value that is not constant will lie: within a cat's result, if it is a part of one."""
-        if value not in self._placed:
-            if value in self._homes and value.numel:
-                whole, view = self._homes[value]
-                self._placed[value] = _sliced(self._destination(whole, ordered_like(preferred, whole.shape)), view)
-            else:
-                self._placed[value] = self._fresh(value, preferred, constant=False)
+        nested = [value]  # each is a part of the next
+        while nested[-1] not in self._placed and nested[-1] in self._homes and nested[-1].numel:
+            nested.append(self._homes[nested[-1]][0])
+            preferred = ordered_like(preferred, nested[-1].shape)
+        if nested[-1] not in self._placed:
+            self._placed[nested[-1]] = self._fresh(nested[-1], preferred, constant=False)
+        for part in reversed(nested[:-1]):
+            whole, view = self._homes[part]
+            self._placed[part] = _sliced(self._placed[whole], view)
         return self._placed[value]
 
     def _cat(self, node: Node, op: Cat) -> None:

@@ -21,15 +21,13 @@ def arranged(graph: Graph, backward: bool) -> Graph:
 def _delay_views(nodes: list[Node]) -> list[Node]:
     """Each node after those it reads, and views no sooner: one that is only saved could keep an epilogue apart."""
     ordered: dict[Node, None] = {}
-
-    def add(node: Node) -> None:
-        for value in node.inputs:
-            if value.node is not None and value.node not in ordered:
-                add(value.node)
-        ordered[node] = None
-
-    for node in sorted(nodes, key=lambda node: isinstance(node.op, View)):
-        add(node)
+    pending = sorted(nodes, key=lambda node: isinstance(node.op, View))[::-1]
+    while pending:
+        source = next((v.node for v in pending[-1].inputs if v.node is not None and v.node not in ordered), None)
+        if source is None:
+            ordered[pending.pop()] = None
+        else:
+            pending.append(source)
     return list(ordered)
 
 

@@ -7,12 +7,15 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from stridewise.cli.bench.allocator import retain_freed_memory
+
 
 def median_seconds(functions: Sequence[Callable[[], object]], budget: float, least_rounds: int = 5) -> list[float]:
     """Each function's median time, after one call to warm up. All the rounds take about `budget` seconds.
 
     The functions take turns in many short rounds, so that a shared machine's changes of speed disturb little.
     """
+    retain_freed_memory()
     for function in functions:
         function()
     times: list[list[float]] = [[] for _ in functions]

@@ -44,7 +44,7 @@ def pair():
 
 
 def _in_worker(name):
-    return sys.argv[1:] == [name]
+    return sys.argv[-1:] == [name]
 
 
 def crashes_in_our_worker():

@@ -42,7 +42,7 @@ def test_version(run):
         ("explain resnet18 --size 8 --shape 3x8x8", "not both"),
         ("explain resnet18 --device tpu", "cpu, cuda or cuda:N"),
         ("explain resnet18 --device cuda:99", "CUDA devices"),
-        ("bench resnet18 --against ncnn", "but got 'ncnn'"),
+        ("bench resnet18 --against tvm", "but got 'tvm'"),
         ("bench resnet18 --freeze-norm", "only with --train"),
         ("bench resnet18 --baseline nothing.json", "nothing.json"),
         ("bench resnet18 --output nowhere/run.json", "cannot write"),

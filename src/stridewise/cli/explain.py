@@ -2,10 +2,15 @@
 
 import contextlib
 import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import stridewise as sw
 from stridewise.cli import options
 from stridewise.cli.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from stridewise.frontend.reporting.report import Report
 
 
 def explain(
@@ -13,26 +18,42 @@ def explain(
     batch: options.Batch = None,
     size: options.Size = None,
     shape: options.Shape = None,
+    sequence_length: options.SequenceLength = None,
     dtype: options.DType = "float32",
+    autocast: options.Autocast = False,
     device: options.Device = "cpu",
     channels_last: options.ChannelsLast = False,
     pretrained: options.Pretrained = False,
+    train: options.Train = False,
     threads: options.Threads = None,
     tune: options.Tune = False,
     fallback: options.Fallback = True,
+    keep: options.Keep = None,
     as_json: options.Json = False,
 ) -> None:
     """Show each step of a model's plan: its operators, engine and time, and why other engines declined."""
-    spec = ModelSpec(model, batch, options.sample_shape(size, shape), dtype, device, channels_last, pretrained)
+    sample = options.sample_shape(size, shape)
+    spec = ModelSpec(model, batch, sample, dtype, device, channels_last, pretrained, None, sequence_length, autocast)
+    report = report_on(spec, sw.Policy(tune=tune, fallback=fallback), train=train, threads=threads, keep=keep)
+    print(report.to_json() if as_json else report)
+
+
+def report_on(spec: ModelSpec, policy: "sw.Policy", *, train: bool, threads: int | None, keep: Path | None) -> "Report":
+    """Load the model, and run it once under the policy."""
+    if train:
+        spec.check_trainable()
 
     import torch
 
-    from stridewise.cli.models import load_model, try_model
+    from stridewise.cli import models
 
     if threads:
         torch.set_num_threads(threads)
-    with contextlib.redirect_stdout(sys.stderr), torch.no_grad():  # what the model prints is not part of the report
-        module, inputs = load_model(spec)
-        try_model(model, module, inputs)
-        report = sw.explain(module, *inputs, policy=sw.Policy(tune=tune, fallback=fallback))
-    print(report.to_json() if as_json else report)
+    with contextlib.redirect_stdout(sys.stderr):  # what the model prints is not part of the report
+        module, inputs = models.load_model(spec, keep=keep)
+        if train:
+            models.check_trainable(spec.name, module.train())
+        models.try_model(spec.name, module, inputs)
+        torch.compiler.reset()  # or a second batch size would be captured as dynamic
+        with torch.set_grad_enabled(train), models.autocast(spec):
+            return sw.explain(module, *inputs, policy=policy, train=train)

@@ -9,7 +9,7 @@ from stridewise import __version__
 from stridewise.cli import machine, options
 
 FORMAT_VERSION = 1
-_OPTIONAL = ("timm", "onnx", "onnxruntime", "openvino", "matplotlib", "nvidia-cudnn-frontend", "triton")
+_OPTIONAL = (*machine.MODEL_PACKAGES, *machine.PEER_PACKAGES, "matplotlib", "nvidia-cudnn-frontend", "triton")
 
 
 def info(as_json: options.Json = False) -> None:

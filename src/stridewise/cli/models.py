@@ -1,51 +1,108 @@
 """Builds the model and the inputs that a command line names."""
 
+import contextlib
 import difflib
 import importlib
 import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from stridewise.cli import int8
+from stridewise.cli.encoders import Encoder, is_encoder, load_encoder
+from stridewise.cli.fingerprint import fingerprint
 from stridewise.cli.images import read_image
+from stridewise.cli.kept import Shelf, open_folder
 from stridewise.cli.machine import require
 from stridewise.cli.spec import ModelSpec
 from stridewise.cli.terminal import one_line
 from stridewise.errors import ArgumentError, ArgumentTypeError
 
-__all__ = ["ModelSpec", "load_model", "map_tensors", "randomize_norms", "tensors_in", "to_channels_last", "try_model"]
+__all__ = [
+    "ModelSpec",
+    "autocast",
+    "check_trainable",
+    "load_float_model",
+    "load_model",
+    "map_tensors",
+    "randomize_norms",
+    "tensors_in",
+    "to_channels_last",
+    "try_model",
+]
 
 Inputs = tuple[Any, ...]
 
 _DEFAULT_SHAPE = (3, 224, 224)
+_CALIBRATION_SAMPLES = 8
 _TIMM_SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def load_model(spec: ModelSpec, calibrate: bool = True) -> tuple[nn.Module, Inputs]:
+def load_model(spec: ModelSpec, calibrate: bool = True, keep: Path | None = None) -> tuple[nn.Module, Inputs]:
     """The model in eval mode and its positional inputs, seeded, in the spec's dtype and on its device.
 
-    `calibrate=False` saves a forward pass, for a caller that will load other weights.
+    An int8 model is quantised here, or found in the folder `keep`. `calibrate=False` leaves the norms' statistics
+    unscaled, which saves a forward pass.
+    """
+    model, inputs, calibration = load_float_model(spec, scale_norms=calibrate)
+    if spec.quantized:
+        try_model(spec.name, model, inputs)
+        if keep is None:
+            model = int8.quantize(model, calibration)
+        else:
+            shelf = Shelf(open_folder(keep), fingerprint(model, map_tensors(torch.clone, inputs), calibration))
+            model = int8.read_quantized(int8.quantize_onto(shelf, lambda: (model, calibration)))
+    return to_channels_last(model, inputs) if spec.channels_last else (model, inputs)
+
+
+def load_float_model(spec: ModelSpec, scale_norms: bool = True) -> tuple[nn.Module, Inputs, list[Inputs]]:
+    """The model before any quantisation or change of format, its inputs, and for int8 the batches to calibrate on.
+
+    `scale_norms=False` saves a forward pass, for a caller that will load other weights.
     """
     device = _device(spec.device)
-    dtype = getattr(torch, spec.dtype)
+    dtype = getattr(torch, spec.float_dtype)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        if ":" in spec.name and not spec.name.startswith(_TIMM_SOURCES):
-            model, examples = _from_factory(spec.name, spec.pretrained)
-        else:
-            model, examples = _from_timm(spec.name, spec.pretrained), None
+        model, examples = _build(spec)
         randomized = [] if spec.pretrained else randomize_norms(model)
-        inputs = _make_inputs(spec, model, examples)
+        batches = [_make_inputs(spec, model, examples)]
+        if spec.quantized:  # random inputs are drawn afresh, so that the error is measured on data not seen before
+            given = spec.image or (examples is not None and spec.shape is None)
+            count = 1 if given else -(-_CALIBRATION_SAMPLES // (spec.batch or 1))
+            batches += [_make_inputs(spec, model, examples) for _ in range(count)]
     model = model.eval().to(device, dtype)
-    inputs = map_tensors(lambda x: x.to(device, dtype if x.is_floating_point() else x.dtype), inputs)
-    if calibrate and randomized:
-        _calibrate(spec.name, model, inputs, randomized)
-    return to_channels_last(model, inputs) if spec.channels_last else (model, inputs)
+    inputs, *calibration = map_tensors(lambda x: x.to(device, dtype if x.is_floating_point() else x.dtype), batches)
+    if scale_norms and randomized:
+        _scale_norms(spec.name, model, inputs, randomized)
+    return model, inputs, calibration
+
+
+def _build(spec: ModelSpec) -> tuple[nn.Module, Inputs | None]:
+    """The model, and its example inputs if it brings any. Each kind of MODEL argument is told apart here."""
+    if is_encoder(spec.name):
+        return load_encoder(spec.name, spec.pretrained), None
+    if ":" in spec.name and not spec.name.startswith(_TIMM_SOURCES):
+        return _from_factory(spec.name, spec.pretrained)
+    return _from_timm(spec.name, spec.pretrained), None
+
+
+def autocast(spec: ModelSpec) -> contextlib.AbstractContextManager[Any]:
+    """The context in which the model's forward pass runs."""
+    if not spec.autocast:
+        return contextlib.nullcontext()
+    return torch.autocast(spec.device.partition(":")[0], getattr(torch, spec.dtype))
+
+
+def check_trainable(name: str, model: nn.Module) -> None:
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ArgumentError(f"--train: {name} has no parameter that requires a gradient")
 
 
 def try_model(name: str, model: nn.Module, inputs: Inputs) -> Any:
@@ -84,7 +141,7 @@ def randomize_norms(model: nn.Module) -> list[nn.Module]:
     return randomized
 
 
-def _calibrate(name: str, model: nn.Module, inputs: Inputs, norms: list[nn.Module]) -> None:
+def _scale_norms(name: str, model: nn.Module, inputs: Inputs, norms: list[nn.Module]) -> None:
     """Scale each norm's random statistics to the size of its input.
 
     Otherwise the signal fades in a deep net until the output depends on the last biases alone, and a wrong early
@@ -94,6 +151,7 @@ def _calibrate(name: str, model: nn.Module, inputs: Inputs, norms: list[nn.Modul
     def rescale(norm: Any, arguments: Inputs) -> None:
         hooks.pop(norm).remove()
         power = arguments[0].float().square().mean().item() if arguments else 0.0
+        power = float(f"{power:.1e}")  # the last digits vary with the thread count, and the weights should not
         if torch.finfo(norm.running_var.dtype).tiny < power < torch.finfo(norm.running_var.dtype).max / 2:
             norm.running_var *= power
             norm.running_mean *= power**0.5
@@ -149,7 +207,8 @@ def _from_timm(name: str, pretrained: bool) -> nn.Module:
     name = name.removeprefix("timm/")
     if not name.startswith(_TIMM_SOURCES) and not timm.is_model(name):
         close = difflib.get_close_matches(name, timm.list_models(), n=3)
-        hint = f"did you mean {', '.join(close)}?" if close else "give a timm name or package.module:factory"
+        kinds = "a timm name, a Hugging Face OWNER/NAME or package.module:factory"
+        hint = f"did you mean {', '.join(close)}?" if close else f"give {kinds}"
         raise ArgumentError(f"timm has no model {name!r}; {hint}")
     try:
         return timm.create_model(name, pretrained=pretrained)
@@ -197,14 +256,26 @@ def _weight_arguments(factory: Callable[..., Any], pretrained: bool) -> dict[str
 
 
 def _make_inputs(spec: ModelSpec, model: nn.Module, examples: Inputs | None) -> Inputs:
+    if spec.sequence_length and not (isinstance(model, Encoder) and model.takes_sequences):
+        raise ArgumentError(f"--sequence-length is for Hugging Face's text and speech encoders, not for {spec.name}")
+    if isinstance(model, Encoder):
+        if (spec.shape or spec.image) and "pixel_values" not in model.input_names:
+            raise ArgumentError(f"{spec.name} takes no image, so no --size, --shape or --image; use --sequence-length")
+        return tuple(
+            _make_images(spec, {"input_size": model.image_shape}) if name == "pixel_values" else model.draw(name, spec)
+            for name in model.input_names
+        )
     if examples is not None and spec.shape is None and spec.image is None:
         if (batch := spec.batch) is None:
             return examples
         return map_tensors(lambda x: x[torch.arange(batch) % len(x)] if x.dim() and len(x) else x, examples)
     if examples is not None and len(examples) != 1:
         raise ArgumentError(f"--size, --shape and --image replace one input, but {spec.name} gives {len(examples)}")
-    config = getattr(model, "pretrained_cfg", {})
+    return (_make_images(spec, getattr(model, "pretrained_cfg", {})),)
+
+
+def _make_images(spec: ModelSpec, config: Mapping[str, Any]) -> Tensor:
     shape = spec.shape or config.get("input_size", _DEFAULT_SHAPE)
     if spec.image is None:
-        return (torch.randn(spec.batch or 1, *shape),)
-    return (read_image(spec.image, shape, config).repeat(spec.batch or 1, 1, 1, 1),)
+        return torch.randn(spec.batch or 1, *shape)
+    return read_image(spec.image, shape, config).repeat(spec.batch or 1, 1, 1, 1)

@@ -8,7 +8,10 @@ import typer
 
 from stridewise.errors import ArgumentError
 
-MODEL_HELP = "A timm name, or package.module:factory, where factory() returns a module or (module, example inputs)."
+MODEL_HELP = (
+    "A timm name; a Hugging Face encoder's OWNER/NAME or folder; or package.module:factory, where factory() returns "
+    "a module or (module, example inputs)."
+)
 
 Model = Annotated[str, typer.Argument(help=MODEL_HELP, show_default=False)]
 Models = Annotated[list[str], typer.Argument(metavar="MODEL...", help=MODEL_HELP, show_default=False)]
@@ -20,9 +23,28 @@ Size = Annotated[str | None, typer.Option(metavar="N|HxW", help="Image size.", s
 Shape = Annotated[
     str | None, typer.Option(metavar="CxHxW", help="Shape of one sample, of any rank, in place of --size.")
 ]
-DType = Annotated[
-    Literal["float32", "bfloat16", "float16", "float64"], typer.Option(help="Type of the weights and inputs.")
+SequenceLength = Annotated[
+    int | None,
+    typer.Option(
+        "--sequence-length",
+        "--seq-len",
+        min=1,
+        help="Tokens, frames or samples, for a Hugging Face text or speech encoder.",
+        show_default="128 tokens",
+    ),
 ]
+DType = Annotated[
+    Literal["float32", "bfloat16", "float16", "float64", "int8"],
+    typer.Option(metavar="TYPE", help="float32, bfloat16, float16 or float64; or int8, which quantises the model."),
+]
+Autocast = Annotated[
+    bool, typer.Option("--autocast", help="Keep the weights in float32, and compute in --dtype under torch.autocast.")
+]
+Keep = Annotated[
+    Path | None,
+    typer.Option(metavar="FOLDER", help="Keep exported and quantised models here, for later runs to reuse."),
+]
+Train = Annotated[bool, typer.Option("--train", help="A forward and backward step, in place of inference.")]
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
 ChannelsLast = Annotated[bool, typer.Option("--channels-last", help="Give stridewise a channels-last model and input.")]
 Pretrained = Annotated[bool, typer.Option("--pretrained", help="Use trained weights, downloading them if need be.")]

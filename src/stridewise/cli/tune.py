@@ -1,7 +1,5 @@
 """`stridewise tune`: measure a model's steps, and store the winners."""
 
-import contextlib
-import sys
 import time
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +8,7 @@ import typer
 
 import stridewise as sw
 from stridewise.cli import options
+from stridewise.cli.explain import report_on
 from stridewise.cli.spec import ModelSpec
 from stridewise.errors import ArgumentError
 
@@ -19,33 +18,40 @@ def tune(
     batch: options.Batches = None,
     size: options.Size = None,
     shape: options.Shape = None,
+    sequence_length: options.SequenceLength = None,
     dtype: options.DType = "float32",
+    autocast: options.Autocast = False,
     device: options.Device = "cpu",
     channels_last: options.ChannelsLast = False,
+    train: options.Train = False,
     threads: options.Threads = None,
     benchmark_limit: Annotated[int, typer.Option(min=0, help="Candidates to measure for each step; 0 is all.")] = 10,
     errata: Annotated[Path | None, typer.Option(help="A JSON file of blocked engines.")] = None,
     fallback: options.Fallback = True,
+    keep: options.Keep = None,
 ) -> None:
-    """Tune a model for inference. Later runs with the same shapes, layouts and thread count use the result."""
+    """Tune a model. Later runs with the same shapes, layouts and thread count use the result."""
     sample = options.sample_shape(size, shape)
 
     import torch
 
-    from stridewise.cli.models import load_model, try_model
     from stridewise.codegen import cache_dir
     from stridewise.planning import cache, tuner
 
-    if threads:
-        torch.set_num_threads(threads)
     policy = sw.Policy(tune=True, benchmark_limit=benchmark_limit, errata=errata, fallback=fallback)
     for count in dict.fromkeys(batch or [0]):
-        with contextlib.redirect_stdout(sys.stderr), torch.no_grad():  # what the model prints is not part of the report
-            module, inputs = load_model(ModelSpec(model, count or None, sample, dtype, device, channels_last))
-            try_model(model, module, inputs)
-            torch.compiler.reset()  # or a second batch size would be captured as dynamic
-            started, before = time.perf_counter(), tuner.measured_count()
-            steps = sw.explain(module, *inputs, policy=policy).steps
+        spec = ModelSpec(
+            model,
+            count or None,
+            sample,
+            dtype,
+            device,
+            channels_last,
+            sequence_length=sequence_length,
+            autocast=autocast,
+        )
+        started, before = time.perf_counter(), tuner.measured_count()
+        steps = report_on(spec, policy, train=train, threads=threads, keep=keep).steps
         tuned, stored = (sum(step.source == source for step in steps) for source in ("tuned", "cache"))
         name, seconds = f"{model}, batch {count}" if count else model, time.perf_counter() - started
         print(

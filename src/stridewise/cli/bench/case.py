@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from stridewise.cli.kept import Shelf
 from stridewise.cli.spec import ModelSpec
 
 
@@ -13,6 +14,10 @@ class Case:
     freeze_norm: bool = False
     tune: bool = False
     fallback: bool = True
+
+    def __post_init__(self) -> None:
+        if self.train:
+            self.spec.check_trainable()
 
     @property
     def mode(self) -> str:
@@ -26,18 +31,22 @@ class CaseFiles:
     """One worker builds the model and writes these, so that all have the same weights whatever a factory does."""
 
     folder: Path
+    shelf: Shelf
+    source: Path = Path()  # the folder of the converted model that this contender reads, if it reads one
 
     @property
     def state(self) -> Path:
         return self.folder / "state.pt"
 
     @property
-    def onnx(self) -> Path:
-        return self.folder / "model.onnx"
-
-    @property
-    def onnx_inputs(self) -> Path:
+    def inputs(self) -> Path:
+        """As NumPy arrays, for those who run without torch."""
         return self.folder / "inputs.npz"
 
-    def outputs(self, contender: str) -> Path:
-        return self.folder / f"{contender}.npz"
+    @property
+    def calibration(self) -> Path:
+        """The same, each stacked over the batches to calibrate on."""
+        return self.folder / "calibration.npz"
+
+    def outputs(self, contender: str, variant: int = 0) -> Path:
+        return self.folder / f"{contender}-{variant}.npz"

@@ -9,7 +9,8 @@ import typer
 from rich.console import Console
 
 from stridewise import __version__
-from stridewise.cli import machine, options
+from stridewise.cli import kept, machine, options
+from stridewise.cli.bench import allocator as allocators
 from stridewise.cli.bench import baseline as baselines
 from stridewise.cli.bench import contenders, tables
 from stridewise.cli.bench.case import Case
@@ -21,12 +22,14 @@ from stridewise.errors import ArgumentError, Error
 if TYPE_CHECKING:
     from stridewise.cli.bench.session import Session
 
-_ALL_PEERS = ",".join(contenders.PEERS)
+_USUAL_PEERS = "eager,inductor,onnxruntime,openvino"
 
 Against = Annotated[
-    str, typer.Option(metavar="NAMES", help="Peers, separated by commas. Add `tuned` for a second, tuned stridewise.")
+    str,
+    typer.Option(
+        metavar="NAMES", help="Peers, separated by commas; `all` adds ncnn. `tuned` is a second, tuned stridewise."
+    ),
 ]
-Train = Annotated[bool, typer.Option("--train", help="Time a forward and backward step.")]
 FreezeNorm = Annotated[bool, typer.Option("--freeze-norm", help="With --train: keep batch norm in eval mode.")]
 Rounds = Annotated[int, typer.Option(min=1, help="Turns that each contender takes.")]
 RoundSeconds = Annotated[float, typer.Option(min=0, max=60, help="Length of a turn; it holds at least one call.")]
@@ -37,6 +40,14 @@ Baseline = Annotated[
     Path | None,
     typer.Option(dir_okay=False, help="The JSON of an earlier run; fail if a ratio to eager fell by over its spread."),
 ]
+Allocator = Annotated[
+    allocators.Allocator | None,
+    typer.Option(
+        metavar="NAME",
+        help="For every contender: `retaining` keeps freed memory, `system` is left as it is.",
+        show_default="the baseline's, or retaining",
+    ),
+]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the contenders' warnings and tracebacks.")]
 
 
@@ -45,27 +56,31 @@ def bench(
     batch: options.Batches = None,
     size: options.Size = None,
     shape: options.Shape = None,
+    sequence_length: options.SequenceLength = None,
     dtype: options.DType = "float32",
+    autocast: options.Autocast = False,
     device: options.Device = "cpu",
     channels_last: options.ChannelsLast = False,
     pretrained: options.Pretrained = False,
     image: options.Image = None,
-    train: Train = False,
+    train: options.Train = False,
     freeze_norm: FreezeNorm = False,
     threads: options.Threads = None,
     tune: options.Tune = False,
     fallback: options.Fallback = True,
-    against: Against = _ALL_PEERS,
+    against: Against = _USUAL_PEERS,
     rounds: Rounds = 11,
     round_seconds: RoundSeconds = 0.15,
     jobs: Jobs = None,
+    allocator: Allocator = None,
+    keep: options.Keep = None,
     as_json: options.Json = False,
     output: Output = None,
     plot: Plot = None,
     baseline: Baseline = None,
     verbose: Verbose = False,
 ) -> None:
-    """Check a model's outputs, then time it on stridewise, eager, Inductor, ONNX Runtime and OpenVINO."""
+    """Check a model's outputs, then time it on stridewise, eager, Inductor, ONNX Runtime, OpenVINO and ncnn."""
     from stridewise.cli.bench import plot as plots
     from stridewise.cli.bench.session import Session
 
@@ -73,7 +88,11 @@ def bench(
         raise ArgumentError("--freeze-norm applies only with --train")
     sample = options.sample_shape(size, shape)
     batches: list[int | None] = [*batch] if batch else [None]
-    specs = [ModelSpec(m, n, sample, dtype, device, channels_last, pretrained, image) for m in models for n in batches]
+    specs = [
+        ModelSpec(model, n, sample, dtype, device, channels_last, pretrained, image, sequence_length, autocast)
+        for model in models
+        for n in batches
+    ]
     cases = [Case(spec, train, freeze_norm, tune, fallback) for spec in specs]
     chosen = contenders.choose(against)
     earlier = Results.read(baseline) if baseline else None
@@ -82,11 +101,23 @@ def bench(
         plots.check_plot(plot)
 
     jobs = jobs or machine.usable_cpus()
-    results = Results(_environment(jobs))
     text = console(stderr=as_json)
+    if allocator is None and earlier and earlier.environment.get("allocator") != "retaining":
+        # Eager is slower on the system's allocator, so a ratio to it would seem to have fallen.
+        allocator = "system"
+        text.print("The baseline was timed on the system's allocator, and so is this run.")
+    allocator = "system" if allocator == "system" else allocators.available()
+    results = Results(_environment(jobs, allocator))
     problems = []
     with Session(
-        chosen, threads=threads, rounds=rounds, round_seconds=round_seconds, jobs=jobs, verbose=verbose
+        chosen,
+        threads=threads,
+        rounds=rounds,
+        round_seconds=round_seconds,
+        jobs=jobs,
+        allocator=allocator,
+        keep=kept.open_folder(keep) if keep else None,
+        verbose=verbose,
     ) as run:
         for index, case in enumerate(cases):
             try:
@@ -124,16 +155,17 @@ def _check_destinations(output: Path | None, plot: Path | None, baseline: Path |
             raise ArgumentError(f"writing {path} would overwrite the baseline")
 
 
-def _environment(jobs: int) -> dict[str, Any]:
+def _environment(jobs: int, allocator: str) -> dict[str, Any]:
     from stridewise.planning.hardware import cpu_name
 
-    packages = ("torch", "llvmlite", "timm", "onnxruntime", "openvino")
+    packages = ("torch", "llvmlite", *machine.MODEL_PACKAGES, *machine.PEER_PACKAGES)
     return {
         "cpu": cpu_name(),
         "cpus": machine.usable_cpus(),
         "platform": f"{platform.system()} {platform.machine()}",
         "versions": {"stridewise": __version__, **{name: machine.version_of(name) for name in packages}},
         "setup_jobs": jobs,
+        "allocator": allocator,
     }
 
 

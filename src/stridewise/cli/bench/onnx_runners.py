@@ -3,17 +3,23 @@
 import os
 import sys
 import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from types import ModuleType
 
 import numpy as np
 
+from stridewise.cli.bench import onnx_tools
 from stridewise.cli.bench.case import Case, CaseFiles
 from stridewise.cli.bench.runner import Runner
 
 
 def silence_telemetry() -> None:
-    """Both runtimes report to their makers by default, from the moment they are imported. Call this first."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    """The peers' tools report to their makers by default, from the moment of import. Call this first."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["NNCF_CI"] = "1"
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # OpenVINO has no such switch. It reports through its converter, which it imports if it can and does without if not.
     modules: dict[str, ModuleType | None] = sys.modules  # type: ignore[assignment]
     for name in ("openvino.tools.ovc", "openvino_telemetry"):
@@ -24,32 +30,66 @@ def onnxruntime(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]
     import onnxruntime as ort
 
     ort.disable_telemetry_events()
+    transformer = onnx_tools.is_transformer(files)
+    recipes: dict[str, Callable[[], Path]]
+    if case.spec.quantized:
+        forms = ("QDQ", "QOperator", "dynamic") if transformer else ("QDQ", "QOperator")
+        recipes = {f"u8s8, {form}": partial(onnx_tools.quantized_for_ort, files, form) for form in forms}
+    else:
+        recipes = {"all optimisations": partial(onnx_tools.exported, files)}
+        if transformer:
+            recipes["transformer optimiser"] = partial(onnx_tools.fused_for_ort, files)
+    variants = {}
+    for remaining, (name, recipe) in reversed(list(enumerate(recipes.items()))):
+        try:
+            variants[name] = _ort_runner(recipe(), files, threads)
+        except Exception:  # its tools fail on some models, and that should not cost it the forms that work
+            if not variants and not remaining:
+                raise
+            traceback.print_exc()
+    return variants
+
+
+def _ort_runner(path: Path, files: CaseFiles, threads: int) -> Runner:
+    import onnxruntime as ort
+
     settings = ort.SessionOptions()
     settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
     settings.intra_op_num_threads = threads
     settings.inter_op_num_threads = 1
-    arrays = dict(np.load(files.onnx_inputs))
+    arrays = dict(np.load(files.inputs))
     start = time.perf_counter()
-    session = ort.InferenceSession(str(files.onnx), settings, providers=["CPUExecutionProvider"])
+    session = ort.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"])
     feed = {port.name: arrays[port.name] for port in session.get_inputs()}
 
     def call() -> list[np.ndarray]:
         return session.run(None, feed)
 
-    return {"all optimisations": Runner(call, call(), time.perf_counter() - start)}
+    return Runner(call, call(), time.perf_counter() - start)
 
 
 def openvino(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]:
     import openvino as ov
 
-    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
-    arrays = dict(np.load(files.onnx_inputs))
-    start = time.perf_counter()
-    compiled = ov.Core().compile_model(str(files.onnx), "CPU", settings)
-    request = compiled.create_infer_request()
-    feed = {name: arrays[name] for port in compiled.inputs for name in port.get_names() & arrays.keys()}
+    core = ov.Core()
+    path = onnx_tools.quantized_for_openvino(files) if case.spec.quantized else onnx_tools.exported(files)
+    hints = ["bf16" if case.spec.dtype == "bfloat16" else "f32"]
+    if case.spec.quantized and "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        hints.append("bf16")  # for the layers that stay in float
+    arrays = dict(np.load(files.inputs))
 
-    def call() -> list[np.ndarray]:
-        return list(request.infer(feed, share_inputs=True, share_outputs=True).values())
+    def variant(hint: str) -> tuple[str, Runner]:
+        settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": hint, "INFERENCE_NUM_THREADS": threads}
+        start = time.perf_counter()
+        compiled = core.compile_model(str(path), "CPU", settings)
+        request = compiled.create_infer_request()
+        feed = {name: arrays[name] for port in compiled.inputs for name in port.get_names() & arrays.keys()}
 
-    return {"latency hint, f32": Runner(call, [array.copy() for array in call()], time.perf_counter() - start)}
+        def call() -> list[np.ndarray]:
+            return list(request.infer(feed, share_inputs=True, share_outputs=True).values())
+
+        runner = Runner(call, [array.copy() for array in call()], time.perf_counter() - start)
+        used = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()  # f32 on a CPU without bfloat16
+        return f"latency hint, {'NNCF int8 and ' * case.spec.quantized}{used}", runner
+
+    return dict(map(variant, hints))

@@ -52,6 +52,11 @@ class CaseResult:
     gpu: str | None = None
     reference: str | None = None  # the dtype of the eager run that errors are measured against
     entries: dict[str, Entry] = field(default_factory=dict)
+    autocast: bool = False
+
+    @property
+    def batch(self) -> int:
+        return next((shape[0] for shape in self.shapes if shape), 1)
 
     @property
     def label(self) -> str:
@@ -60,10 +65,16 @@ class CaseResult:
     @property
     def conditions(self) -> str:
         threads = f"{self.threads} thread{'s' * (self.threads != 1)}"
-        return f"{self.mode}, {self.dtype}, {threads if self.device == 'cpu' else self.gpu}"
+        return (
+            f"{self.mode}, {self.dtype}{' autocast' * self.autocast}, {threads if self.device == 'cpu' else self.gpu}"
+        )
 
     def running(self) -> dict[str, Entry]:
         return {name: entry for name, entry in self.entries.items() if entry.status == "ok"}
+
+    def fastest_peer(self) -> str | None:
+        peers = {name: entry.median_ms for name, entry in self.running().items() if name in PEERS}
+        return min(peers, key=peers.__getitem__, default=None)
 
     def speedups(self, of: str = OURS) -> dict[str, float]:
         """How many times faster one contender is than each other, and than the fastest peer."""
@@ -86,6 +97,10 @@ class Results:
     environment: dict[str, Any]
     cases: list[CaseResult] = field(default_factory=list)
 
+    def by_batch(self) -> dict[int, "Results"]:
+        batches = sorted({case.batch for case in self.cases})
+        return {n: Results(self.environment, [case for case in self.cases if case.batch == n]) for n in batches}
+
     def geometric_means(self, of: str = OURS) -> dict[str, float]:
         """The mean speedup over each contender that was timed beside `of` in every case."""
         speedups = [case.speedups(of) for case in self.cases]
@@ -95,18 +110,19 @@ class Results:
     def to_json(self) -> str:
         data = dataclasses.asdict(self)
         for case, stored in zip(self.cases, data["cases"], strict=True):
-            stored["speedups"] = case.speedups()
+            stored |= {"batch": case.batch, "speedups": case.speedups(), "fastest_peer": case.fastest_peer()}
             for name, entry in case.running().items():
                 stored["entries"][name] |= {"median_ms": entry.median_ms, "spread": spread(entry.rounds_ms)}
-        means = self.geometric_means()
-        return json.dumps({"format_version": FORMAT_VERSION, **data, "geometric_means": means}, indent=2)
+        data["geometric_means"] = self.geometric_means()
+        data["geometric_means_by_batch"] = {n: part.geometric_means() for n, part in self.by_batch().items()}
+        return json.dumps({"format_version": FORMAT_VERSION, **data}, indent=2)
 
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            data = json.loads(path.read_text())
+            data = json.loads(path.read_bytes())
             if (version := data["format_version"]) == FORMAT_VERSION:
-                return cls(data["environment"], [_read_case(case) for case in data["cases"]])
+                return cls({**data["environment"]}, [_read_case(case) for case in data["cases"]])
         except (OSError, ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
             raise FormatError(f"{path} does not hold the JSON of `stridewise bench`: {error!r}") from error
         raise FormatError(f"{path} has format version {version}, but this stridewise reads version {FORMAT_VERSION}")
@@ -121,5 +137,5 @@ def _read_case(stored: dict[str, Any]) -> CaseResult:
 
 
 def _fields_of(kind: type, stored: dict[str, Any]) -> dict[str, Any]:
-    """The stored values without those that are derived from the others."""
-    return {item.name: stored[item.name] for item in dataclasses.fields(kind)}
+    """The stored values without those that are derived from the others. Earlier releases stored fewer."""
+    return {item.name: stored[item.name] for item in dataclasses.fields(kind) if item.name in stored}

@@ -1,6 +1,7 @@
 """Measures cases: sets the contenders up, checks their outputs, then times them in alternating rounds."""
 
 import contextlib
+import dataclasses
 import math
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -10,14 +11,17 @@ from typing import Self
 
 import numpy as np
 
+from stridewise.cli.bench.allocator import Allocator
 from stridewise.cli.bench.case import Case, CaseFiles
-from stridewise.cli.bench.contenders import EAGER, OURS, TUNED, Contender
+from stridewise.cli.bench.contenders import CONTENDERS, EAGER, OURS, TUNED, Contender
 from stridewise.cli.bench.results import CaseResult, Entry
 from stridewise.cli.bench.worker import Worker, WorkerError
+from stridewise.cli.kept import Shelf
 
 # The relative L2 error allowed: this, or ten times eager's own where that is more (as it is for gradients).
-_TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+_TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2, "int8": 1e-2}
 _TIMES_EAGER_ERROR = 10
+_TIMES_EAGER_INT8_ERROR = 2  # the error of quantising is large already, and the same for all who run eager's model
 
 
 class Session:
@@ -31,9 +35,11 @@ class Session:
         rounds: int,
         round_seconds: float,
         jobs: int,
+        allocator: Allocator = "retaining",
+        keep: Path | None = None,
         verbose: bool = False,
     ) -> None:
-        self._contenders = contenders
+        self._contenders, self._keep = contenders, keep
         self._threads, self._rounds, self._round_seconds = threads, rounds, round_seconds
         self._stack = contextlib.ExitStack()
         self._folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="stridewise-bench-")))
@@ -42,7 +48,7 @@ class Session:
         for name in (contender.name for contender in contenders):
             # With a cache of its own, the tuned contender's plans cannot leak into the untuned one beside it.
             environment = {"STRIDEWISE_CACHE_DIR": str(self._folder / "tuned-cache")} if name == TUNED else {}
-            worker = Worker(name, None if verbose else self._folder / f"{name}.log", environment)
+            worker = Worker(name, None if verbose else self._folder / f"{name}.log", environment, allocator)
             self._workers[name] = self._stack.enter_context(contextlib.closing(worker))
 
     def __enter__(self) -> Self:
@@ -54,18 +60,23 @@ class Session:
     def measure(self, case: Case, announce: Callable[[str], None] = lambda stage: None) -> CaseResult:
         """Time one case. A contender that fails is marked so; a model that eager cannot run raises `WorkerError`."""
         with tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True) as folder:
-            files = CaseFiles(Path(folder))
+            files = CaseFiles(Path(folder), Shelf(Path(folder), ""))
             announce("loading")
-            facts = self._workers[EAGER].ask("run", "torch_runners:prepare", case, files, self._threads)
+            self._pool.submit(self._workers[OURS].ask, "load")  # if this fails, so does its set-up, which is reported
+            facts, digest = self._workers[EAGER].ask(
+                "run", "state:prepare", case, files, self._threads, bool(self._keep)
+            )
+            if self._keep:
+                files = dataclasses.replace(files, shelf=Shelf(self._keep, digest))
             spec = case.spec
-            result = CaseResult(spec.name, case.mode, spec.dtype, spec.device, **facts)
+            result = CaseResult(spec.name, case.mode, spec.dtype, spec.device, **facts, autocast=spec.autocast)
             for contender in self._contenders:
                 obstacle = contender.obstacle(case)
                 result.entries[contender.name] = Entry("skipped", obstacle) if obstacle else Entry()
             announce("compiling")
-            self._set_up(case, files, result)
+            variants = self._set_up(case, files, result)
             announce("checking")
-            self._check(case, files, result)
+            self._check(case, files, result, variants)
         for index in range(self._rounds):
             announce(f"round {index + 1} of {self._rounds}")
             self._time_round(index, result)
@@ -74,56 +85,78 @@ class Session:
                 self._workers[name].ask("release")
         return result
 
-    def _set_up(self, case: Case, files: CaseFiles, result: CaseResult) -> None:
+    def _set_up(self, case: Case, files: CaseFiles, result: CaseResult) -> dict[str, list[str]]:
+        """Returns the names of each contender's variants."""
         host = self._workers[EAGER]
+        variants = {}
 
-        def set_up(name: str, after: Future | None = None) -> None:
-            with _recording_failure(result.entries[name]):
-                if after and (failure := after.exception()):
-                    raise WorkerError(f"the ONNX export failed: {failure}")
-                self._workers[name].ask("set_up", case, files, result.threads)
+        def set_up(contender: Contender) -> None:
+            with _recording_failure(result.entries[contender.name]):
+                source = sources.get(contender.source(case))
+                if source and (failure := source.exception()):
+                    raise WorkerError(f"converting the model failed: {failure}")
+                own = dataclasses.replace(files, source=source.result()) if source else files
+                variants[contender.name] = self._workers[contender.name].ask("set_up", case, own, result.threads)
 
         running = [contender for contender in self._contenders if contender.name in result.running()]
-        readers = [contender.name for contender in running if contender.reads_onnx]
         # Whoever measures while setting up (our tuner; cuDNN's, on a GPU) must have the machine to itself.
         measuring = {TUNED, OURS} if case.tune else {TUNED}
-        alone = [c.name for c in running if c.name in measuring or case.spec.device != "cpu"]
-        compilers = [c.name for c in reversed(running) if c.name not in (*readers, *alone, EAGER)]
-
-        jobs = [self._pool.submit(set_up, name) for name in compilers]
-        export = self._pool.submit(host.ask, "run", "torch_runners:export", case, files) if readers else None
-        reference = self._pool.submit(host.ask, "run", "torch_runners:reference", case, files)
-        jobs += [self._pool.submit(set_up, name, export) for name in readers]
-        result.reference = reference.result()
-        if EAGER not in alone:
-            jobs.append(self._pool.submit(set_up, EAGER))
+        alone = [c for c in running if c.name in measuring or case.spec.device != "cpu"]
+        together = [c for c in running if c not in alone]
+        sources: dict[str | None, Future[Path]] = {}
+        jobs = [self._pool.submit(set_up, c) for c in reversed(together) if not c.source(case) and c.name != EAGER]
+        # The pool starts jobs in order, so a conversion is under way before anyone waits for it.
+        for contender in running:
+            if (conversion := contender.source(case)) and conversion not in sources:
+                sources[conversion] = self._pool.submit(host.ask, "run", conversion, case, files)
+            if conversion and contender in together and contender.name != EAGER:
+                jobs.append(self._pool.submit(set_up, contender))
+        result.reference = self._pool.submit(host.ask, "run", "torch_runners:reference", case, files).result()
+        jobs += [self._pool.submit(set_up, c) for c in together if c.name == EAGER]
         for job in jobs:
             job.result()
-        for name in alone:
-            set_up(name)
+        for contender in alone:
+            set_up(contender)
+        return variants
 
-    def _check(self, case: Case, files: CaseFiles, result: CaseResult) -> None:
+    def _check(self, case: Case, files: CaseFiles, result: CaseResult, variants: dict[str, list[str]]) -> None:
+        """Leave each contender with the fastest of its variants that are right."""
         expected = list(np.load(files.outputs("reference")).values())
-        errors = {}
+        errors = {
+            name: {
+                variant: relative_error(list(np.load(files.outputs(name, index)).values()), expected)
+                for index, variant in enumerate(variants[name])
+            }
+            for name in result.running()
+        }
+        eager_error = max(filter(math.isfinite, errors.get(EAGER, {}).values()), default=0.0)
         for name, entry in result.running().items():
+            tolerance = _tolerance(case, CONTENDERS[name], eager_error)
+            right = [variant for variant, error in errors[name].items() if error <= tolerance and error < math.inf]
             with _recording_failure(entry):
-                vars(entry).update(self._workers[name].ask("settle", files))
-                errors[name] = relative_error(list(np.load(files.outputs(name)).values()), expected)
+                vars(entry).update(self._workers[name].ask("settle", right or variants[name][:1]))
+                index = variants[name].index(entry.settings or "")
+                error = errors[name][variants[name][index]]
+                entry.error = error if math.isfinite(error) else None
                 if case.spec.image and name in (OURS, EAGER):
-                    entry.top_five = self._workers[EAGER].ask("run", "torch_runners:classify", files, name)
-        eager_error = errors[EAGER] if math.isfinite(errors.get(EAGER, math.inf)) else 0.0
-        tolerance = max(_TOLERANCES[case.spec.dtype], _TIMES_EAGER_ERROR * eager_error)
-        for name, error in errors.items():
-            entry = result.entries[name]
-            entry.error = error if math.isfinite(error) else None
-            if error > tolerance:
-                entry.status, entry.reason = "wrong", f"error {error:.1e} exceeds {tolerance:.1e}, so it was not timed"
+                    entry.top_five = self._workers[EAGER].ask("run", "torch_runners:classify", files, name, index)
+                if not right:
+                    fault = f"error {error:.1e} exceeds {tolerance:.1e}"
+                    fault = fault if math.isfinite(error) else "its shapes, NaNs or infinities are not eager's"
+                    entry.status, entry.reason = "wrong", f"{fault}, so it was not timed"
 
     def _time_round(self, index: int, result: CaseResult) -> None:
         order = list(result.running().items())
         for name, entry in order[::-1] if index % 2 else order:  # back and forth, so that a drift favours nobody
             with _recording_failure(entry):
                 entry.rounds_ms.append(1e3 * self._workers[name].ask("time_round", self._round_seconds))
+
+
+def _tolerance(case: Case, contender: Contender, eager_error: float) -> float:
+    if case.spec.quantized and contender.conversion:
+        return math.inf  # its own quantiser chose what to give up: the reader weighs that error against its time
+    factor = _TIMES_EAGER_INT8_ERROR if case.spec.quantized else _TIMES_EAGER_ERROR
+    return max(_TOLERANCES[case.spec.dtype], factor * eager_error)
 
 
 @contextlib.contextmanager

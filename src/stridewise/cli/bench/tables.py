@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
-from stridewise.cli.bench.contenders import EAGER, OURS, TUNED
-from stridewise.cli.bench.results import CaseResult, Results, spread
+from stridewise.cli.bench.contenders import CONTENDERS, EAGER, OURS, TUNED
+from stridewise.cli.bench.results import FASTEST_PEER, CaseResult, Results, spread
 from stridewise.cli.terminal import figures_table
 
 
@@ -20,7 +20,7 @@ def describe_case(case: CaseResult) -> Iterator[RenderableType]:
             f"{entry.median_ms:.2f}",
             f"{spread(entry.rounds_ms):.0%}",
             f"{speedups[name]:.2f}x" if name in speedups else "",
-            f"{entry.error:.0e}",
+            f"{entry.error:.1e}",
             f"{entry.first_call_s:.1f} s" + (" warm" if entry.warm_cache else ""),
             entry.settings,
             style="bold" if name == OURS else None,
@@ -38,22 +38,32 @@ def describe_case(case: CaseResult) -> Iterator[RenderableType]:
     yield ""
 
 
+def _speedups(results: Results, subject: str, batch: int) -> Iterator[RenderableType]:
+    speedups = [case.speedups(subject) for case in results.cases]
+    names = [name for name in (*CONTENDERS, FASTEST_PEER) if any(name in row for row in speedups)]
+    if not names:
+        return
+    table = figures_table(f"batch {batch}: speedup of {subject} over", *names, "which is")
+    rows = [(case.label, row, case.fastest_peer()) for case, row in zip(results.cases, speedups, strict=True)]
+    if len(rows) > 1:
+        rows.append(("geometric mean", results.geometric_means(subject), None))
+    for label, row, peer in rows:
+        table.add_row(label, *(f"{row[name]:.2f}x" if name in row else "-" for name in names), peer)
+    yield from (table, "")
+
+
 def summarize(results: Results) -> Iterator[RenderableType]:
-    for subject in (OURS, TUNED):
-        speedups = [case.speedups(subject) for case in results.cases]
-        names = list(dict.fromkeys(name for row in speedups for name in row))
-        if len(results.cases) < 2 or not names:
-            continue
-        table = figures_table(f"speedup of {subject} over", *names)
-        rows = [(case.label, row) for case, row in zip(results.cases, speedups, strict=True)]
-        for label, row in (*rows, ("geometric mean", results.geometric_means(subject))):
-            table.add_row(label, *(f"{row[name]:.2f}x" if name in row else "-" for name in names))
-        yield from (table, "")
+    if len(results.cases) > 1:
+        for subject in (OURS, TUNED):
+            for batch, part in results.by_batch().items():
+                yield from _speedups(part, subject, batch)
 
     notes = [
         '"we are": how many times as fast stridewise is. Spread: interquartile range of the rounds.',
         f"Error: relative L2 distance from eager in {results.cases[0].reference}.",
     ]
+    if results.cases[0].dtype == "int8":
+        notes.append("ONNX Runtime and OpenVINO run what their own quantisers made; the others run torchao's model.")
     if results.environment["setup_jobs"] > 1:
         notes.append("First calls ran side by side; --jobs 1 times each alone.")
     if any(entry.warm_cache for case in results.cases for entry in case.entries.values()):

@@ -1,4 +1,4 @@
-"""The contenders that run inside PyTorch, and eager's chores for the others: weights, reference and export."""
+"""The contenders that run inside PyTorch, and the reference that all are checked against."""
 
 import dataclasses
 import time
@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 import stridewise as sw
+from stridewise.cli import int8
 from stridewise.cli.bench.case import Case, CaseFiles
 from stridewise.cli.bench.runner import Runner
+from stridewise.cli.bench.state import as_array, load_float, read_state
 from stridewise.cli.images import top_five
-from stridewise.cli.models import Inputs, load_model, map_tensors, tensors_in, to_channels_last, try_model
+from stridewise.cli.models import Inputs, autocast, map_tensors, tensors_in, to_channels_last
 from stridewise.compat.inductor import inductor_binary_count
-from stridewise.errors import ArgumentError
 
-_ONNX_OPSET = 20  # the first with GELU as one operator
 _FORMAT_NAMES = {False: "contiguous", True: "channels last"}
 
 
@@ -47,34 +47,12 @@ def eager(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]:
 
 def inductor(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]:
     _configure(case, threads, autotune_cudnn=True)
+    if case.spec.quantized:
+        int8.x86_quantizer()
     channels_last = _formats(files)[-1]
     model, inputs = _load(case, files, channels_last)
     runner = _first_call(case, model, inputs, lambda: torch.compile(model, dynamic=False), inductor_binary_count)
     return {_FORMAT_NAMES[channels_last] + ("" if case.train else ", frozen"): runner}
-
-
-def prepare(case: Case, files: CaseFiles, threads: int | None) -> dict[str, Any]:
-    """Build the model, write its weights and inputs for the other workers, and describe the case."""
-    threads = threads or torch.get_num_threads()
-    _configure(case, threads)
-    model, inputs = load_model(dataclasses.replace(case.spec, channels_last=False))
-    if not list(tensors_in(try_model(case.spec.name, model, inputs))):
-        raise ArgumentError(f"{case.spec.name} returns no tensor, so its output cannot be checked")
-    if case.train and not any(parameter.requires_grad for parameter in model.parameters()):
-        raise ArgumentError(f"--train: {case.spec.name} has no parameter that requires a gradient")
-    try:
-        try_model(case.spec.name, *to_channels_last(model, inputs))
-        formats = [False, True]
-    except ArgumentError:  # a model that calls `view` on an activation may work in one format only
-        if case.spec.channels_last:
-            raise
-        formats = [False]
-    torch.save({"weights": model.state_dict(), "inputs": inputs, "formats": formats}, files.state)
-    return {
-        "threads": threads,
-        "shapes": [list(x.shape) for x in tensors_in(inputs)],
-        "gpu": None if case.spec.device == "cpu" else torch.cuda.get_device_name(case.spec.device),
-    }
 
 
 def reference(case: Case, files: CaseFiles) -> str:
@@ -84,23 +62,17 @@ def reference(case: Case, files: CaseFiles) -> str:
     """
     name = "float64" if case.train or case.spec.dtype == "float64" else "float32"
     dtype = getattr(torch, name)
-    model, inputs = _load(case, files, channels_last=False)
+    case = dataclasses.replace(case, spec=dataclasses.replace(case.spec, dtype=case.spec.float_dtype, autocast=False))
+    _configure(case, torch.get_num_threads())
+    model, inputs = load_float(case, files)
     inputs = map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, inputs)
     np.savez(files.outputs("reference"), *_first_call(case, model.to(dtype), inputs, lambda: model).outputs)
     return name
 
 
-def export(case: Case, files: CaseFiles) -> None:
-    model, inputs = _load(case, files, channels_last=False)
-    arrays: dict[str, Any] = {f"input{index}": x.detach().numpy() for index, x in enumerate(tensors_in(inputs))}
-    np.savez(files.onnx_inputs, **arrays)
-    # The tracing exporter takes a fraction of the time of the newer one, and needs no package beyond onnx.
-    torch.onnx.export(model, inputs, str(files.onnx), input_names=list(arrays), opset_version=_ONNX_OPSET, dynamo=False)
-
-
-def classify(files: CaseFiles, contender: str) -> list[tuple[str, float]] | None:
+def classify(files: CaseFiles, contender: str, variant: int) -> list[tuple[str, float]] | None:
     """The top five of a contender's first sample, or None if the model is no classifier."""
-    logits = next(iter(np.load(files.outputs(contender)).values()))
+    logits = next(iter(np.load(files.outputs(contender, variant)).values()))
     return top_five(torch.from_numpy(logits[0])) if logits.ndim == 2 else None
 
 
@@ -112,26 +84,15 @@ def _configure(case: Case, threads: int, autotune_cudnn: bool = False) -> None:
         torch.backends.cudnn.allow_tf32 = False
 
 
-def _read_state(files: CaseFiles) -> dict[str, Any]:
-    return torch.load(files.state, mmap=True, weights_only=False)  # written by `prepare`, in a private folder
-
-
 def _formats(files: CaseFiles) -> list[bool]:
-    return _read_state(files)["formats"]
+    return read_state(files)["formats"]
 
 
 def _load(case: Case, files: CaseFiles, channels_last: bool) -> tuple[nn.Module, Inputs]:
-    model, _ = load_model(dataclasses.replace(case.spec, channels_last=False, image=None), calibrate=False)
-    state = _read_state(files)
-    model.load_state_dict(state["weights"])
-    inputs = map_tensors(torch.clone, state["inputs"])
-    if case.train:
-        model.train()
-        for module in model.modules():
-            # Each compiler draws its own random numbers, so results with dropout could not be compared.
-            random = any(word in type(module).__name__ for word in ("Dropout", "DropPath", "StochasticDepth"))
-            if random or (case.freeze_norm and hasattr(module, "running_mean")):
-                module.eval()
+    if case.spec.quantized:
+        model, inputs = int8.read_quantized(files.source), map_tensors(torch.clone, read_state(files)["inputs"])
+    else:
+        model, inputs = load_float(case, files)
     return to_channels_last(model, inputs) if channels_last else (model, inputs)
 
 
@@ -144,7 +105,7 @@ def _first_call(
 ) -> Runner:
     compiled_before = compile_count() if compile_count else 0
     start = time.perf_counter()
-    forward = build()
+    forward = _under_autocast(case, build()) if case.spec.autocast else build()
     step = _training_step(model, forward, inputs) if case.train else _inference_step(forward, inputs)
 
     def call() -> Any:
@@ -157,8 +118,16 @@ def _first_call(
     seconds = time.perf_counter() - start
     if case.train:  # as one vector: a bias before a batch norm has a gradient of zero, and so no relative error
         outputs.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None]))
-    arrays = [x.detach().to("cpu", torch.promote_types(x.dtype, torch.float32), copy=True).numpy() for x in outputs]
+    arrays = [as_array(x) for x in outputs]
     return Runner(call, arrays, seconds, compile_count() == compiled_before if compile_count else None)
+
+
+def _under_autocast(case: Case, forward: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*inputs: Any) -> Any:
+        with autocast(case.spec):
+            return forward(*inputs)
+
+    return call
 
 
 def _inference_step(forward: Callable[..., Any], inputs: Inputs) -> Callable[[], Any]:

@@ -7,23 +7,20 @@ import pickle
 import subprocess
 import sys
 import threading
-import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from stridewise.cli.bench.allocator import Allocator, retain_freed_memory
 from stridewise.cli.bench.case import Case, CaseFiles
 from stridewise.cli.bench.contenders import CONTENDERS
 from stridewise.cli.bench.onnx_runners import silence_telemetry
-from stridewise.cli.bench.runner import Runner, fastest, time_calls
+from stridewise.cli.bench.runner import Runner, fastest, time_calls, wait_until_idle
 from stridewise.cli.terminal import one_line
 from stridewise.errors import Error
-
-_IDLE_WINDOW = 0.02  # seconds; longer than a scheduler tick, which is when other threads' CPU time is counted
-_IDLE_TIMEOUT = 2.0
 
 
 class WorkerError(Error, RuntimeError):
@@ -33,8 +30,9 @@ class WorkerError(Error, RuntimeError):
 class Worker:
     """The parent's end. A worker serves one case after another, and is started again if it dies."""
 
-    def __init__(self, name: str, log: Path | None, environment: Mapping[str, str]) -> None:
+    def __init__(self, name: str, log: Path | None, environment: Mapping[str, str], allocator: Allocator) -> None:
         self.name = name
+        self._allocator = allocator
         self._log = log
         self._environment = {**os.environ, **CONTENDERS[name].environment, **environment}
         self._lock = threading.Lock()
@@ -71,7 +69,7 @@ class Worker:
                     process.communicate()
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        command = [sys.executable, "-P", "-m", __name__, self.name]
+        command = [sys.executable, "-P", "-m", __name__, self._allocator, self.name]
         with open(self._log or os.devnull, "ab") as log:
             stderr = log if self._log else None
             pipe = subprocess.PIPE
@@ -90,41 +88,40 @@ class Server:
         module, function = location.split(":")
         return getattr(importlib.import_module(f"{__package__}.{module}"), function)(*arguments)
 
-    def set_up(self, case: Case, files: CaseFiles, threads: int) -> None:
-        self._variants = self.run(CONTENDERS[self._name].setup, case, files, threads)
-        gc.collect()  # now, and not in the middle of a round
-        _wait_until_idle()
+    def load(self) -> None:
+        """Import what the contender needs, while eager's process builds the model."""
+        importlib.import_module(f"{__package__}.{CONTENDERS[self._name].setup.partition(':')[0]}")
 
-    def settle(self, files: CaseFiles) -> dict[str, Any]:
-        """Keep the fastest variant, write its outputs and describe it."""
-        name = fastest(self._variants)
+    def set_up(self, case: Case, files: CaseFiles, threads: int) -> list[str]:
+        """Make the variants, write the outputs of each, and return their names."""
+        self._variants = self.run(CONTENDERS[self._name].setup, case, files, threads)
+        for index, runner in enumerate(self._variants.values()):
+            np.savez(files.outputs(self._name, index), *runner.outputs)
+        gc.collect()  # now, and not in the middle of a round
+        wait_until_idle()
+        return list(self._variants)
+
+    def settle(self, names: Sequence[str]) -> dict[str, Any]:
+        """Keep the fastest of the named variants, and describe it."""
+        name = fastest({name: self._variants[name] for name in names})
         runner = self._variants[name]
         self._variants = {name: runner}
-        np.savez(files.outputs(self._name), *runner.outputs)
-        _wait_until_idle()
+        wait_until_idle()
         return {"settings": name, "first_call_s": runner.first_call, "warm_cache": runner.warm}
 
     def time_round(self, seconds: float) -> float:
         (runner,) = self._variants.values()
         duration = time_calls(runner.call, seconds)
-        _wait_until_idle()
+        wait_until_idle()
         return duration
 
     def release(self) -> None:
         self._variants = {}
 
 
-def _wait_until_idle() -> None:
-    """Thread pools spin for a while after their last task, and would take the cores from the next contender."""
-    deadline = time.monotonic() + _IDLE_TIMEOUT
-    while time.monotonic() < deadline:
-        before = time.process_time()
-        time.sleep(_IDLE_WINDOW)
-        if time.process_time() - before < _IDLE_WINDOW / 10:
-            return
-
-
-def serve(name: str) -> None:
+def serve(allocator: str, name: str) -> None:
+    if allocator == "retaining":
+        retain_freed_memory()
     silence_telemetry()
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a model or a runtime prints goes to the log
@@ -142,4 +139,4 @@ def serve(name: str) -> None:
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1])
+    serve(*sys.argv[1:])

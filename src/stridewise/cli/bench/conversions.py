@@ -1,0 +1,55 @@
+"""The float model in the forms that contenders read. Eager's process makes them, unless the shelf has them."""
+
+import subprocess
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from stridewise.cli import int8
+from stridewise.cli.bench.case import Case, CaseFiles
+from stridewise.cli.bench.state import as_arrays, load_float, read_state
+from stridewise.cli.models import Inputs, map_tensors, tensors_in
+from stridewise.errors import UnsupportedError
+
+_ONNX_OPSET = 20  # the first with GELU as one operator
+
+
+def _in_float32(case: Case, files: CaseFiles) -> tuple[nn.Module, Inputs]:
+    """The other runtimes take a float32 model, and lower its precision themselves."""
+    model, inputs = load_float(case, files)
+    return model.float(), map_tensors(lambda x: x.float() if x.is_floating_point() else x, inputs)
+
+
+def torchao(case: Case, files: CaseFiles) -> Path:
+    return int8.quantize_onto(files.shelf, lambda: (load_float(case, files)[0], read_state(files)["calibration"]))
+
+
+def onnx(case: Case, files: CaseFiles) -> Path:
+    def write(folder: Path) -> None:
+        model, inputs = _in_float32(case, files)
+        names, path = list(as_arrays(inputs)), str(folder / "model.onnx")
+        # The tracing exporter takes a fraction of the time of the newer one, and needs no package beyond onnx.
+        torch.onnx.export(model, inputs, path, input_names=names, opset_version=_ONNX_OPSET, dynamo=False)
+
+    return files.shelf.get("onnx", write, ("torch", "onnx"))
+
+
+def ncnn(case: Case, files: CaseFiles) -> Path:
+    """ncnn takes one sample at a time, so that is what pnnx is shown."""
+
+    def write(folder: Path) -> None:
+        import pnnx
+
+        model, inputs = _in_float32(case, files)
+        inputs = map_tensors(lambda x: x[:1], inputs)
+        torch.jit.trace(model, inputs, check_trace=False, strict=False).save(folder / "model.pt")
+        shapes = ",".join(f"{list(x.shape)}{'f32' if x.is_floating_point() else 'i64'}" for x in tensors_in(inputs))
+        command = [pnnx.EXEC_PATH, "model.pt", f"inputshape={shapes.replace(' ', '')}", "fp16=0"]
+        status = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL).returncode
+        if status or not (folder / "model.ncnn.bin").exists():
+            raise UnsupportedError(f"pnnx ended with status {status}")
+        for path in set(folder.iterdir()) - set(folder.glob("model.ncnn.*")):
+            path.unlink()
+
+    return files.shelf.get("ncnn", write, ("torch", "pnnx"))

@@ -28,3 +28,13 @@ def bypasses_buckets(ddp: DistributedDataParallel) -> str | None:
     if getattr(ddp, "_use_python_reducer", False):
         return "optimize_ddp='python_reducer'"
     return None
+
+
+def averages_over_active_ranks(ddp: DistributedDataParallel) -> bool:
+    """Whether `join(divide_by_initial_world_size=False)` is in force. DDP leaves all dividing to a hook."""
+    return ddp._join_config.enable and not ddp._divide_by_initial_world_size
+
+
+def in_backward() -> bool:
+    """False where a rank that has joined calls the hook, with zeros, to match the collectives of the others."""
+    return torch._C._current_graph_task_id() != -1

@@ -15,6 +15,7 @@ from stridewise.engines.dtypes import FROM_TORCH
 from stridewise.frontend.capture.handover import eager_layouts, use_preferred_layouts
 from stridewise.frontend.lowering import Lowered, Lowering
 from stridewise.frontend.lowering.nodes import lower_nodes
+from stridewise.frontend.lowering.quantized import common_value, is_zero_point
 from stridewise.frontend.lowering.table import fake
 from stridewise.frontend.reporting import recording
 from stridewise.ir.graph import Graph
@@ -66,6 +67,7 @@ class Region(torch.nn.Module):
             weights = ()
         tensors = [node for node in inputs if isinstance(fake(node), torch.Tensor)]
         self._weights = [node for node in tensors if node in weights]
+        self._zero_points = [index for index, node in enumerate(self._weights) if is_zero_point(node)]
         self._live = [node for node in tensors if node not in weights]
         self._numbers = [node for node in inputs if not isinstance(fake(node), torch.Tensor)]
         self.inputs = [*self._weights, *self._live, *self._numbers]
@@ -82,7 +84,8 @@ class Region(torch.nn.Module):
         weights, live, numbers = self._cache.current(args[:first]), args[first:last], args[last:]
         if weights.family is None:
             with llvm_lock:
-                weights.family = self._weight_layouts.setdefault(weights.layouts, len(self._weight_layouts))
+                traits = weights.layouts, *self._known_zero_points(weights).items()
+                weights.family = self._weight_layouts.setdefault(traits, len(self._weight_layouts))
         key = (weights.family, settings(), numbers, *[(x.shape, x.stride(), x.dtype) for x in live])
         try:
             self._plans.move_to_end(key)
@@ -124,6 +127,11 @@ class Region(torch.nn.Module):
                     self._plans.popitem(last=False)
             return executable
 
+    def _known_zero_points(self, weights: WeightSet) -> dict[Node, int]:
+        """Those that hold one number throughout. A plan builds it in, so other numbers make another plan."""
+        numbers = {self._weights[index]: common_value(weights.tensors[index]) for index in self._zero_points}
+        return {node: number for node, number in numbers.items() if number is not None}
+
     def _fused(self, lowered: Graph) -> Graph:
         graph = optimized(lowered, self._stage)
         if any(free := [eager_layouts(node) is not None for node in self._outputs]):
@@ -138,6 +146,9 @@ class Region(torch.nn.Module):
                 actual = Layout(tensor.shape, tensor.stride())
                 eager = (eager_layouts(node) or {}).get(actual.shape, actual)
                 known[node] = Lowered(graph.input(actual, FROM_TORCH[tensor.dtype], constant), eager)
+        for node, number in self._known_zero_points(weights).items():
+            value, eager = known[node]
+            known[node] = Lowered(graph.full(value.shape, number, value.dtype), eager)
         lower_nodes(graph, self._nodes, known)
         for node in self._outputs:
             graph.output(*known[node])

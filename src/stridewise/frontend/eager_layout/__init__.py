@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from stridewise.compat.schemas import Operator, is_mutable
-from stridewise.frontend.eager_layout import convolution, layers, pointwise, views  # noqa: F401  (they fill the table)
+from stridewise.frontend.eager_layout import convolution, layers, pointwise, quantized, views  # noqa: F401 (rules)
 from stridewise.frontend.eager_layout.table import Call, Rule, Shape, TensorMeta, all_contiguous, find_rule
 from stridewise.layout import Layout, contiguous
 

@@ -70,6 +70,8 @@ class Pool(Spatial):
 
 @dataclass(frozen=True)
 class AvgPool(Pool):
+    """The mean of bytes is float32."""
+
     kind = "avg_pool"
     count_include_pad: bool = True
     divisor: int | None = None
@@ -77,7 +79,8 @@ class AvgPool(Pool):
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         if self.divisor == 0:
             raise ShapeError("avg_pool: divisor_override must not be zero")
-        return super().infer(*inputs)
+        (y,) = super().infer(*inputs)
+        return (y._replace(dtype=DType.float32) if y.dtype in (DType.uint8, DType.int8) else y,)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ def simplify(graph: Graph) -> Graph:
         elif isinstance(op, Conv):
             outputs = _convolution(result, op, inputs)
         elif isinstance(op, Linear):
-            outputs = _linear(result, inputs)
+            outputs = _linear(result, op, inputs)
         else:
             outputs = result.add(op, *inputs)
         renamed.update(zip(node.outputs, outputs, strict=False))
@@ -45,20 +45,20 @@ def _live(graph: Graph) -> tuple[list[Node], set[Value]]:
 
 
 def _convolution(graph: Graph, op: Conv, inputs: list[Value]) -> tuple[Value, ...]:
-    producer = inputs[0].node
+    producer = None if op.zero_point else inputs[0].node  # a quantised one pads with its zero point
     if producer and isinstance(pad := producer.op, Pad) and pad.value == 0 and pad.padding[:2] == ((0, 0), (0, 0)):
         padding = tuple((a + c, b + d) for (a, b), (c, d) in zip(op.padding, pad.padding[2:], strict=True))
         return graph.add(replace(op, padding=padding), producer.inputs[0], *inputs[1:])
     return graph.add(op, *inputs)
 
 
-def _linear(graph: Graph, inputs: list[Value]) -> tuple[Value, ...]:
+def _linear(graph: Graph, op: Linear, inputs: list[Value]) -> tuple[Value, ...]:
     """Capture flattens a linear layer's input and unflattens its result; work on the unflattened tensor instead."""
     x, producer = inputs[0], inputs[0].node
     if producer and isinstance(producer.op, Reshape) and producer.inputs[0].shape[-1:] == x.shape[-1:]:
-        y = graph.apply(Linear(), producer.inputs[0], *inputs[1:])
+        y = graph.apply(op, producer.inputs[0], *inputs[1:])
         return (graph.reshape(y, (*x.shape[:-1], y.shape[-1])),)
-    return graph.add(Linear(), *inputs)
+    return graph.add(op, *inputs)
 
 
 def _pointwise(graph: Graph, op: Pointwise, inputs: list[Value]) -> tuple[Value, ...]:

@@ -1,0 +1,38 @@
+"""`explain` of a training step."""
+
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import stridewise as sw
+from tests.engines.harness import needs_kernels
+
+pytestmark = needs_kernels
+
+
+def test_both_passes_are_reported_and_no_gradient_is_left():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 1))
+    with torch.no_grad():
+        report = sw.explain(model, torch.randn(2, 3, 8, 8), policy=sw.Policy(fallback=False), train=True)
+    stages = [step["stage"] for step in json.loads(report.to_json())["steps"]]
+    assert stages == sorted(stages, reverse=True)
+    assert {step.stage for step in report.steps if "wgrad" in step.engine} == {"backward"}
+    assert (report.native_share, report.warnings) == (1, [])
+    assert str(report).index("The forward pass") < str(report).index("The backward pass")
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_function_with_a_fallback_leaves_its_inputs_graph_whole():
+    x = torch.randn(4, 5, requires_grad=True)
+    y = x.exp()
+    report = sw.explain(lambda y: {"sum": y.sin().cumsum(0)}, y, train=True)
+    assert {step.stage for step in report.steps if step.ops == ["aten.cumsum.default"]} == {"forward", "backward"}
+    y.sum().backward()
+    assert torch.equal(x.grad, y)
+
+
+def test_nothing_to_train():
+    with pytest.raises(sw.Error, match="requires a gradient"):
+        sw.explain(nn.ReLU(), torch.ones(3), train=True)

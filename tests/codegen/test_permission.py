@@ -23,6 +23,7 @@ def serve(size):
         return sw.explain(layer, x).native_share
 
 fast, layer = sw.compile(lambda x, w: F.conv2d(x, w), dynamic=True), sw.compile(torch.nn.Conv2d(3, 4, 1), dynamic=True)
+torch.backends.mkldnn.enabled = False
 if sys.argv[1] == "late":
     assert serve(8) == 1
 if ctypes.CDLL(None).prctl(65, 1, 0, 0, 0):  # PR_SET_MDWE

@@ -29,7 +29,12 @@ def may_execute() -> bool:
         if _libc().mprotect(address, ctypes.c_size_t(mmap.PAGESIZE), mmap.PROT_READ | mmap.PROT_EXEC) == 0:
             return True
     _denied = True
-    warnings.warn(f"{DENIED}, so stridewise has no CPU kernels and ATen does the work", StridewiseWarning, stacklevel=2)
+    warnings.warn(
+        f"{DENIED}, so stridewise has no CPU kernels and ATen does the work. "
+        "oneDNN needs that right too: set torch.backends.mkldnn.enabled = False",
+        StridewiseWarning,
+        stacklevel=2,
+    )
     return False
 
 

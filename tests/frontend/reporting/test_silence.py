@@ -1,6 +1,7 @@
 """What is not compiled is pointed out, once."""
 
 import copy
+import functools
 import warnings
 
 import pytest
@@ -19,7 +20,7 @@ front_ends = pytest.mark.parametrize("compiled", [sw.compile, lambda f: torch.co
 def _fresh():
     torch.compiler.reset()
     with torch.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)
+        warnings.filterwarnings("ignore", ".*deprecated")
         yield
 
 
@@ -41,7 +42,6 @@ def net():
     "make",
     [
         lambda: torch.jit.trace(net(), X),
-        lambda: torch.jit.script(net()),
         lambda: nn.Sequential(torch.jit.script(net()), nn.Tanh()),
         lambda: (lambda part: lambda x: part(x + 1))(torch.jit.trace(net(), X)),
     ],
@@ -51,9 +51,9 @@ def test_torchscript(compiled, make):
     assert "Sequential is TorchScript" in message
 
 
-def test_a_traced_function():
-    (message,) = said(sw.compile, torch.jit.trace(lambda x: x.sin() + 1, X))
-    assert "TorchScript" in message
+def test_a_function_that_dynamo_skips():
+    (message,) = said(sw.compile, lambda x: torch.compiler.disable(torch.sin)(x))
+    assert "nothing was compiled" in message
 
 
 @front_ends
@@ -82,13 +82,16 @@ def test_the_recompile_limit(compiled):
 
 @front_ends
 def test_nothing_is_said_of_what_is_compiled_or_has_nothing_to_compile(compiled):
-    nested = lambda f: compiled(lambda x, inner=compiled(f): inner(x) * 1)  # noqa: E731
+    def nested(model):
+        inner = compiled(model)
+        return compiled(lambda x: inner(x) * 1)
+
     for model in (net(), net(), nn.Identity(), lambda x: x.sin()):
         assert not said(compiled, model) + said(lambda f: copy.deepcopy(compiled(f)), model) + said(nested, model)
 
 
 def test_nothing_is_said_for_other_backends():
     sw.compile(net())
-    other = lambda f: torch.compile(f, backend="eager")  # noqa: E731
+    other = functools.partial(torch.compile, backend="eager")
     with torch._dynamo.config.patch(recompile_limit=1):
-        assert not said(other, torch.jit.script(net())) + said(other, lambda x: x + 1, [X, X[0]])
+        assert not said(other, torch.jit.trace(net(), X)) + said(other, lambda x: x + 1, [X, X[0]])

@@ -33,7 +33,7 @@ def _warn(message: str) -> None:
 
 
 def _obstacle(item: Any) -> str | None:
-    if isinstance(item, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+    if isinstance(item, torch.jit.ScriptModule):
         return _SCRIPTED
     return _QUANTISED if type(item).__module__.startswith("torch.ao.nn.quantized") else None
 
@@ -58,8 +58,7 @@ def _watched_call(model: Any, call: Callable[..., Any], args: Any, kwargs: Any) 
     result = call(*args, **kwargs)
     # What only hands back its arguments has nothing to compile.
     if _events == before and not set(map(id, tree_leaves(result))) <= set(map(id, tree_leaves((args, kwargs)))):
-        cause = "ran in eager, and nothing was compiled: TORCH_LOGS=graph_breaks or sw.explain tells why"
-        _warn(f"{_name(model)} {_obstacle(model) or cause}")
+        _warn(f"{_name(model)} ran in eager, and nothing was compiled; TORCH_LOGS=graph_breaks tells why")
     return result
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -56,7 +57,9 @@ def literal(number: float, element: Type) -> str:
     if not element.is_float:
         bits = 1 if element is BOOL else 8 * element.size
         return str((int(number) + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1))
-    if element is F32:
+    if element is F32 and abs(number) < 2.0**-126:  # NumPy would give 0 while denormal numbers are flushed
+        number = math.copysign(round(number * 2.0**149) * 2.0**-149, number)
+    elif element is F32:
         with np.errstate(over="ignore"):
             number = float(np.float32(number))
     return "0x" + struct.pack(">d", number).hex()

@@ -2,9 +2,10 @@
 
 import torch
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
-from torch._functorch.partitioners import default_partition
+from torch._functorch.partitioners import default_partition, must_recompute
 from torch._guards import TracingContext
 from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 __all__ = [
     "default_partition",
@@ -13,6 +14,8 @@ __all__ = [
     "is_checkpointed",
     "keep_saved_tensors",
     "mark_backward",
+    "must_recompute",
+    "must_save",
     "overwritten_inputs",
     "size_hint",
 ]
@@ -34,6 +37,10 @@ def mark_backward(node: Node) -> None:
 def is_checkpointed(node: Node) -> bool:
     """Whether activation checkpointing has already decided between saving and recomputing it."""
     return "recompute" in node.meta
+
+
+def must_save(node: Node) -> None:
+    node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def overwritten_inputs(joint: Graph) -> set[str]:

@@ -84,6 +84,10 @@ COMPOSITES: dict[str, Callable[..., Expr]] = {
     "silu": lambda x: x * x.sigmoid(),
     "hardsigmoid": _hard_gate,
     "hardswish": lambda x: x * _hard_gate(x),
+    # Unlike x > y and its kin, these hold for NaN.
+    "not_le": lambda x, y: ~(x <= y),
+    "not_ge": lambda x, y: ~(x >= y),
+    "not_gt": lambda x, y: ~(x > y),
     "quantize": _quantize,
     "dequantize": lambda q, scale, zero: (q - zero if isinstance(zero, Expr) or zero else q) * scale,
 }

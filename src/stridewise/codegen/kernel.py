@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from stridewise.codegen.arguments import Reader, Signature, Slot
-from stridewise.codegen.values import ADDRESS, BOOL, F64, I8, I16, I32, I64, U8, Type, Value, literal, spelled
+from stridewise.codegen.dots import dot
+from stridewise.codegen.values import ADDRESS, BOOL, F64, I32, I64, U8, Type, Value, literal, spelled
 
 if TYPE_CHECKING:
     from stridewise.codegen.target import Target
@@ -52,11 +53,11 @@ class Pointer:
     def broadcast(self, lanes: int) -> Value:
         return self.load().splat(lanes)
 
-    def store(self, value: Value | float, stride: Index = 1) -> None:
-        """Convert to the element type, then write the lanes `stride` apart."""
+    def store(self, value: Value | float, stride: Index = 1, flush: bool = False) -> None:
+        """Convert to the element type, as `Value.narrowed` does, then write the lanes `stride` apart."""
         if not isinstance(value, Value):
             value = self.k.constant(value, self.type.computed)
-        value = value.narrowed(self.type)
+        value = value.narrowed(self.type, flush)
         if isinstance(stride, int) and stride == 1:
             self.k.statement(f"store {value}, {self.address}, align 1")
             return
@@ -201,11 +202,16 @@ class Kernel:
 
     def join(self, vectors: Sequence[Value]) -> Value:
         """Vectors of one length, end to end."""
-        joined = vectors[0]
-        for vector in vectors[1:]:
-            widened = vector.shuffle([*range(vector.lanes), *[0] * (joined.lanes - vector.lanes)])
-            joined = joined.shuffle(range(joined.lanes + vector.lanes), widened)
-        return joined
+        lanes = vectors[0].lanes * len(vectors)
+        while len(vectors) > 1:
+            pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+            vectors = [a.shuffle(range(2 * a.lanes), b) for a, b in pairs]
+        return vectors[0].shuffle(range(lanes))
+
+    def interleave(self, vectors: Sequence[Value]) -> Value:
+        """Vectors of one length: the first lane of each, then the second of each, and so on."""
+        lanes = vectors[0].lanes
+        return self.join(vectors).shuffle(part * lanes + lane for lane in range(lanes) for part in range(len(vectors)))
 
     def iota(self, element: Type, lanes: int) -> Value:
         return self.vector([self.constant(lane, element) for lane in range(lanes)])
@@ -257,24 +263,12 @@ class Kernel:
         return [index, *reversed(coordinates)]
 
     def dot(self, total: Value, a: Value, b: Value, element: Type) -> Value:
-        """total + the dot products of the small integers packed in each int32 lane of a and b.
+        """total + the dot products of the small numbers packed in each int32 lane of a and b.
 
-        `element` is a's: I16 for pairs, or I8 or U8 for quadruples. b's are signed.
+        `element` is a's: I8 or U8 for quadruples, I16 or BF16 for pairs. b's integers are signed. Integers sum exactly,
+        in int32. bfloat16 sums in float32, and a processor's own instruction takes subnormal numbers for zero.
         """
-        features, lanes = self.target.machine.features, total.lanes
-        if element is U8 and (("avx512vnni" in features and lanes == 16) or ("avxvnni" in features and lanes == 8)):
-            name = f"llvm.x86.avx512.vpdpbusd.{32 * lanes}"
-            return self.call(name, I32, total, a.bitcast(I8), b.bitcast(I8), lanes=lanes)
-        if element is I8 and "dotprod" in features and lanes == 4:
-            return self.call("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, total, a.bitcast(I8), b.bitcast(I8), lanes=4)
-        pairs = {8: ("avx2", "avx2.pmadd.wd"), 16: ("avx512bw", "avx512.pmaddw.d.512")}.get(lanes)
-        if element is I16 and pairs and pairs[0] in features:
-            return total + self.call(f"llvm.x86.{pairs[1]}", I32, a.bitcast(I16), b.bitcast(I16), lanes=lanes)
-        width = 4 // element.size
-        products = a.bitcast(element).to(I32) * b.bitcast(I16 if element is I16 else I8).to(I32)
-        for part in range(width):
-            total = total + products.shuffle(range(part, lanes * width, width))
-        return total
+        return dot(total, a, b, element)
 
     def pause(self) -> None:
         """A hint that this thread is spinning."""

@@ -40,6 +40,7 @@ class Target:
     l2_bytes: int
     machine: Machine
     byte_dot: str | None = None  # four-way int8 dot product: "unsigned" (VNNI: u8 × i8) or "signed" (Arm: i8 × i8)
+    half_dot: bool = False  # two-way bfloat16 dot product into float32 (AVX512-BF16, Arm's BFDOT)
 
     def lanes(self, element: Type) -> int:
         """How many elements fill a register, once widened for arithmetic."""
@@ -77,17 +78,31 @@ TARGETS = {
             byte_dot="unsigned",
             machine=_machine("x86_64", "cascadelake", f"{_AVX512} avx512vnni"),
         ),
+        replace(
+            _avx512,
+            name="avx512-bf16",
+            byte_dot="unsigned",
+            half_dot=True,
+            machine=_machine("x86_64", "cooperlake", f"{_AVX512} avx512vnni avx512bf16"),
+        ),
         _neon,
         replace(_neon, name="neon-dot", byte_dot="signed", machine=_machine("aarch64", "neoverse-n1", "neon dotprod")),
+        replace(
+            _neon,
+            name="neon-bf16",
+            byte_dot="signed",
+            half_dot=True,
+            machine=_machine("aarch64", "neoverse-n1", "neon dotprod bf16"),
+        ),
     )
 }
 
 
 def _cpuinfo_features() -> frozenset[str]:
-    spelling = {"asimd": "neon", "asimddp": "dotprod", "avx_vnni": "avxvnni", "avx512_vnni": "avx512vnni"}
+    spelling = {"asimd": "neon", "asimddp": "dotprod"}
     try:
         with open("/proc/cpuinfo") as file:
-            words = {spelling.get(word, word) for word in file.read().split()}
+            words = {spelling.get(word, word.replace("_", "")) for word in file.read().split()}
     except OSError:
         return frozenset()
     return frozenset(words & {feature for target in TARGETS.values() for feature in target.machine.features})

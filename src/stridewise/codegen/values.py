@@ -40,6 +40,7 @@ F64 = Type("f64", "double", 8, is_float=True)
 F32 = Type("f32", "float", 4, is_float=True)
 F16 = Type("f16", "half", 2, is_float=True)
 BF16 = Type("bf16", "i16", 2, is_float=True)
+BFLOAT = Type("bfloat", "bfloat", 2, is_float=True)  # LLVM's own, only to pass BF16 to and from instructions
 I64 = Type("i64", "i64", 8)
 I32 = Type("i32", "i32", 4)
 I16 = Type("i16", "i16", 2)
@@ -209,12 +210,14 @@ class Value:
             return self.convert("sext" if source.is_signed else "zext", element)
         return self.convert("trunc" if element.size < source.size else "bitcast", element)
 
-    def narrowed(self, element: Type) -> Value:
-        """The bits that memory of this type holds, rounded to nearest even."""
+    def narrowed(self, element: Type, flush: bool = False) -> Value:
+        """The bits that memory of this type holds, rounded to nearest even. `flush` lets a subnormal become zero."""
         if element is F16:
             return self.to(F32).convert("fptrunc", F16)
         if element is BF16:
-            single = self.to(F32)
+            single, features = self.to(F32), self.k.target.machine.features
+            if self.lanes in (4, 8, 16, 32, 64) and ("bf16" in features or (flush and "avx512bf16" in features)):
+                return single.convert("fptrunc", BFLOAT).bitcast(BF16)
             bits = single.bitcast(I32)
             rounded = (bits + (bits >> 16 & 1) + 0x7FFF) >> 16
             return self.k.select(single.is_nan(), 0x7FC0, rounded).convert("trunc", BF16)

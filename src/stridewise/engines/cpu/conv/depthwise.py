@@ -1,14 +1,18 @@
-"""Depthwise convolution: channels in the lanes, a run of outputs in registers, each input loaded once a filter row."""
+"""Depthwise convolution: channels in the lanes, a run of outputs in registers, each input loaded once a filter row.
+
+8-bit pixels, and bfloat16 in pairs, are interleaved in registers with those below them, so that one dot product takes
+a column of two or four taps.
+"""
 
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from stridewise import layout
-from stridewise.codegen import I64, Address, Fixed, Index, Int, Kernel, Pointer, Type, Value
-from stridewise.engines.arrays import Array, ceil_div
+from stridewise.codegen import I16, I32, I64, Address, Fixed, Index, Int, Kernel, Pointer, Type, Value
+from stridewise.engines.arrays import TYPES, Array, ceil_div
 from stridewise.engines.cpu import costs, loops
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
 from stridewise.engines.cpu.elementwise.epilogue import (
@@ -18,7 +22,7 @@ from stridewise.engines.cpu.elementwise.epilogue import (
     bind_epilogue,
     with_fixed_strides,
 )
-from stridewise.engines.cpu.elementwise.pointwise import add_copy, copied, with_inner_channels
+from stridewise.engines.cpu.elementwise.pointwise import add_copy, add_fill, copied, with_inner_channels
 from stridewise.engines.cpu.product import packing
 from stridewise.engines.cpu.product.form import (
     Form,
@@ -30,15 +34,16 @@ from stridewise.engines.cpu.product.form import (
     taps_of,
     walk_of,
     with_fixed_steps,
+    zero_point,
 )
+from stridewise.engines.cpu.product.long_sums import Bound, Carry, bound_of
+from stridewise.engines.cpu.product.microkernel import PAIRS_DEFAULT, Arithmetic
 from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
-from stridewise.ir.ops import Conv, ConvDgrad, Slice
-from stridewise.ir.types import DType
+from stridewise.ir.ops import Conv, ConvDgrad, Permute, Slice
 
 _MAX_EDGES = 5  # kinds of tile; with more, padding the input is cheaper than their code
 _MAX_ROW_TAPS = 256  # a filter row is unrolled
-_EXACT_TAPS = 1024  # int8 products are summed in float32
 _ITEM_CYCLES = 12_000
 
 
@@ -52,8 +57,11 @@ class Edge(NamedTuple):
 class DepthwiseArguments(NamedTuple):
     walk: Walk
     w: Address
+    zeros: Address  # where words span several lines: a line of padding. Else None
+    starts: Address | None  # of integer sums
     channels: Int
-    tap_count: Int
+    lines: Int  # where words span several lines: how many the filter has, fixed. Else None
+    words: Int  # of weights, for each channel
     block: Int
     blocks: Int
     bounds: tuple[Int, ...]
@@ -69,6 +77,7 @@ class Depthwise:
     """
 
     element: Type
+    arithmetic: Arithmetic
     pixels: int
     taps: int
     step: int
@@ -77,6 +86,7 @@ class Depthwise:
     rank: int
     edges: tuple[Edge, ...]
     epilogue: Epilogue
+    bound: Bound | None
 
     def emit(self, k: Kernel) -> None:
         self.run(k, k.read(DepthwiseArguments), k.item, k.scratch(I64))
@@ -96,14 +106,14 @@ class Depthwise:
                 with k.loop(0, channels, self.lanes) as start:
                     channel = k.min(start, channels - self.lanes) if channels % self.lanes else start
                     self._prefetch(k, a, table, lines, offset, rows[0], start)
-                    sums = self._sums(k, a, table, lines, offset + channel, start, edge)
+                    sums = self._sums(k, a, table, lines, offset, channel, start, edge)
                     finish = self.epilogue.together(k, a.epilogue, channel, self.lanes)
                     size = even_block(self.pixels, CHAINS) if self.epilogue.is_heavy else 1
                     for r in range(0, self.pixels, size):
                         finish(sums[r : r + size], rows[r : r + size])
 
     def _prefetch(
-        self, k: Kernel, a: DepthwiseArguments, table: Pointer, lines: Value, offset: Value, row: Value, channel: Index
+        self, k: Kernel, a: DepthwiseArguments, table: Pointer, lines: Index, offset: Value, row: Value, channel: Index
     ) -> None:
         """The next tile's new pixels and its results, front to back, this vector of channels doing its share.
 
@@ -119,44 +129,85 @@ class Depthwise:
 
     def _list_lines(
         self, k: Kernel, a: DepthwiseArguments, table: Pointer, image: Pointer, outer: Sequence[Index]
-    ) -> Value:
-        """Write a pair of pointers, pixels and weights, for each filter row that is not in the padding. Count them."""
-        count = k.var(0)
+    ) -> Index:
+        """Write a pair of pointers, pixels and weights, for each filter row, and count them.
 
-        def visit(source: Pointer, flat: Index, axis: int) -> None:
+        Rows in the padding are left out, unless they share their words with others.
+        """
+        count, per_word = k.var(0), self.arithmetic.per_word
+
+        def visit(source: Pointer, flat: Index, inside: Any, axis: int) -> None:
             if axis == len(outer):
-                (table + 2 * count.value).store_pointer(source)
-                weights = a.w.cast(self.epilogue.compute) + flat * (self.taps * self.lanes)
-                (table + 2 * count.value + 1).store_pointer(weights)
-                count.value += 1
+                with k.when(per_word > 1 or inside):
+                    (table + 2 * count.value).store_pointer(k.select(per_word == 1 or inside, source, a.zeros))
+                    weights = a.w.cast(self.arithmetic.word) + flat // per_word * (self.taps * self.lanes)
+                    (table + 2 * count.value + 1).store_pointer(weights)
+                    count.value += 1
                 return
-            with k.loop(a.walk.axes[axis].taps) as tap:
-                at = outer[axis] * a.walk.axes[axis].step + a.walk.axes[axis].origin + tap * a.walk.axes[axis].gap
-                with k.when(at.within(a.walk.axes[axis].extent)):
-                    visit(source + at * a.walk.axes[axis].x_stride, flat * a.walk.axes[axis].taps + tap, axis + 1)
+            along = a.walk.axes[axis]
+            with k.loop(along.taps) as tap:
+                at = outer[axis] * along.step + along.origin + tap * along.gap
+                visit(source + at * along.x_stride, flat * along.taps + tap, at.within(along.extent) & inside, axis + 1)
 
-        visit(image, 0, 0)
-        return count.value
+        visit(image, 0, True, 0)
+        return count.value if per_word == 1 else a.lines
+
+    def _words(self, sources: Sequence[Pointer]) -> Value:
+        """A vector of channels from each of these places, as words."""
+        arithmetic = self.arithmetic
+        if arithmetic.per_word == 1:
+            return sources[0].load(self.lanes).to(arithmetic.word)
+        if self.element.is_float:
+            return arithmetic.words([source.cast(I16).load(self.lanes) for source in sources])
+        parts = [source.load(self.lanes) for source in sources]
+        if arithmetic.per_word == 2:
+            return parts[0].k.interleave(parts).to(I16).bitcast(I32) if len(parts) > 1 else parts[0].to(I32)
+        words = arithmetic.words(parts)
+        return words if self.element is TYPES[arithmetic.pixel] else words ^ 0x80808080
 
     def _sums(
-        self, k: Kernel, a: DepthwiseArguments, table: Pointer, lines: Value, offset: Value, channel: Index, edge: Edge
+        self,
+        k: Kernel,
+        a: DepthwiseArguments,
+        table: Pointer,
+        lines: Index,
+        offset: Value,
+        channel: Index,
+        start: Index,
+        edge: Edge,
     ) -> list[Value]:
-        compute, stride = self.epilogue.compute, a.walk.axes[self.rank - 1].x_stride
-        sums = [k.var(k.constant(0, compute, self.lanes)) for _ in range(self.pixels)]
-        held = even_block(self.taps, k.target.registers - self.pixels - 1)  # weights in registers at a time
-        with k.loop(lines) as line:
-            source = (table + 2 * line).load_pointer(self.element) + offset
-            weights = (table + 2 * line + 1).load_pointer(compute) + channel * a.tap_count
+        """For the vector of channels from `channel`, whose weights are packed at `start`."""
+        arithmetic, stride, per_word = self.arithmetic, a.walk.axes[-1].x_stride, self.arithmetic.per_word
+        first_sum, padding = k.constant(0, arithmetic.total, self.lanes), None
+        if (starts := a.starts) is not None:
+            first_sum = (starts.cast(I32) + channel).load(self.lanes)
+            padding = self._words([a.zeros.cast(self.element)] * per_word)
+        sums = [k.var(first_sum) for _ in range(self.pixels)]
+        carry = Carry(k, self.bound, sums)
+        held = even_block(self.taps, k.target.registers - self.pixels - per_word)  # weights in registers at a time
+
+        def add_lines(line: Index, count: int) -> None:
+            sources = [(table + 2 * (line + i)).load_pointer(self.element) + offset + channel for i in range(count)]
+            weights = (table + 2 * line + 1).load_pointer(arithmetic.word) + start * a.words
+            carry.expect(self.taps)
             for first in range(0, self.taps, held):
                 taps = range(first, min(first + held, self.taps))
                 loaded = {tap: (weights + tap * self.lanes).load(self.lanes) for tap in taps}
                 uses = sorted((r * self.step + tap * self.gap, r, tap) for r in range(self.pixels) for tap in taps)
                 for column, group in itertools.groupby(uses, key=lambda use: use[0]):
-                    if edge.low <= column <= edge.high:
-                        value = (source + column * stride).load(self.lanes).to(compute)
+                    inside = edge.low <= column <= edge.high
+                    value = self._words([source + column * stride for source in sources]) if inside else padding
+                    if value is not None:
                         for _, r, tap in group:
-                            sums[r].value = k.fma(value, loaded[tap], sums[r].value)
-        return [total.value for total in sums]
+                            sums[r].value = arithmetic.multiply_add(sums[r].value, value, loaded[tap])
+
+        rest = lines % per_word if isinstance(lines, int) else 0
+        with k.loop(0, lines - rest, per_word) as line:
+            add_lines(line, per_word)
+        if rest:
+            add_lines(lines - rest, rest)
+        carry.finish()
+        return [total.value.to(self.epilogue.compute) for total in sums]
 
 
 def _edges(sweep: Sweep, pixels: int) -> list[tuple[int, Edge]]:
@@ -187,12 +238,26 @@ def _repeated(b: Builder, x: Array, times: int) -> Array:
     return copy
 
 
-def _packed(b: Builder, w: Array, lanes: int) -> Array:
+def _in_words(b: Builder, w: Array, arithmetic: Arithmetic) -> Array:
+    """[groups, outputs, 1, *taps] as [groups, outputs, 1, words of lines, taps in a line]."""
+    *outer, row = w.shape[3:]
+    lines, per_word = math.prod(outer), arithmetic.per_word
+    shape = (*w.shape[:3], row, ceil_div(lines, per_word) * per_word)
+    items = b.temp(layout.contiguous(shape), arithmetic.weight, w.constant)
+    add_copy(b, w, items.at(0, w.shape, (*items.strides[:3], *layout.contiguous(outer).strides, shape[-1])))
+    add_fill(b, items.viewed(Slice(4, lines, shape[-1] - lines)), 0)
+    words = items._replace(layout=layout.contiguous((*shape[:-1], shape[-1] // per_word)), dtype=arithmetic.word_dtype)
+    return words.viewed(Permute((0, 1, 2, 4, 3)))
+
+
+def _packed(b: Builder, w: Array, lanes: int, arithmetic: Arithmetic) -> Array:
     """[groups, outputs, 1, *taps] as [vector of channels][*taps][lanes]. The last vector overlaps, as in the kernel."""
-    if w.shape[1] > 1 and w.strides[0] != w.shape[1] * w.strides[1]:
+    if arithmetic.per_word > 1:
+        w = _in_words(b, w, arithmetic)
+    elif w.shape[1] > 1 and w.strides[0] != w.shape[1] * w.strides[1]:
         w = copied(b, w, layout.contiguous(w.shape))
     channels, taps, stride = w.shape[0] * w.shape[1], w.shape[3:], w.strides[1 if w.shape[1] > 1 else 0]
-    packed = b.temp(layout.contiguous((ceil_div(channels, lanes), *taps, lanes)), w.dtype.accumulator, w.constant)
+    packed = b.temp(layout.contiguous((ceil_div(channels, lanes), *taps, lanes)), arithmetic.word_dtype, w.constant)
     whole = channels // lanes
     for index, count, first in ((0, whole, 0), (whole, packed.shape[0] - whole, channels - lanes)):
         source = w.at(first * stride, (count, *taps, lanes), (lanes * stride, *w.strides[3:], stride))
@@ -200,38 +265,42 @@ def _packed(b: Builder, w: Array, lanes: int) -> Array:
     return packed
 
 
-def add_depthwise(b: Builder, pixels: int) -> None:
+def add_depthwise(b: Builder, pixels: int, pairs: bool = False) -> None:
     form = form_of(b.problem)
-    x, w, bias = operands(b, form)
-    channels = form.groups * form.outputs
+    (x, w, bias), zero = operands(b, form), zero_point(b)
+    channels, arithmetic = form.groups * form.outputs, Arithmetic.of(x.dtype, b.target, pairs)
     x = _repeated(b, x, form.outputs) if form.outputs > 1 else x
     epilogue, matrices = bind_epilogue(b, 1, bias)
+    epilogue = replace(epilogue, flush=arithmetic.flushes)
     margins = [max(sweeps[-1].margins[side] for sweeps in form.parts) for side in (0, 1)]
     if any(len(_edges(sweeps[-1], min(pixels, sweeps[-1].outputs))) > _MAX_EDGES for sweeps in form.parts):
-        x = packing.padded(b, x, [*[(0, 0)] * (len(x.shape) - 3), (margins[0], margins[1])], x.dtype)
+        x = packing.padded(b, x, [*[(0, 0)] * (len(x.shape) - 3), (margins[0], margins[1])], x.dtype, zero)
         parts = [(*s[:-1], s[-1]._replace(origin=s[-1].origin + margins[0], extent=x.shape[-1])) for s in form.parts]
         form = form._replace(parts=parts)
     x = with_inner_channels(b, x)
-    lanes = loops.fitting_lanes(channels, b.target.lanes(epilogue.compute))
+    lanes, spans = loops.fitting_lanes(channels, b.target.lanes(arithmetic.word)), arithmetic.per_word > 1
+    zeros = packing.padding(b, max(x.shape[-1] - 1, 0) * x.strides[-1] + channels, x.dtype, zero) if spans else None
     for sweeps in form.parts:
-        packed, row, last = _packed(b, taps_of(w, sweeps), lanes), sweeps[-1], len(sweeps) - 1
+        packed, row, last = _packed(b, taps_of(w, sweeps), lanes, arithmetic), sweeps[-1], len(sweeps) - 1
         count = min(pixels, row.outputs)
         kinds, tiles = _edges(row, count), ceil_div(row.outputs, count)
         block = even_block(tiles, _ITEM_CYCLES * lanes // (count * channels * (tap_count(sweeps) + 4)))
         arguments = DepthwiseArguments(
             walk=with_fixed_steps(walk_of(x, sweeps, form)),
             w=packed.ref,
+            zeros=zeros,
+            starts=zero and packing.first_sums(b, taps_of(w, sweeps), zero, arithmetic.pixel, 1).ref,
             channels=Fixed(channels),
-            tap_count=tap_count(sweeps),
+            lines=Fixed(tap_count(sweeps[:-1])) if spans else None,
+            words=math.prod(packed.shape[1:-1]),
             block=block,
             blocks=ceil_div(tiles, block),
             bounds=(*(tile for tile, _ in kinds), tiles),
             new_lines=Fixed(min(sweeps[-2].step, 2) if last else 1),
             epilogue=with_fixed_strides(matrices),
         )
-        kernel = Depthwise(
-            x.type, count, row.taps, row.step, row.gap, lanes, len(sweeps), tuple(edge for _, edge in kinds), epilogue
-        )
+        schedule = (count, row.taps, row.step, row.gap, lanes, len(sweeps), tuple(edge for _, edge in kinds))
+        kernel = Depthwise(x.type, arithmetic, *schedule, epilogue, bound_of(tap_count(sweeps), x.dtype))
         b.launch(
             kernel,
             arguments,
@@ -240,7 +309,7 @@ def add_depthwise(b: Builder, pixels: int) -> None:
         )
 
 
-def _cost(problem: Problem, form: Form, pixels: int) -> float:
+def _cost(problem: Problem, form: Form, arithmetic: Arithmetic, pixels: int) -> float:
     dtype, cycles = problem.inputs[0].dtype.accumulator, 0.0
     vectors = ceil_div(form.groups * form.outputs * dtype.size, target_of(problem).vector_bytes)
     for *outer, row in form.parts:
@@ -248,7 +317,12 @@ def _cost(problem: Problem, form: Form, pixels: int) -> float:
         tiles = row.outputs / count + 0.5 if problem.dynamic else ceil_div(row.outputs, count)
         loads = row.taps + min((count - 1) * row.step + row.taps, count * row.taps)
         line = max(max(count, 8) * row.taps, 1.2 * loads) / 2 + 2
-        cycles += form.rows(outer) * vectors * tiles * (tap_count(outer) * line + 2 * count + 4)
+        cycles += (
+            form.rows(outer)
+            * vectors
+            * tiles
+            * (ceil_div(tap_count(outer), arithmetic.per_word) * line + 2 * count + 4)
+        )
     return costs.seconds(problem, cycles, math.prod(problem.inputs[1].shape) * dtype.size)
 
 
@@ -256,6 +330,7 @@ def _cost(problem: Problem, form: Form, pixels: int) -> float:
 class DepthwiseEngine(CpuEngine):
     name = "cpu.depthwise"
     ops = (Conv, ConvDgrad)
+    knob_defaults = PAIRS_DEFAULT
 
     def offer(self, problem: Problem) -> Sequence[Candidate]:
         form = form_of(problem)
@@ -263,11 +338,11 @@ class DepthwiseEngine(CpuEngine):
             raise Declined("the convolution is not depthwise")
         if problem.inputs[1].shape[-1] > _MAX_ROW_TAPS:
             raise Declined(f"a filter row is longer than {_MAX_ROW_TAPS}")
-        if problem.inputs[0].dtype is DType.int8 and max(map(tap_count, form.parts)) > _EXACT_TAPS:
-            raise Declined(f"an int8 filter has more than {_EXACT_TAPS} taps")
-        width = form.parts[0][-1].outputs
-        choices = (8, 7, 6, 4) if target_of(problem).registers < 32 else (14, 8, 7, 4)
-        return [
-            candidate(problem, add_depthwise, {"pixels": pixels}, cost=_cost(problem, form, pixels))
-            for pixels in dict.fromkeys(min(pixels, width) for pixels in choices)
-        ]
+        target, dtype, width = target_of(problem), problem.inputs[0].dtype, form.parts[0][-1].outputs
+        choices, offers = (8, 7, 6, 4) if target.registers < 32 else (14, 8, 7, 4), []
+        for pairs in Arithmetic.pair_choices(dtype, target):
+            arithmetic = Arithmetic.of(dtype, target, pairs)
+            for pixels in dict.fromkeys(min(pixels, width) for pixels in choices):
+                knobs, cost = {"pixels": pixels, "pairs": pairs}, _cost(problem, form, arithmetic, pixels)
+                offers.append(candidate(problem, add_depthwise, knobs, cost=cost, notes=arithmetic.notes))
+        return offers

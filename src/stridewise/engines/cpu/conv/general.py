@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stridewise.codegen import I32, Address, Index, Int, Kernel, Pointer, Type, Value
+from stridewise.codegen import F64, I32, Address, Index, Int, Kernel, Pointer, Type, Value
 from stridewise.engines.arrays import TYPES, broadcast_strides, ceil_div
 from stridewise.engines.cpu import loops
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate
@@ -17,9 +17,12 @@ from stridewise.engines.cpu.product.form import (
     channels_second,
     form_of,
     operands,
+    tap_count,
     taps_of,
     walk_of,
+    zero_point,
 )
+from stridewise.engines.cpu.product.long_sums import bound_of
 from stridewise.engines.protocol import Candidate, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.formula import Formula
@@ -31,6 +34,7 @@ _PIXELS = 4
 class GeneralArguments(NamedTuple):
     walk: Walk
     x_channel: Int
+    zero: Address | None  # the zero point
     w: Address
     w_group: Int
     w_output: Int
@@ -48,6 +52,8 @@ class General:
     """An item is a few neighbouring pixels times one vector of output channels, whose weights are gathered."""
 
     element: Type
+    weight: Type
+    accumulator: Type
     lanes: int
     rank: int
     compute: Type
@@ -63,7 +69,8 @@ class General:
         )
         column = k.min(block * self.lanes, columns - self.lanes)
         pixels = [k.min(part * _PIXELS + r, width - 1) for r in range(_PIXELS)]
-        accumulator = self.element.computed if self.element.is_float else I32
+        accumulator = self.accumulator
+        zero = None if (given := a.zero) is None else given.cast(self.element).load().to(accumulator)
         sums = [k.var(k.constant(0, accumulator, self.lanes)) for _ in pixels]
 
         def walk(x: Pointer, w: Pointer, axis: int) -> None:
@@ -83,11 +90,12 @@ class General:
                 with k.loop(k.select(extent > 0, a.depth, 0)) as c:
                     weight = (weights + c * a.w_input).load(self.lanes, a.w_output).to(accumulator)
                     for total, (source, inside) in zip(sums, sources, strict=True):
-                        pixel = k.select(inside, (source + c * a.x_channel).load().to(accumulator), 0)
+                        pixel = (source + c * a.x_channel).load().to(accumulator)
+                        pixel = k.select(inside, pixel if zero is None else pixel - zero, 0)
                         total.value = k.fma(pixel, weight, total.value)
 
         image = a.walk.x.cast(self.element) + sample * a.walk.x_sample + group * a.depth * a.x_channel
-        walk(image, a.w.cast(self.element) + group * a.w_group + column * a.w_output, 0)
+        walk(image, a.w.cast(self.weight) + group * a.w_group + column * a.w_output, 0)
         waiting = k.stack(self.compute, _PIXELS * self.lanes)
         for r, total in enumerate(sums):
             (waiting + r * self.lanes).store(total.value.to(self.compute))
@@ -114,7 +122,7 @@ class General:
 
 def add_general(b: Builder) -> None:
     form = form_of(b.problem)
-    x, w, bias = operands(b, form)
+    (x, w, bias), zero = operands(b, form), zero_point(b)
     op, others, outputs = biased_epilogue(b, form.channel, bias)
     shape = outputs[0].shape
     arrays = [array.at(0, shape, broadcast_strides(array, shape)) for array in (*others, *outputs)]
@@ -130,13 +138,14 @@ def add_general(b: Builder) -> None:
             steps.append((*array.strides[:2], *(sweep.spacing * stride for sweep, stride in spatial)))
         weights = (taps.ref, taps.strides[0], taps.strides[1], taps.strides[2], taps.strides[3:])
         sizes, strides = (form.groups, form.outputs, form.inputs), tuple(zip(*steps, strict=True))
-        arguments = GeneralArguments(walk_of(x, sweeps, form), x.strides[1], *weights, *sizes, tuple(starts), strides)
+        pixels = (walk_of(x, sweeps, form), x.strides[1], zero and zero.ref)
+        arguments = GeneralArguments(*pixels, *weights, *sizes, tuple(starts), strides)
         lines = (
             form.batch * form.groups * ceil_div(form.outputs, lanes) * math.prod(sweep.outputs for sweep in sweeps[:-1])
         )
-        kernel = General(
-            x.type, lanes, len(sweeps), TYPES[op.compute], tuple(array.type for array in arrays), op.formula
-        )
+        total = I32 if zero else F64 if bound_of(tap_count(sweeps) * form.inputs, x.dtype) else x.type.computed
+        types = tuple(array.type for array in arrays)
+        kernel = General(x.type, w.type, total, lanes, len(sweeps), TYPES[op.compute], types, op.formula)
         b.launch(kernel, arguments, lines * ceil_div(sweeps[-1].outputs, _PIXELS))
 
 

@@ -20,6 +20,7 @@ from stridewise.engines.cpu.conv.planar_kernel import UNROLL, BandAxis, Places, 
 from stridewise.engines.cpu.elementwise.epilogue import biased_epilogue
 from stridewise.engines.cpu.elementwise.pointwise import add_map, copied
 from stridewise.engines.cpu.product.form import Form, Sweep, form_of, tap_count
+from stridewise.engines.cpu.product.long_sums import bound_of
 from stridewise.engines.procedure import Ref, Table
 from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
@@ -222,7 +223,7 @@ def add_planar(b: Builder, rows: int, vectors: int) -> None:
     )
     types = tuple(array.type for array in (*operands, *outputs))
     shape = (min(band.sizes[-1], band.lanes), len(sweeps), sweeps[-1].step, band.phases)
-    kernel = Planar(TYPES[x.dtype], rows, vectors, *shape, types, op.formula)
+    kernel = Planar(TYPES[x.dtype], rows, vectors, *shape, types, op.formula, bound_of(depth, x.dtype))
     b.launch(kernel, arguments, ceil_div(units, block), (form.inputs * plane + band.lanes) * x.dtype.size)
 
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stridewise.codegen import I32, I64, Address, Index, Int, Kernel, Pointer, Type, Value
-from stridewise.engines.cpu.elementwise.line_epilogue import joined, walk
+from stridewise.engines.cpu.elementwise.line_epilogue import walk
 from stridewise.engines.cpu.formulas import evaluate
+from stridewise.engines.cpu.product.long_sums import Bound, Carry
 from stridewise.ir.formula import Formula
 
 UNROLL = 4
@@ -90,6 +91,7 @@ class Planar:
     phases: tuple[int, ...]
     types: tuple[Type, ...]  # of the formula's arguments after the first, then of its results
     formula: Formula
+    bound: Bound | None
 
     def emit(self, k: Kernel) -> None:
         a = k.read(PlanarArguments)
@@ -130,7 +132,7 @@ class Planar:
                 places = [column * self.step + piece * lanes for piece in range(self.step)]
                 for place in places[:: max(64 // k.target.vector_bytes, 1)]:
                     (source + a.ahead + place).prefetch(2)
-                wide = joined([_load_where(source + at, (columns + at.to(I32)).within(limit)) for at in places])
+                wide = k.join([_load_where(source + at, (columns + at.to(I32)).within(limit)) for at in places])
                 for index, phase in enumerate(self.phases):
                     (row + pitch * index + column).store(wide.shuffle(range(phase, lanes * self.step, self.step)))
             written.value += pitch * len(self.phases)
@@ -158,7 +160,7 @@ class Planar:
         filters = [a.w.cast(self.element) + (channel + r) * depth for r in rows]
         sums = [[k.var(k.constant(0, self.element, lanes)) for _ in vectors] for _ in rows]
 
-        def accumulate(start: Value, count: int) -> None:
+        def accumulate(start: Index, count: int) -> None:
             for tap in range(count):
                 offset = (a.places.offsets.cast(I64) + start + tap).load()
                 values = [(source + offset).load(lanes) for source in sources]
@@ -167,9 +169,11 @@ class Planar:
                     for total, value in zip(totals, values, strict=True):
                         total.value = k.fma(weight, value, total.value)
 
-        with k.loop(0, depth - rest, UNROLL) as start:
+        carry = Carry(k, self.bound, [total for totals in sums for total in totals])
+        with carry.steps(depth, depth - rest, UNROLL) as start:
             accumulate(start, UNROLL)
         accumulate(depth - rest, rest)
+        carry.finish()
         targets = entries(a.places.targets)
         for r in rows:
             steady = {i: place(i, r, 0).broadcast(self.pixels) for i in range(operands) if not a.arrays[i].pixel}

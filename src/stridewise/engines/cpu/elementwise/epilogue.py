@@ -77,6 +77,7 @@ class Epilogue:
     compute: Type
     types: tuple[Type, ...]  # of the formula's arguments after the first, then of its results
     formula: Formula
+    flush: bool = False  # may a subnormal result be stored as zero?
 
     @property
     def is_heavy(self) -> bool:
@@ -108,7 +109,8 @@ class Epilogue:
             computed = evaluate(k, self.formula, self.compute, [k.join(values), *others], lanes * len(rows))
             for (start, down, _), result in zip(results, computed, strict=True):
                 for index, row in enumerate(rows):
-                    (start + row * down).store(result.shuffle(range(index * lanes, (index + 1) * lanes)))
+                    part = result.shuffle(range(index * lanes, (index + 1) * lanes))
+                    (start + row * down).store(part, flush=self.flush)
 
         return finish
 

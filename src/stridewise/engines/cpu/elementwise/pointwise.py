@@ -12,10 +12,13 @@ from stridewise.engines.cpu import loops
 from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, even_block
 from stridewise.engines.cpu.formulas import evaluate, is_heavy
 from stridewise.engines.registry import register
-from stridewise.ir.formula import Formula
+from stridewise.ir.formula import IDENTITY, Formula
 from stridewise.ir.ops import Pointwise
 from stridewise.ir.types import DType
 from stridewise.layout import Layout
+
+# A plain copy of a narrow type moves its bits, and converts nothing.
+_BITS = {DType.bfloat16: DType.int16, DType.float16: DType.int16, DType.int8: DType.int8, DType.uint8: DType.int8}
 
 
 def transposed(vectors: Sequence[Value]) -> list[Value]:
@@ -99,13 +102,15 @@ class Map:
         for column in range(self.lanes):
             values = [(pointers[i] + across[i] * column).load(self.height, down[i]) for i in range(arity)]
             columns.append(evaluate(k, self.formula, self.compute, values, self.height))
-        order = [column * self.height + row for row in range(self.height) for column in range(self.lanes)]
         for pointer, result in zip(pointers[arity:], zip(*columns, strict=True), strict=True):
-            pointer.store(k.join(result).shuffle(order))
+            pointer.store(k.interleave(result))
 
 
 def add_map(b: Builder, op: Pointwise, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
     """outputs = op(inputs). No output may overlap an input."""
+    if op.formula == IDENTITY and inputs[0].dtype is outputs[0].dtype and (bits := _BITS.get(inputs[0].dtype)):
+        op = Pointwise(IDENTITY, (bits,), bits)
+        inputs, outputs = [inputs[0]._replace(dtype=bits)], [outputs[0]._replace(dtype=bits)]
     arrays, shape, arity = [*inputs, *outputs], outputs[0].shape, len(inputs)
     if 0 in shape:
         return
@@ -122,8 +127,10 @@ def add_map(b: Builder, op: Pointwise, inputs: Sequence[Array], outputs: Sequenc
     transposes = along is not None and rows.size >= side and not heavy
     packed = set(zip(rows.strides[arity:], columns.strides[arity:], strict=True)) == {(columns.size, 1)}
     narrow = transposes and packed and columns.size < side
-    if narrow or (transposes and columns.size >= side):
-        lanes, height = min(columns.size, side), side
+    if narrow:
+        lanes, height = columns.size, max(side, loops.fitting_lanes(rows.size, 32 // outputs[0].dtype.size))
+    elif transposes and columns.size >= side:
+        lanes = height = side
     elif any(stride > 1 for stride in columns.strides):
         lanes, height = loops.fitting_lanes(columns.size, 4), 1
     else:  # several vectors at a time give a long formula independent chains, and a short one less loop overhead

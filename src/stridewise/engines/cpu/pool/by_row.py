@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from stridewise.codegen import F64, I32, I64, Address, Int, Kernel, Pointer, Type, Value, Var
 from stridewise.engines.cpu.elementwise.epilogue import Epilogue
-from stridewise.engines.cpu.elementwise.line_epilogue import joined, walk
+from stridewise.engines.cpu.elementwise.line_epilogue import walk
 from stridewise.engines.cpu.pool.by_window import CACHE_LINE, Lines, line_extents, line_start, prefetch_after
 from stridewise.engines.cpu.pool.combine import Combine, State, picked
 from stridewise.engines.cpu.pool.windows import SlideArguments, Span, repeat, visit
@@ -25,7 +25,7 @@ def _store(buffers: Buffers, offset: Any, state: State) -> None:
 
 
 def _side_by_side(states: Sequence[State]) -> State:
-    return tuple(map(joined, zip(*states, strict=True)))
+    return tuple(map(states[0][0].k.join, zip(*states, strict=True)))
 
 
 class AdaptiveWindows(NamedTuple):

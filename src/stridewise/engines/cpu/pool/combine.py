@@ -38,7 +38,8 @@ class Combine:
         return 2 ** (8 * self.types[-1].size - 1) - 1
 
     def neutral(self, k: Kernel, lanes: int) -> State:
-        numbers = (0.0 if self.how == "sum" else -math.inf, self._last_rank)
+        lowest = -math.inf if self.total.is_float else -self.total.is_signed << 8 * self.total.size - 1
+        numbers = (0.0 if self.how == "sum" else lowest, self._last_rank)
         return tuple(k.constant(number, element, lanes) for number, element in zip(numbers, self.types, strict=False))
 
     def read(self, value: Value, position: Index, offsets: Iterable[int]) -> State:

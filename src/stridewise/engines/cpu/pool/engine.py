@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from stridewise.codegen import F64, I32, I64, Fixed
+from stridewise.codegen import F32, F64, I32, I64, Fixed
 from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, check_result_fits, even_block
 from stridewise.engines.cpu.elementwise.epilogue import Epilogue, Rows
@@ -55,7 +55,8 @@ class _Plan:
         self.height = math.prod(min(slide.taps, slide.extent) for slide in self.slides[:-1])  # rows in a window
         self.indices = b.outputs[-1] if isinstance(op, MaxPool) and op.indices else None
         self.how = "max" if isinstance(op, MaxPool) else "sum"
-        self.vector = b.target.lanes(x.type)
+        self.computed = x.type.computed if x.type.is_float or self.how == "max" else F32
+        self.vector = b.target.lanes(x.type if x.type.is_float else F32)
         self.vectors = 2 if self.indices else 4  # that a state may take, and leave registers to work in
 
     def add_launches(self) -> None:
@@ -85,7 +86,7 @@ class _Plan:
         return short and small and planes >= 16 * self.vector and is_contiguous(self.x.layout)
 
     def _combine(self, terms: int) -> Combine:
-        total = F64 if self.how == "sum" and terms > _CHAIN else self.x.type.computed
+        total = F64 if self.how == "sum" and terms > _CHAIN else self.computed
         rank = I32 if math.prod(self.x.shape[2:]) < 2**31 else I64
         return Combine(self.how, total, rank if self.indices else None)
 
@@ -131,7 +132,7 @@ class _Plan:
         lanes = min(self.vector * self.vectors, max(_power_of_two(taps // 8), self.vector))
         combine = self._combine(self.height * ceil_div(taps, lanes if along else 1))
         if not along:
-            lanes = self.vector * self.vectors * (2 if combine.types == (self.x.type.computed,) else 1)
+            lanes = self.vector * self.vectors * (2 if combine.types == (self.computed,) else 1)
         windows = 4 * ITEM_ELEMENTS // (self.height * taps * self.channels)
         column_block = even_block(last.outputs, windows)
         epilogue, results = self._results(self.planar, self.channels)

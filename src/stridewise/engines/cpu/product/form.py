@@ -10,11 +10,16 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from stridewise.codegen import Address, Fixed, Int
 from stridewise.engines.arrays import Array
 from stridewise.engines.cpu.builder import Builder
+from stridewise.engines.procedure import Ref, Table
 from stridewise.engines.protocol import Problem
-from stridewise.ir.ops import Conv, ConvDgrad, Linear
+from stridewise.ir.ops import Conv, ConvDgrad, Linear, Op
+from stridewise.ir.types import FLOATS
+from stridewise.layout import Layout
 
 PRODUCTS = (Conv, ConvDgrad, Linear)
 
@@ -110,7 +115,19 @@ def operands(b: Builder, form: Form) -> tuple[Array, Array, Array | None]:
         w = w.at(0, (*shape, *w.shape[2:]), (major * form.inputs, minor, major, *taps))
     else:
         w = w.at(0, (*shape, *w.shape[2:]), (major * form.outputs, major, minor, *taps))
-    return x, w, bias[0] if bias else None
+    return x, w, bias[0] if bias and not _has_zero_point(op) else None
+
+
+def _has_zero_point(op: Op) -> bool:
+    return isinstance(op, Conv | Linear) and op.zero_point
+
+
+def zero_point(b: Builder) -> Array | None:
+    """The number that stands for zero in an x of 8 bits, as a tensor with no dimensions; None for floats."""
+    x = b.inputs[0]
+    if _has_zero_point(b.problem.anchor):
+        return b.inputs[2]
+    return None if x.dtype in FLOATS else Array(Ref(Table(np.zeros(1, np.int8))), Layout((), ()), x.dtype, True)
 
 
 def taps_of(w: Array, sweeps: Sequence[Sweep]) -> Array:

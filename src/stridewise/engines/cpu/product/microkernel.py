@@ -1,16 +1,17 @@
 """The product micro-kernel: a tile of accumulators, rows of pixels by vectors of output channels.
 
-Its operands are words: one float, or the 2 or 4 small integers that fill an int32. A pixel's word is broadcast, and the
+Its operands are words: one float, or the 2 or 4 small numbers that fill an int32. A pixel's word is broadcast, and the
 weights come from a panel, [depth][width] words, that `packing` lays out.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from stridewise.codegen import F32, F64, I32, U8, Index, Kernel, Pointer, Target, Type, Value
+from stridewise.codegen import F32, F64, I8, I16, I32, U8, Index, Kernel, Pointer, Target, Type, Value, Var
 from stridewise.engines.arrays import TYPES
-from stridewise.ir.types import DType
+from stridewise.ir.types import FLOATS, DType
 
+PAIRS_DEFAULT = {"pairs": False}  # the `knob_defaults` of an engine that came to offer `Arithmetic.pair_choices`
 _LATENCY = 8  # accumulators that keep two multiply-add units of four cycles busy
 
 
@@ -23,16 +24,42 @@ class Arithmetic:
     weight: DType
 
     @staticmethod
-    def of(dtype: DType, target: Target) -> "Arithmetic":
-        if dtype is not DType.int8:
+    def of(dtype: DType, target: Target, pairs: bool = False) -> "Arithmetic":
+        """With `pairs`, bfloat16 is multiplied as it is, two to a word. Otherwise half types are widened."""
+        if pairs:
+            return Arithmetic(I32, DType.bfloat16, DType.bfloat16)
+        if dtype in FLOATS:
             return Arithmetic(F64 if dtype is DType.float64 else F32, dtype.accumulator, dtype.accumulator)
         if target.byte_dot is None:  # the byte multiply-add saturates, so widen to pairs of int16
             return Arithmetic(I32, DType.int16, DType.int16)
         return Arithmetic(I32, DType.uint8 if target.byte_dot == "unsigned" else DType.int8, DType.int8)
 
+    @staticmethod
+    def pair_choices(dtype: DType, target: Target) -> tuple[bool, ...]:
+        """The values of `pairs` that an engine should offer."""
+        return (False, True) if dtype is DType.bfloat16 and target.half_dot else (False,)
+
+    @property
+    def flushes(self) -> bool:
+        return self.pixel is DType.bfloat16
+
+    @property
+    def notes(self) -> frozenset[str]:
+        return frozenset({"flushes_subnormals"} if self.flushes else ())
+
+    @property
+    def total(self) -> Type:
+        """The type of the sums."""
+        return F32 if self.pixel is DType.bfloat16 else self.word
+
     @property
     def per_word(self) -> int:
         return self.word.size // self.pixel.size
+
+    @property
+    def bits(self) -> Type:
+        """The type to load the parts of a word as, so that they are not widened."""
+        return self.word if self.per_word == 1 else I16 if self.per_word == 2 else I8
 
     @property
     def word_dtype(self) -> DType:
@@ -48,6 +75,21 @@ class Arithmetic:
         """The sums, a row of the panel and a pixel; pairs of int16 multiply and add in two steps, and need one more."""
         return rows * vectors + vectors + 1 + (self.pixel is DType.int16)
 
+    def multiply_add(self, total: Value, pixels: Value, weights: Value) -> Value:
+        """For vectors of words."""
+        if self.per_word == 1:
+            return total.k.fma(pixels, weights, total)
+        return total.k.dot(total, pixels, weights, TYPES[self.pixel])
+
+    def words(self, parts: Sequence[Value]) -> Value:
+        """Vectors of `bits`, one for each part of a word, as a vector of words. Missing parts count for nothing."""
+        if self.per_word == 1:
+            return parts[0]
+        k, first = parts[0].k, parts[0]
+        # Their weights are zero, which cancels any integer, but not an infinity.
+        filler = k.constant(0, first.type, first.lanes) if self.total is F32 else parts[-1]
+        return k.interleave([*parts, *[filler] * (self.per_word - len(parts))]).bitcast(I32)
+
     def __repr__(self) -> str:
         return str(self.pixel)
 
@@ -56,12 +98,12 @@ class Tile:
     def __init__(
         self, k: Kernel, arithmetic: Arithmetic, rows: int, columns: int, start: Pointer | None = None
     ) -> None:
-        """Zeros, or in every row the words at `start`."""
+        """Zeros, or in every row the sums at `start`."""
         self.k, self.arithmetic, self.rows = k, arithmetic, rows
         self.lanes = k.target.lanes(arithmetic.word)
         self.offsets = range(0, columns, self.lanes)
         first = [
-            k.constant(0, arithmetic.word, self.lanes) if start is None else (start + v).load(self.lanes)
+            k.constant(0, arithmetic.total, self.lanes) if start is None else (start + v).load(self.lanes)
             for v in self.offsets
         ]
         self._sums = [[k.var(value) for value in first] for _ in range(rows)]
@@ -69,18 +111,35 @@ class Tile:
     def __getitem__(self, position: tuple[int, int]) -> Value:
         return self._sums[position[0]][position[1] // self.lanes].value
 
+    @property
+    def sums(self) -> list[Var]:
+        return [total for row in self._sums for total in row]
+
     def accumulate(self, pixel: Callable[[int, int], Pointer], panel: Pointer, width: int, depth: int) -> None:
-        """tile[r, v] += sum over c < depth of pixel(r, c) * panel[c, v], unrolled."""
-        k = self.k
+        """tile[r, v] += sum over c < depth of the word at pixel(r, c) * panel[c, v], unrolled."""
+        word = self.arithmetic.word
         for c in range(depth):
-            weights = [(panel + (c * width + v)).load(self.lanes) for v in self.offsets]
-            for r, sums in enumerate(self._sums):
-                word = pixel(r, c).broadcast(self.lanes)
-                for total, weight in zip(sums, weights, strict=True):
-                    if self.arithmetic.word is I32:
-                        total.value = k.dot(total.value, word, weight, TYPES[self.arithmetic.pixel])
-                    else:
-                        total.value = k.fma(word, weight, total.value)
+            self._add(lambda r: pixel(r, c).cast(word).load(), panel + c * width)  # noqa: B023
+
+    def accumulate_short(self, pixel: Callable[[int], Pointer], panel: Pointer, parts: int) -> None:
+        """The same for one word, of which only the first `parts` may be read. The panel has zeros for the others."""
+        bits = self.arithmetic.bits
+
+        def word(r: int) -> Value:
+            start = pixel(r).cast(U8)
+            if bits.size * parts == 1:
+                return start.load().to(I32)
+            low = start.cast(I16).load().convert("zext", I32)
+            return low | (start + 2).load().to(I32) << 16 if parts == 3 else low
+
+        self._add(word, panel)
+
+    def _add(self, pixel: Callable[[int], Value], panel: Pointer) -> None:
+        weights = [(panel + v).load(self.lanes) for v in self.offsets]
+        for r, sums in enumerate(self._sums):
+            word = pixel(r).splat(self.lanes)
+            for total, weight in zip(sums, weights, strict=True):
+                total.value = self.arithmetic.multiply_add(total.value, word, weight)
 
 
 class Lookahead:

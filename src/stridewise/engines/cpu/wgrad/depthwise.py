@@ -23,7 +23,7 @@ from stridewise.layout import Layout
 
 _MAX_KINDS = 5  # of tile; with more, padding the input is cheaper than their code
 _MAX_ROW_TAPS = 64  # a filter row is unrolled
-_TERMS = 128  # tiles in a segment, and segments in a split: the terms of one sum
+_TERMS = 64  # tiles in a segment, and segments in a split, so that no sum grows long
 
 
 class Kind(NamedTuple):

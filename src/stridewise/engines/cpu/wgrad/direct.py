@@ -1,25 +1,24 @@
 """The weight gradient of any convolution, and of the linear layer, as one matrix product over pixels.
 
 Both operands are packed, a chunk of pixels at a time: their own rows are often a power of two apart, and would all fall
-into the same cache sets. Packing also widens half types and resolves stride, padding and dilation.
+into the same cache sets. Packing also resolves stride, padding and dilation, and widens half types or pairs the pixels.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from stridewise.codegen import I64, Address, Index, Int, Kernel, Pointer, Type, Value
-from stridewise.engines.arrays import Array, ceil_div
+from stridewise.engines.arrays import ceil_div
 from stridewise.engines.cpu import costs
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
 from stridewise.engines.cpu.elementwise.epilogue import Rows, as_matrix, matrix_strides
 from stridewise.engines.cpu.elementwise.pointwise import with_inner_channels
 from stridewise.engines.cpu.product import packing
-from stridewise.engines.cpu.product.form import Form, Sweep, Walk, tap_count, walk_of
-from stridewise.engines.cpu.product.microkernel import Arithmetic, Tile
+from stridewise.engines.cpu.product.form import Form, Walk, tap_count, walk_of
+from stridewise.engines.cpu.product.microkernel import PAIRS_DEFAULT, Arithmetic, Tile
 from stridewise.engines.cpu.wgrad.partial_sums import (
     STRIP,
     UNROLL,
@@ -29,12 +28,11 @@ from stridewise.engines.cpu.wgrad.partial_sums import (
     require_floats,
     store_tile,
 )
-from stridewise.engines.procedure import Ref, Table
 from stridewise.engines.protocol import Candidate, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import ConvWgrad
 
-_CHUNK = 128  # pixels: a strip and a panel then share L1
+_CHUNK = 128  # words of pixels: a strip and a panel then share L1
 _BLOCK = 192, 256  # outputs and columns: their sums and packed chunks then share L2
 _MAX_CHUNKS = 256  # terms in one sum
 _SPLIT_PIXELS = 64  # a private result costs about as much as so many pixels
@@ -51,9 +49,13 @@ def _runs(k: Kernel, first: Index, stop: Index, total: Index, width: int, rest: 
             body(whole, rest)
 
 
-def _copy_run(source: Pointer, destination: Pointer, lanes: int, width: int) -> None:
-    """A short run is filled up with its last word: stale memory could hold denormal numbers, which are slow."""
-    destination.store(source.load(lanes).shuffle(min(lane, lanes - 1) for lane in range(width)))
+def _copy_run(arithmetic: Arithmetic, sources: Sequence[Pointer], destination: Pointer, lanes: int, width: int) -> None:
+    """A source for each part of a word.
+
+    A short run is filled up with its last word: stale memory could hold denormal numbers, which are slow.
+    """
+    words = arithmetic.words([(s if len(sources) == 1 else s.cast(arithmetic.bits)).load(lanes) for s in sources])
+    destination.store(words.shuffle(min(lane, lanes - 1) for lane in range(width)))
 
 
 class GradientArguments(NamedTuple):
@@ -96,15 +98,19 @@ class WeightGradient:
 
     def emit(self, k: Kernel) -> None:
         a = k.read(GradientArguments)
-        word, width = self.multiplier.arithmetic.word, self.multiplier.width
+        arithmetic, width = self.multiplier.arithmetic, self.multiplier.width
+        word, per_word = arithmetic.word, arithmetic.per_word
         chunk, stride, outputs = a.chunk, a.sum_stride, a.outputs
         split, group, down, across = k.unravel(k.item, [a.groups, a.strip_blocks, a.panel_blocks])
         first_strip, first_panel = down * a.strip_block, across * a.panel_block
         strips = k.min(a.strip_block, ceil_div(outputs, STRIP) - first_strip)
         panels = k.min(a.panel_block, a.panel_count - first_panel)
-        sums = k.scratch(word)
-        packed_dy, packed_x = sums + a.dy_offset, sums + a.x_offset
-        strip_size, panel_size = chunk * STRIP + _SKEW, chunk * width + _SKEW
+        sums, packed_dy, packed_x = (
+            k.scratch(arithmetic.total),
+            k.scratch(word) + a.dy_offset,
+            k.scratch(word) + a.x_offset,
+        )
+        strip_size, panel_size = chunk // per_word * STRIP + _SKEW, chunk // per_word * width + _SKEW
         dy = a.dy.start.cast(self.element) + group * outputs
         x = a.walk.x.cast(self.element) + group * a.inputs
         begin = split * a.share
@@ -112,10 +118,10 @@ class WeightGradient:
 
         with k.loop(begin, end, chunk) as start:
             count = k.min(chunk, end - start)
-            depth = ceil_div(count, UNROLL) * UNROLL
+            depth = ceil_div(count, UNROLL * per_word) * UNROLL
             self._pack_dy(k, a, dy + start * a.dy.stride, count, first_strip, strips, packed_dy, strip_size)
             self._pack_x(k, a, x, start, count, first_panel, panels, packed_x, panel_size)
-            with k.loop(count, depth) as pixel:
+            with k.loop(ceil_div(count, per_word), depth) as pixel:
                 for packed, runs, size, lanes in (
                     (packed_dy, strips, strip_size, STRIP),
                     (packed_x, panels, panel_size, width),
@@ -139,7 +145,9 @@ class WeightGradient:
                 )
 
         columns = a.depth * a.tap_count
-        result = a.partial.cast(word) + ((split * a.groups + group) * outputs + first_strip * STRIP) * columns
+        result = (
+            a.partial.cast(arithmetic.total) + ((split * a.groups + group) * outputs + first_strip * STRIP) * columns
+        )
         with k.loop(k.min(strips * STRIP, outputs - first_strip * STRIP)) as row:
 
             def write(tap: Index, first: Index, stop: Index, place: Index) -> None:
@@ -163,6 +171,14 @@ class WeightGradient:
             place = tap * per_tap - first
             body(tap, k.max(-place, 0), k.min(count - place, per_tap), place)
 
+    def _sources(
+        self, k: Kernel, a: GradientArguments, index: Value, count: Value, find: Callable[[Value], Pointer]
+    ) -> list[Pointer]:
+        """The pixels in that word of the chunk. One beyond the last is zero."""
+        per_word = self.multiplier.arithmetic.per_word
+        first, *others = (index * per_word + part for part in range(per_word))
+        return [find(first), *(k.select(pixel < count, find(k.min(pixel, count - 1)), a.zeros) for pixel in others)]
+
     def _pack_dy(
         self,
         k: Kernel,
@@ -174,11 +190,13 @@ class WeightGradient:
         packed: Pointer,
         size: Value,
     ) -> None:
-        with k.loop(count) as pixel:
-            source, destination = dy + pixel * a.dy.stride, packed + pixel * STRIP
+        arithmetic = self.multiplier.arithmetic
+        with k.loop(ceil_div(count, arithmetic.per_word)) as index:
+            sources = self._sources(k, a, index, count, lambda pixel: dy + pixel * a.dy.stride)
 
             def copy(strip: Index, lanes: int) -> None:
-                _copy_run(source + strip * STRIP, destination + (strip - first) * size, lanes, STRIP)
+                destination = packed + index * STRIP + (strip - first) * size
+                _copy_run(arithmetic, [source + strip * STRIP for source in sources], destination, lanes, STRIP)
 
             _runs(k, first, first + strips, a.outputs, STRIP, self.output_rest, copy)
 
@@ -194,31 +212,35 @@ class WeightGradient:
         packed: Pointer,
         size: Value,
     ) -> None:
-        width, axes = self.multiplier.width, range(self.rank)
+        arithmetic, width, axes = self.multiplier.arithmetic, self.multiplier.width, range(self.rank)
         table = self._locate(k, a, start, count) if self.rank else None
 
         def pack(tap: Index, first: Index, stop: Index, place: Index) -> None:
             taps = k.unravel(tap, [a.walk.axes[axis].taps for axis in axes[1:]])
             shifts = [taps[axis] * a.walk.axes[axis].gap for axis in axes]
             moved = x + sum(shifts[axis] * a.walk.axes[axis].x_stride for axis in axes)
-            with k.loop(count) as pixel:
+
+            def find(pixel: Value) -> Pointer:
                 if table is None:
-                    source = x + (start + pixel) * a.x_rows
-                else:
-                    entry, inside = table + pixel * (self.rank + 1), True
-                    for axis in axes:
-                        inside = ((entry + axis).load() + shifts[axis]).within(a.walk.axes[axis].extent) & inside
-                    source = k.select(inside, moved + (entry + self.rank).load(), a.zeros.cast(self.element))
-                row = packed + place * size + pixel * width
-                self._panels(
-                    k, a, first, stop, lambda run, n: _copy_run(source + run * width, row + run * size, n, width)
-                )
+                    return x + (start + pixel) * a.x_rows
+                entry, inside = table + pixel * (self.rank + 1), True
+                for axis in axes:
+                    inside = ((entry + axis).load() + shifts[axis]).within(a.walk.axes[axis].extent) & inside
+                return k.select(inside, moved + (entry + self.rank).load(), a.zeros)
+
+            with k.loop(ceil_div(count, arithmetic.per_word)) as index:
+                sources, row = self._sources(k, a, index, count, find), packed + place * size + index * width
+
+                def copy(run: Index, lanes: int) -> None:
+                    _copy_run(arithmetic, [source + run * width for source in sources], row + run * size, lanes, width)
+
+                self._panels(k, a, first, stop, copy)
 
         self._taps(k, a, first, panels, pack)
 
     def _locate(self, k: Kernel, a: GradientArguments, start: Value, count: Value) -> Pointer:
         """For each pixel of the chunk: where its first tap lies in each dimension, then that place's offset in x."""
-        table, axes = k.stack(I64, _CHUNK * (self.rank + 1)), range(self.rank)
+        table, axes = k.stack(I64, _CHUNK * self.multiplier.arithmetic.per_word * (self.rank + 1)), range(self.rank)
         with k.loop(count) as pixel:
             sample, *position = k.unravel(start + pixel, [a.walk.axes[axis].outputs for axis in axes])
             at = [position[axis] * a.walk.axes[axis].step + a.walk.axes[axis].origin for axis in axes]
@@ -259,19 +281,12 @@ def _splits(blocks: int, pixels: int, threads: int) -> int:
     return min(range(least, min(chunks, least + 8 * threads) + 1), key=time)
 
 
-def _merged(b: Builder, x: Array, sweeps: Sequence[Sweep]) -> tuple[Array, tuple[Sweep, ...]]:
-    """With few channels, a filter row becomes one tap: its pixels are adjacent once the padding is in memory."""
-    x = packing.padded(b, x, [sweep.margins for sweep in sweeps], x.dtype)
-    moved = [s._replace(origin=s.origin + s.margins[0], extent=n) for s, n in zip(sweeps, x.shape[2:], strict=True)]
-    return x, (*moved[:-1], moved[-1]._replace(taps=1))
-
-
-def add_wgrad(b: Builder, rows: int, vectors: int, merge: bool) -> None:
+def add_wgrad(b: Builder, rows: int, vectors: int, merge: bool, pairs: bool = False) -> None:
     form, (x, dy) = gradient_form(b.problem), b.inputs
-    (sweeps,), arithmetic = form.parts, Arithmetic.of(x.dtype, b.target)
+    (sweeps,), arithmetic = form.parts, Arithmetic.of(x.dtype, b.target, pairs)
     word, width = arithmetic.word, vectors * b.target.lanes(arithmetic.word)
     depth = form.inputs * (sweeps[-1].taps if merge else 1)
-    x, sweeps = _merged(b, x, sweeps) if merge else (with_inner_channels(b, x), sweeps)
+    x, sweeps = packing.merged(b, x, sweeps, x.dtype) if merge else (with_inner_channels(b, x), sweeps)
     dy_rows = as_matrix(b, dy, 1)
     evenly = all(s.taps == 1 and s.outputs == s.extent and (s.origin, s.step) == (0, 1) for s in sweeps)
     strides = matrix_strides(x, x.shape, 1) if evenly else None
@@ -285,13 +300,15 @@ def add_wgrad(b: Builder, rows: int, vectors: int, merge: bool) -> None:
     strip_block, panel_block = even_block(strips, _BLOCK[0] // STRIP), even_block(panels, _BLOCK[1] // width)
     strip_blocks, panel_blocks = ceil_div(strips, strip_block), ceil_div(panels, panel_block)
     blocks = form.groups * strip_blocks * panel_blocks
-    share = ceil_div(pixels, _splits(blocks, pixels, b.threads) * UNROLL) * UNROLL
-    splits, chunk, stride = ceil_div(pixels, share), even_block(share, _CHUNK, UNROLL), panel_block * width + _SKEW
+    words = ceil_div(pixels, arithmetic.per_word)
+    share = ceil_div(words, _splits(blocks, words, b.threads) * UNROLL) * UNROLL
+    splits, chunk, stride = ceil_div(words, share), even_block(share, _CHUNK, UNROLL), panel_block * width + _SKEW
     dy_offset = strip_block * STRIP * stride
     x_offset = dy_offset + strip_block * (chunk * STRIP + _SKEW)
     arguments = GradientArguments(
-        *(walk, x_rows, dy_rows, partial_results(b, splits).ref, Ref(Table(np.zeros(depth * x.dtype.size, np.uint8)))),
-        *(tap_count(sweeps), form.groups, form.outputs, form.inputs, depth, pixels, share, chunk, panels),
+        *(walk, x_rows, dy_rows, partial_results(b, splits).ref, packing.padding(b, max(depth, form.outputs), x.dtype)),
+        *(tap_count(sweeps), form.groups, form.outputs, form.inputs, depth, pixels),
+        *(share * arithmetic.per_word, chunk * arithmetic.per_word, panels),
         *(strip_block, strip_blocks, panel_block, panel_blocks, stride, dy_offset, x_offset),
     )
     multiplier = Multiplier(arithmetic, rows, width)
@@ -299,34 +316,35 @@ def add_wgrad(b: Builder, rows: int, vectors: int, merge: bool) -> None:
     b.launch(kernel, arguments, splits * blocks, (x_offset + panel_block * (chunk * width + _SKEW)) * word.size)
 
 
-def _cost(problem: Problem, form: Form, rows: int, vectors: int, merge: bool) -> float:
+def _cost(problem: Problem, form: Form, arithmetic: Arithmetic, rows: int, vectors: int, merge: bool) -> float:
     target, (sweeps,) = target_of(problem), form.parts
-    arithmetic = Arithmetic.of(problem.inputs[0].dtype, target)
     width, merged = vectors * target.lanes(arithmetic.word), sweeps[-1].taps if merge else 1
     panels = tap_count(sweeps) // merged * ceil_div(form.inputs * merged, width)
     per_pixel = panels * (
         ceil_div(form.outputs, STRIP) * Multiplier(arithmetic, rows, width).cycles(target) + vectors + 1
     )
     moved = sum(math.prod(spec.shape) * spec.dtype.size for spec in (*problem.inputs, *problem.outputs))
-    return costs.seconds(problem, form.groups * form.rows(sweeps) * per_pixel, 0, moved / 2)
+    return costs.seconds(problem, form.groups * form.rows(sweeps) * per_pixel / arithmetic.per_word, 0, moved / 2)
 
 
 @register
 class WeightGradientEngine(CpuEngine):
     name = "cpu.wgrad"
     ops = (ConvWgrad,)
+    knob_defaults = PAIRS_DEFAULT
 
     def offer(self, problem: Problem) -> Sequence[Candidate]:
         require_floats(problem)
         form, target = gradient_form(problem), target_of(problem)
-        lanes, last = target.lanes(Arithmetic.of(problem.inputs[0].dtype, target).word), form.parts[0][-1]
+        dtype, last, offers = problem.inputs[0].dtype, form.parts[0][-1], []
         mergeable = form.groups == last.gap == 1 < last.taps and form.inputs < 32
-        offers = []
-        for merge in (False, True)[: 1 + mergeable]:
-            needed = ceil_div(form.inputs * (last.taps if merge else 1), lanes)
+        for pairs, merge in itertools.product(Arithmetic.pair_choices(dtype, target), (False, True)[: 1 + mergeable]):
+            arithmetic = Arithmetic.of(dtype, target, pairs)
+            needed = ceil_div(form.inputs * (last.taps if merge else 1), target.lanes(arithmetic.word))
             # The tallest tile of each width that there are inputs for.
             tiles = {min(vectors, needed): rows for rows, vectors in sorted(target.tiles)} if needed > 1 else {1: 8}
             for vectors, rows in tiles.items():
-                knobs = {"rows": rows, "vectors": vectors, "merge": merge}
-                offers.append(candidate(problem, add_wgrad, knobs, cost=_cost(problem, form, rows, vectors, merge)))
+                knobs = {"rows": rows, "vectors": vectors, "merge": merge, "pairs": pairs}
+                cost = _cost(problem, form, arithmetic, rows, vectors, merge)
+                offers.append(candidate(problem, add_wgrad, knobs, cost=cost, notes=arithmetic.notes))
         return offers

@@ -40,6 +40,7 @@ from stridewise.ir.types import DType
 _MIN_CHANNELS = 12
 _MAX_POSITIONS = 64  # the transforms are unrolled
 _CHUNK = 128  # tiles
+_PORTIONS = 256  # terms in one sum
 _BLOCK = 32  # outputs and inputs of an item: their products at every position stay in L2
 _PORTION_BYTES = 8 << 20
 _SKEW = 16  # floats between positions, so that they do not all fall into one cache set
@@ -252,13 +253,18 @@ def add_winograd_wgrad(b: Builder, tile: str) -> None:
         )
         spreads.append((Spread(source.type, outputs, taps, width, not is_x), arguments))
     x, dy = (arguments.transformed for _, arguments in spreads)
-    partial = partial_results(b, chunks).ref
+    firsts = range(0, total, chunks * chunk)
+    # Portions add to the results of those before them, but only so many to the same ones.
+    rounds, size = ceil_div(len(firsts), _PORTIONS), b.outputs[0].layout.numel * F32.size
+    partials = partial_results(b, rounds * chunks).ref
     scratch = positions * (math.prod(_block(multiplier.width)) * STRIP * multiplier.width + _SKEW) * F32.size
-    for first in range(0, total, chunks * chunk):
-        portion = min(chunks * chunk, total - first)
+    for index, first in enumerate(firsts):
+        portion, partial = min(chunks * chunk, total - first), partials.moved(index % rounds * chunks * size)
         for kernel, arguments in spreads:
             b.launch(kernel, arguments._replace(first=first), portion // UNROLL)
-        gathered = GatherArguments(x, dy, chunk, form.outputs, form.inputs, partial, STATUS, portion, int(first > 0))
+        gathered = GatherArguments(
+            x, dy, chunk, form.outputs, form.inputs, partial, STATUS, portion, int(index >= rounds)
+        )
         b.launch(Gather(multiplier, outputs, taps), gathered, ceil_div(portion, chunk) * dy.blocks * x.blocks, scratch)
 
 

@@ -19,6 +19,7 @@ from stridewise.engines.cpu.elementwise.epilogue import bind_epilogue
 from stridewise.engines.cpu.elementwise.pointwise import with_inner_channels
 from stridewise.engines.cpu.product import packing
 from stridewise.engines.cpu.product.form import Form, form_of, operands, walk_of
+from stridewise.engines.cpu.product.long_sums import bound_of
 from stridewise.engines.cpu.product.microkernel import Lookahead, tile_cycles
 from stridewise.engines.cpu.winograd.kernels import (
     CHUNK,
@@ -141,7 +142,7 @@ def add_winograd(b: Builder, tile: str, rows: int) -> None:
         epilogue=matrices,
     )
     own = weights.weight_stride if filters else local * block_stride
-    kernel = Product(scheme, form.outputs % scheme.columns, filters, epilogue)
+    kernel = Product(scheme, form.outputs % scheme.columns, filters, epilogue, bound_of(form.inputs, w.dtype))
     scratch = scheme.positions * (product_stride + own) * F32.size
     b.launch(kernel, arguments, blocks * (1 if local else column_blocks), scratch)
 

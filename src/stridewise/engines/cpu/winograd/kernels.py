@@ -20,6 +20,7 @@ from stridewise.codegen import F32, I64, Address, Index, Int, Kernel, Pointer, T
 from stridewise.engines.arrays import ceil_div
 from stridewise.engines.cpu.elementwise.epilogue import Epilogue, Matrices, whole_or_ragged
 from stridewise.engines.cpu.product.form import Walk
+from stridewise.engines.cpu.product.long_sums import Bound, Carry
 from stridewise.engines.cpu.product.microkernel import Arithmetic, Lookahead, Tile
 from stridewise.engines.cpu.winograd.matrices import Filtering
 from stridewise.ir.types import DType
@@ -238,6 +239,7 @@ class Product:
     ragged: int
     filters: FilterTransform | None
     epilogue: Epilogue
+    bound: Bound | None
 
     def emit(self, k: Kernel) -> None:
         a = k.read(ProductArguments)
@@ -294,9 +296,11 @@ class Product:
                         pixel = functools.partial(_in_chunk, source + start * rows + c)
                         tile.accumulate(pixel, panel + start * width + c * width, width, min(4, depth - c))
 
-                with k.loop(0, channels - rest, CHUNK) as start:
+                carry = Carry(k, self.bound, tile.sums)
+                with carry.steps(channels, channels - rest, CHUNK) as start:
                     accumulate(start, CHUNK)
                 accumulate(channels - rest, rest)
+                carry.finish()
                 destination = products + position * a.product_stride + group * (rows * scheme.columns) + column
                 for r, offset in itertools.product(range(rows), tile.offsets):
                     (destination + (r * scheme.columns + offset)).store(tile[r, offset])

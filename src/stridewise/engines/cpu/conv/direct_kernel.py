@@ -1,0 +1,223 @@
+"""The kernel of `direct`: tiles of pixels times panels of weights.
+
+The pixels are found through a table of pointers, one per pixel and tap, in which padding points at a row of zeros. So
+any stride, padding and dilation cost the same, and all extents are run-time arguments.
+"""
+
+import functools
+import itertools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from stridewise.codegen import I32, I64, U8, Address, Index, Int, Kernel, Pointer, Value
+from stridewise.engines.arrays import TYPES, ceil_div
+from stridewise.engines.cpu.builder import even_block
+from stridewise.engines.cpu.elementwise.epilogue import CHAINS, Epilogue, Matrices, channel_blocks, whole_or_ragged
+from stridewise.engines.cpu.product.form import Walk
+from stridewise.engines.cpu.product.long_sums import Bound, Carry
+from stridewise.engines.cpu.product.microkernel import Arithmetic, Lookahead, Tile
+
+
+class Blocking(NamedTuple):
+    row_count: Int
+    row_block: Int
+    row_blocks: Int
+    strip: Int
+    panel_count: Int
+    panel_block: Int
+    panel_blocks: Int
+    sparsity: Int
+
+
+class DirectArguments(NamedTuple):
+    walk: Walk
+    x_rows: Int  # between the pixels of one entry
+    x_group: Int | None  # if there are groups
+    tap_count: Int
+    zeros: Address  # or None, if no tap lies in the padding
+    panels: Address
+    starts: Address | None  # of the sums
+    depth: Int  # whole words in a tap
+    depth_rest: Int
+    short: Int  # fixed: the elements of one more word, if the channels do not fill it
+    columns: Int  # in a group
+    group_panels: Int | None  # if there are groups
+    blocking: Blocking
+    epilogue: Matrices
+    has_whole: bool  # is any panel not ragged?
+    skips_padding: bool
+    scattered: bool  # do neighbouring pixels go to rows that are apart?
+
+
+@dataclass(frozen=True)
+class Direct:
+    """An item is a block of rows times a run of panels. It goes strip by strip, each panel over the strip's tiles.
+
+    `rank` is the number of dimensions that the table walks; with 0 there is no table, and all rows are evenly spaced.
+    An entry of the table stands for `span` evenly spaced pixels, one or a whole tile; blocks and strips count entries.
+    A tile that would stick out is moved back. A group's last panel has `ragged` columns, if that is not 0.
+    """
+
+    arithmetic: Arithmetic
+    rows: int
+    width: int
+    ragged: int
+    rank: int
+    span: int
+    epilogue: Epilogue
+    bound: Bound | None = None
+
+    def emit(self, k: Kernel) -> None:
+        self.run(k, k.read(DirectArguments), k.item, k.scratch(I64))
+
+    def run(self, k: Kernel, a: DirectArguments, item: Value, table: Pointer) -> None:
+        block, strip, run, entries = (
+            a.blocking.row_block,
+            a.blocking.strip,
+            a.blocking.panel_block,
+            self.rows // self.span,
+        )
+        part, row_part, panel_part = k.unravel(item, [a.blocking.row_blocks, a.blocking.panel_blocks])
+        first = k.min(row_part * block, a.blocking.row_count - entries)
+        count, first_panel = (
+            k.min((row_part + 1) * block, a.blocking.row_count) - first,
+            (part * a.blocking.panel_blocks + panel_part) * run,
+        )
+        if self.rank:
+            self._fill_table(k, a, table, first, count)
+        with (
+            k.loop(0, count, strip) as start,
+            k.loop(first_panel, k.min(first_panel + run, a.blocking.panel_count)) as index,
+        ):
+            stop = k.min(start + strip, count)
+            group, within = (0, index) if (panels := a.group_panels) is None else k.unravel(index, [panels])
+            size = a.tap_count * (a.depth + min(a.short, 1)) * self.width
+            panel = a.panels.cast(self.arithmetic.word) + index * size
+            column = group * a.columns + within * self.width
+            for columns in whole_or_ragged(k, a.columns - within * self.width, self.width, self.ragged, a.has_whole):
+                row_bytes = self.width * self.arithmetic.word.size
+                ahead = Lookahead(k, panel + size, row_bytes, ceil_div(stop - start, entries), a.blocking.sparsity)
+                with k.loop(start, stop, entries) as at:
+                    entry = k.min(at, count - entries)
+                    starts = None if (sums := a.starts) is None else sums.cast(I32) + index * self.width
+                    tile = Tile(k, self.arithmetic, self.rows, columns, starts)
+                    self._prefetch(a, self._result_rows(a, table, first, entry), column, columns)
+                    self._multiply(k, a, table, tile, first, entry, group, panel, ahead)
+                    self._finish(k, a, tile, self._result_rows(a, table, first, entry), column, columns)
+
+    def _fill_table(self, k: Kernel, a: DirectArguments, table: Pointer, first: Value, count: Value) -> None:
+        """For each entry of the block: its row in the result, then a pointer for each tap."""
+        element, axes, zeros = TYPES[self.arithmetic.pixel], range(self.rank), a.zeros
+        *sizes, length = (a.walk.axes[axis].outputs for axis in axes)
+        sizes.append(ceil_div(length, self.span))
+        position = [k.var(coordinate) for coordinate in k.unravel(first, sizes)]
+        slot = k.var(0)
+
+        def fill(source: Pointer, inside: Any, axis: int) -> None:
+            if axis == self.rank:
+                (table + slot.value).store_pointer(k.select(inside, source, zeros))
+                slot.value += 1
+                return
+            origin = output[axis] * a.walk.axes[axis].step + a.walk.axes[axis].origin
+            with k.loop(a.walk.axes[axis].taps) as tap:
+                at = origin + tap * a.walk.axes[axis].gap
+                here = at.within(a.walk.axes[axis].extent) & inside if zeros is not None else inside
+                fill(source + at * a.walk.axes[axis].x_stride, here, axis + 1)
+
+        with k.loop(count):
+            sample, *output = (coordinate.value for coordinate in position)
+            output[-1] = k.min(output[-1] * self.span, length - self.span)
+            row = a.walk.row_first + sample * a.walk.row_sample
+            (table + slot.value).store(sum((output[axis] * a.walk.axes[axis].row_stride for axis in axes), row))
+            slot.value += 1
+            fill(a.walk.x.cast(element) + sample * a.walk.x_sample, True, 0)
+            carry: Index = 1
+            for coordinate, size in zip(position[:0:-1], sizes[::-1], strict=True):
+                wraps = (coordinate.value + carry).eq(size)
+                coordinate.value, carry = k.select(wraps, 0, coordinate.value + carry), wraps.to(I64)
+            position[0].value += carry
+
+    def _entries(self, a: DirectArguments, table: Pointer, entry: Value) -> list[Pointer]:
+        return [table + (entry + index) * (a.tap_count + 1) for index in range(self.rows // self.span)]
+
+    def _result_rows(self, a: DirectArguments, table: Pointer, first: Value, entry: Value) -> list[Value]:
+        if a.scattered:
+            return [place.load() for place in self._entries(a, table, entry)]
+        row = self._entries(a, table, entry)[0].load() if self.rank else first + entry
+        return [row + r for r in range(self.rows)]
+
+    def _prefetch(self, a: DirectArguments, rows: Sequence[Value], column: Value, columns: int) -> None:
+        """The lines that the next tile's epilogue will read and write."""
+        for start, stride in self.epilogue.streams(a.epilogue, column):
+            for row, lane in itertools.product(rows, range(0, columns, 64 // start.type.size)):
+                (start + (row + self.rows) * stride + lane).prefetch()
+
+    def _is_needed(self, a: DirectArguments, table: Pointer, entry: Value, tap: Value) -> Any:
+        """Whether any pixel of the tile has this tap outside the padding."""
+        if not a.skips_padding:
+            return True
+        inside = [
+            (place + 1 + tap).load_pointer(U8).address.ne(a.zeros.address) for place in self._entries(a, table, entry)
+        ]
+        return functools.reduce(operator.or_, inside)
+
+    def _multiply(
+        self,
+        k: Kernel,
+        a: DirectArguments,
+        table: Pointer,
+        tile: Tile,
+        first: Value,
+        entry: Value,
+        group: Index,
+        panel: Pointer,
+        ahead: Lookahead,
+    ) -> None:
+        word, element, depth, rest = self.arithmetic.word, TYPES[self.arithmetic.pixel], a.depth, a.depth_rest
+        carry, stored = Carry(k, self.bound, tile.sums), depth + min(a.short, 1)
+        channel = 0 if (step := a.x_group) is None else group * step
+        with k.loop(a.tap_count) as tap, k.when(self._is_needed(a, table, entry, tap)):
+            if self.rank:
+                starts = [(place + 1 + tap).load_pointer(element) for place in self._entries(a, table, entry)]
+            else:
+                starts = [a.walk.x.cast(element) + (first + entry) * a.x_rows]
+            span = range(self.rows // len(starts))
+            pixels = [(start + channel + r * a.x_rows).cast(word) for start in starts for r in span]
+            weights = panel + tap * stored * self.width
+
+            def accumulate(start: Index, count: int) -> None:
+                ahead.advance(count)
+                tile.accumulate(lambda r, c: pixels[r] + start + c, weights + start * self.width, self.width, count)
+
+            with carry.steps(stored, depth - rest, self.arithmetic.unroll) as start:
+                accumulate(start, self.arithmetic.unroll)
+            accumulate(depth - rest, rest)
+            if a.short:
+                tile.accumulate_short(lambda r: pixels[r] + depth, weights + depth * self.width, a.short)
+        carry.finish()
+
+    def _finish(
+        self, k: Kernel, a: DirectArguments, tile: Tile, rows: Sequence[Value], column: Value, columns: int
+    ) -> None:
+        compute = self.epilogue.compute
+        if not self.epilogue.is_heavy:
+            for offset in tile.offsets:
+                lanes = min(tile.lanes, columns - offset)
+                finish = self.epilogue.at(k, a.epilogue, column + offset, lanes)
+                for r, row in enumerate(rows):
+                    finish(tile[r, offset].shuffle(range(lanes)).to(compute), row)
+            return
+        # A long formula needs the registers, so the tile waits on the stack and goes through one vector wide.
+        sums = k.stack(compute, self.rows * self.width)
+        for r, offset in itertools.product(range(self.rows), tile.offsets):
+            (sums + (r * self.width + offset)).store(tile[r, offset].to(compute))
+
+        def finish_columns(offset: Index, lanes: int) -> None:
+            values = [(sums + r * self.width + offset).load(lanes) for r in range(self.rows)]
+            finish, size = self.epilogue.together(k, a.epilogue, column + offset, lanes), even_block(self.rows, CHAINS)
+            for r in range(0, self.rows, size):
+                finish(values[r : r + size], rows[r : r + size])
+
+        channel_blocks(k, columns, tile.lanes, finish_columns)

@@ -1,0 +1,136 @@
+"""8-bit products are exact, bfloat16 is multiplied in pairs, and long sums do not drift."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from stridewise.ir.ops import AvgPool, Conv, ConvDgrad, ConvWgrad, Linear, MaxPool, Window
+from stridewise.ir.types import DType
+from tests.engines.cpu.conv.test_convolution import conv, fused
+from tests.engines.harness import best_of_each, check, make, needs_kernels, offers, problem_of, run
+
+pytestmark = needs_kernels
+BYTE_TARGETS = ["avx2", "avx2-vnni", "avx512-vnni", "neon", "neon-dot"]
+BYTES = [torch.uint8, torch.int8]
+
+
+def pixels(*shape, dtype, last=True):
+    return make(*shape, dtype=torch.int8, last=last).view(dtype)
+
+
+def geometry(rng):
+    """The attributes of a convolution, the size of its input, and its weight's shape."""
+    rank, groups = rng.choice([1, 2, 2, 3]), rng.choice([1, 1, 2, 19])
+    inputs, outputs = (1, rng.choice([1, 1, 2])) if groups == 19 else (rng.choice([1, 3, 6, 32]), rng.choice([8, 19]))
+
+    def axes(low, high):
+        return tuple(rng.randint(low, high) for _ in range(rank))
+
+    taps, dilation = axes(1, 5), rng.choice([(1,) * rank, axes(1, 2)])
+    size = tuple((t - 1) * d + extra for t, d, extra in zip(taps, dilation, axes(1, 20 // rank), strict=True))
+    settings = (axes(1, 2), tuple(zip(axes(0, 2), axes(0, 2), strict=True)), dilation, groups)
+    return settings, size, (groups * outputs, inputs, *taps)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_8_bit_convolutions_are_exact(seed, monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_TARGET", BYTE_TARGETS[seed % 5])
+    rng, dtype = random.Random(seed), BYTES[seed % 2]
+    settings, size, w = geometry(rng)
+    x = pixels(2, settings[-1] * w[1], *size, dtype=dtype, last=rng.random() < 0.7)
+    inputs = [x, make(*w, dtype=torch.int8, last=rng.random() < 0.5), torch.tensor(rng.randrange(256)).to(dtype)]
+    constant = rng.choice([(), (1,), (1, 2)])
+    check(Conv(*settings, zero_point=True), inputs, exact=True, constant=constant, pick=best_of_each)
+
+
+@pytest.mark.parametrize(("target", "dtype"), list(zip(BYTE_TARGETS, BYTES * 3, strict=False)))
+def test_a_stem_and_a_depthwise_layer_are_padded_with_the_zero_point(target, dtype, monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_TARGET", target)
+    zero = torch.tensor(171).to(dtype)
+    stem = [pixels(1, 3, 9, 61, dtype=dtype, last=False), make(16, 3, 5, 5, dtype=torch.int8), zero]
+    op = replace(conv(stride=2, pad=2), zero_point=True)
+    check(op, stem, "cpu.direct", exact=True, constant=(1, 2), pick=lambda c: [c[0], c[-1]])
+    depthwise = [pixels(1, 40, 6, 23, dtype=dtype), make(40, 1, 5, 3, dtype=torch.int8), zero]
+    op = replace(conv(pad=2, groups=40), zero_point=True)
+    check(op, depthwise, "cpu.depthwise", exact=True, constant=(1, 2), pick=best_of_each)
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+def test_requantisation_rounds_ties_to_even_and_saturates(dtype):
+    info, x, w = torch.iinfo(dtype), pixels(9, 6, dtype=dtype, last=False), make(70, 6, dtype=torch.int8) // 32
+    scales = torch.tensor([0.5, 0.25, 2.0**40, -(2.0**40), 1.0] * 14)
+    inputs = [x, w, torch.tensor(3, dtype=dtype), scales, torch.tensor(3.0)]
+    stored = DType(str(dtype).removeprefix("torch."))
+    op = fused(Linear(zero_point=True), 3, lambda y, m, z: (y * m).quantize(z, info.min, info.max), 2, stored)
+    check(op, inputs, last=False, pick=best_of_each)
+
+
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize(("channels", "last"), [(70, True), (3, True), (5, False)])
+def test_8_bit_pools(dtype, channels, last):
+    x, windows = pixels(2, channels, 9, 37, dtype=dtype, last=last), (Window(3, 2, 1),) * 2
+    x[0] = torch.iinfo(dtype).min
+    check(MaxPool(windows), [x], last=last)
+    check(AvgPool(windows), [x], last=last)
+
+
+def in_pairs(candidates):
+    found = best_of_each([c for c in candidates if c.knobs.get("pairs")])
+    assert found
+    assert all("flushes_subnormals" in c.notes for c in found)
+    return found
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_random_bfloat16_convolutions_and_gradients_in_pairs(seed, monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_TARGET", ["avx512-bf16", "neon-bf16"][seed % 2])
+    rng = random.Random(seed)
+    settings, size, shape = geometry(rng)
+    x, w, dy = (
+        make(*shape, dtype=torch.bfloat16, last=rng.random() < 0.6)
+        for shape in (
+            (3, settings[-1] * shape[1], *size),
+            shape,
+            (3, shape[0], *Conv(*settings).output_size(size, shape[2:])),
+        )
+    )
+    cases = [
+        (Conv(*settings), [x, w]),
+        (ConvDgrad(*settings, size), [dy, w]),
+        (ConvWgrad(*settings, shape[2:]), [x, dy]),
+    ]
+    check(*cases[seed % 3], pick=in_pairs)
+
+
+def test_half_a_pair_does_not_read_its_neighbour(monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_TARGET", "avx512-bf16")
+    x, w = torch.ones(7, 5, dtype=torch.bfloat16), torch.ones(16, 5, dtype=torch.bfloat16)
+    x[2, 4], x[4, 0] = torch.inf, torch.nan
+    check(Linear(), [x, w], last=False, exact=True, pick=in_pairs)
+
+
+def test_candidates_without_the_note_keep_subnormal_numbers():
+    x, w = torch.full((7, 4), 2.0**-130, dtype=torch.bfloat16), torch.ones(32, 4, dtype=torch.bfloat16)
+    problem = problem_of(Linear(), [x, w], last=False)
+    for candidate in best_of_each([c for c in offers(problem) if not c.notes]):
+        assert (run(problem, candidate, [x, w])[0].view(torch.int16) == 32).all(), candidate.engine
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "w", "last"),
+    [
+        (Linear(), (4, 25088), (16, 25088), False),
+        (Linear(), (3, 400_003), (2, 400_003), False),
+        (conv(), (1, 4100, 4, 4), (16, 4100, 3, 3), True),
+        (conv(), (1, 3000, 3, 18), (4, 3000, 3, 3), False),
+        (conv(groups=16), (1, 16, 300, 20), (16, 1, 300, 17), True),
+        (conv(1), (1, 1, 20_004), (8, 1, 20_000), True),
+        (ConvWgrad((1,), ((0, 0),), (1,), 16, (3,)), (1, 16, 30_002), (1, 16, 30_000), True),
+        (ConvWgrad((1,), ((0, 0),), (1,), 1, (3,)), (1, 32, 30_002), (1, 32, 30_000), True),
+    ],
+)
+def test_long_sums_of_one_sign_do_not_drift(op, x, w, last):
+    inputs = [make(*x, last=last).fill_(0.7), make(*w).fill_(1 / 25088)]
+    check(op, inputs, last=last, pick=best_of_each)

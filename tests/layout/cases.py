@@ -411,6 +411,21 @@ def cat(m):
 
 
 @family
+def stack(m):
+    shape = m.shape(0, 5)
+    tensors = [m.tensor(shape, m.choice(MIXED)) for _ in range(m.randint(1, 3))]
+    return call(aten.stack.default, tensors[:1] * len(tensors) if m.coin() else tensors, m.dim([0, *shape]))
+
+
+@family
+def loss_backward(m):
+    x, reduction = m.tensor(m.shape()), m.randint(0, 2)
+    name, *rest = m.choice([("mse",), ("huber", 1.0), ("smooth_l1", 1.0)])
+    gradient = torch.ones(()) if reduction else m.like(x)
+    return call(operator(f"{name}_loss_backward"), gradient, x, m.like(x), reduction, *rest)
+
+
+@family
 def padding(m):
     if m.coin(0.35):
         x = m.tensor(m.shape(1))

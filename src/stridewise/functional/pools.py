@@ -64,7 +64,7 @@ def _avg_pool(
 
 
 def _max_pool1d(g: Lowering, *args: Any) -> Lowered:
-    """Without indices or gradients eager has a true 1-D kernel, whose result is contiguous."""
+    """Without indices or gradients eager has a true 1-D kernel on the CPU, whose result is contiguous."""
     y = first_result(g, _MAX[1], *args).value
     y = g.reshape(y, (*y.shape[:-2], y.shape[-1]))
     return Lowered(y, layout.contiguous(y.shape))
@@ -78,7 +78,9 @@ def _max_pool(
     x = _input(name, rank, x)
     if indices or needs_grad(x):
         return _results(rank, call(_MAX[rank], x, *settings), bool(indices))
-    return (execute(_max_pool1d, x, *settings) if rank == 1 else execute(first_result, _MAX[rank], x, *settings))[0]
+    if rank == 1 and x.is_cpu:
+        return execute(_max_pool1d, x, *settings)[0]
+    return _results(rank, execute(first_result, _MAX[rank], x, *settings))
 
 
 def _output_size(name: str, rank: int, x: Tensor, size: Any) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""The layouts of convolutions and pools on a CPU."""
+"""The layouts of convolutions, by the back end that runs them, and of pools on a CPU."""
 
 from collections.abc import Sequence
 from enum import Enum
@@ -27,6 +27,11 @@ class Backend(Enum):
     ONEDNN = "onednn"  # most float32 convolutions, and half types where the CPU has instructions for them
     NATIVE = "native"  # float64, small float32 problems, and everything on a build without oneDNN
     NNPACK = "nnpack"  # large float32 batches on a build without oneDNN
+    CUDNN = "cudnn"  # most convolutions on a GPU
+    CUDA = "cuda"  # on a GPU: float64, an output padding as large as the stride, and everything with cuDNN disabled
+
+
+_WHOLE = (Backend.ONEDNN, Backend.CUDNN)  # these take all groups in one call
 
 
 def _per_axis(operator: str, name: str, value: PerAxis, dims: int, least: int) -> tuple[int, ...]:
@@ -37,7 +42,7 @@ def _per_axis(operator: str, name: str, value: PerAxis, dims: int, least: int) -
 
 
 def _joint_format(input: Layout, weight: Layout, backend: Backend) -> Format:
-    if backend is Backend.NNPACK or (backend is Backend.NATIVE and input.ndim == 5):
+    if backend in (Backend.NNPACK, Backend.CUDA) or (backend is Backend.NATIVE and input.ndim == 5):
         return Format.CONTIGUOUS
     either = Format.CHANNELS_LAST in (suggested_format(input), suggested_format(weight))
     return Format.CHANNELS_LAST if either else Format.CONTIGUOUS
@@ -50,8 +55,8 @@ def _resized(layout: Layout, dim: int, size: Size) -> Layout:
 def _prepared(input: Layout, weight: Layout, groups: int, backend: Backend) -> tuple[Layout, Layout]:
     """The operands as the kernel gets them. It reads the format again, and size-1 dimensions can change the answer."""
     first = _joint_format(input, weight, backend)
-    input, weight = in_format(input, first), in_format(weight, first)
-    if groups > 1 and backend is not Backend.ONEDNN:
+    input, weight = in_format(input, first), weight if backend is Backend.CUDNN else in_format(weight, first)
+    if groups > 1 and backend not in _WHOLE:
         input = in_format(_resized(input, 1, input.shape[1] // groups), suggested_format(input))
         weight = in_format(_resized(weight, 0, weight.shape[0] // groups), suggested_format(weight))
     return input, weight
@@ -59,7 +64,7 @@ def _prepared(input: Layout, weight: Layout, groups: int, backend: Backend) -> t
 
 def _assembled(shape: Sizes, memory_format: Format, dim: int, groups: int, backend: Backend) -> Layout:
     """A result that some back ends compute group by group and concatenate along `dim`."""
-    if groups == 1 or backend is Backend.ONEDNN:
+    if groups == 1 or backend in _WHOLE:
         return memory_format(shape)
     return cat([memory_format((*shape[:dim], shape[dim] // groups, *shape[dim + 1 :]))] * groups, dim)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from stridewise.compat.schemas import Operator, is_mutable
-from stridewise.frontend.eager_layout import convolution, layers, pointwise, quantized, views  # noqa: F401 (rules)
+from stridewise.frontend.eager_layout import convolution, cuda, layers, pointwise, quantized, views  # noqa: F401
 from stridewise.frontend.eager_layout.table import Call, Rule, Shape, TensorMeta, all_contiguous, find_rule
 from stridewise.layout import Layout, contiguous
 
@@ -15,8 +15,8 @@ __all__ = ["TensorMeta", "has_rule", "result_layouts"]
 
 
 @cache
-def _rule_of(op: Operator) -> Rule | None:
-    found = find_rule(op)
+def _rule_of(op: Operator, device: str = "cpu") -> Rule | None:
+    found = find_rule(op, device)
     if found is None and torch.Tag.pointwise in op.tags and not is_mutable(op):
         return pointwise.tensor_operands
     return found
@@ -37,7 +37,8 @@ def result_layouts(
     `results` holds each result's shape and dtype; an absent result is None there and in the answer. The results of an
     operator without a rule are contiguous.
     """
-    layouts = (_rule_of(op) or all_contiguous)(Call(op, args, kwargs, results))
+    device = next((x.device.type for x in args if isinstance(x, TensorMeta)), "cpu")
+    layouts = (_rule_of(op, device) or all_contiguous)(Call(op, args, kwargs, results))
     if isinstance(layouts, Layout):
         return [None if result is None else layouts for result in results]
     return [

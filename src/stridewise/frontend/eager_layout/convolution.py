@@ -1,5 +1,9 @@
 """Convolution and its gradients, whose layouts depend on the back end that torch picks."""
 
+import itertools
+
+import torch
+
 from stridewise.compat.conv_backend import conv_backend
 from stridewise.frontend.eager_layout.table import Call, rule
 from stridewise.layout import Backend, Layout, convolution_gradients
@@ -11,7 +15,10 @@ _ATTRIBUTES = ("stride", "padding", "dilation", "transposed", "output_padding", 
 def _backend(call: Call) -> Backend:
     input, weight = call["input"], call["weight"]
     if input.device.type != "cpu":
-        return Backend.ONEDNN  # cuDNN reads the operands' formats in the same way
+        # Torch gives cuDNN no output padding as large as the stride, and float64 only in the contiguous format.
+        extra = zip(itertools.cycle(call["output_padding"] or [0]), call["stride"] * (input.layout.ndim - 2))
+        fits = input.dtype is not torch.float64 and all(padding < stride for padding, stride in extra)
+        return Backend.CUDNN if fits and torch.backends.cudnn.enabled else Backend.CUDA
     name = conv_backend(input.layout.shape, weight.layout.shape, input.dtype, *(call[name] for name in _ATTRIBUTES))
     if name.startswith(("Nnpack", "Winograd")):  # both write contiguous results
         return Backend.NNPACK

@@ -13,8 +13,10 @@ from stridewise.layout import (
     is_empty,
     pooling,
     preserve,
+    reshape,
     slice,
     suggested_format,
+    unsqueeze,
 )
 
 rule(
@@ -25,7 +27,8 @@ rule(
     "upsample_nearest1d_backward upsample_nearest3d_backward _upsample_nearest_exact1d_backward "
     "_upsample_nearest_exact3d_backward upsample_linear1d_backward upsample_bicubic2d_backward "
     "avg_pool3d adaptive_max_pool3d _adaptive_avg_pool3d avg_pool3d_backward adaptive_max_pool3d_backward "
-    "_adaptive_avg_pool3d_backward repeat index_select slice_backward select_backward glu_backward"
+    "_adaptive_avg_pool3d_backward repeat index_select slice_backward select_backward glu_backward "
+    "mse_loss_backward huber_loss_backward smooth_l1_loss_backward"
 )(all_contiguous)
 
 
@@ -131,6 +134,15 @@ def _constant_pad(call: Call) -> Layout:
 @rule("cat")
 def _cat(call: Call) -> Layout:
     return cat([tensor.layout for tensor in call[0]], call["dim"] or 0)
+
+
+@rule("stack")
+def _stack(call: Call) -> Layout:
+    """Eager joins the inputs along a dimension that they have, and splits that in two. A last one is added first."""
+    layouts, dim = [tensor.layout for tensor in call[0]], (call["dim"] or 0) % len(call.shape)
+    if dim == layouts[0].ndim:
+        return cat([unsqueeze(layout, dim) for layout in layouts], dim)
+    return reshape(cat(layouts, dim), call.shape)
 
 
 @rule("glu")

@@ -48,7 +48,12 @@ def tensor_operands(call: Call) -> Layout:
     return _iterate([call[i] for i in tensor_positions(call.op)], call.dtype)
 
 
+# Those that we lower are named, because which operators have the tag `pointwise` differs between torch's releases.
 rule(
+    "acos acosh addcdiv addcmul asin asinh atan atan2 atanh bitwise_not ceil celu clamp clamp_max clamp_min cos cosh "
+    "elu erf erfc exp exp2 expm1 floor frac gelu hardshrink hardsigmoid leaky_relu lerp log log10 log1p log2 logit "
+    "maximum minimum mish neg pow reciprocal relu round rsqrt sgn sigmoid sign silu sin sinh softplus softshrink sqrt "
+    "tan tanh threshold trunc gelu_backward sigmoid_backward tanh_backward "
     "hardswish elu_backward hardsigmoid_backward hardshrink_backward softshrink_backward softplus_backward "
     "hardtanh_backward hardswish_backward mish_backward silu_backward"
 )(tensor_operands)

@@ -1,5 +1,6 @@
 """The registry of rules, and what a rule sees of a call."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -52,22 +53,26 @@ class Call:
 
 # A rule gives one layout for all results, or a list that starts with the first. Results past its end are contiguous.
 Rule = Callable[[Call], Layout | list[Layout]]
-_RULES: dict[str, Rule] = {}
+_RULES: dict[tuple[str, str], Rule] = {}
 
 
-def rule(names: str) -> Callable[[Rule], Rule]:
-    """Register a rule for ATen operators: "add" covers every overload that has no entry like "add.Scalar"."""
+def rule(names: str, device: str = "cpu") -> Callable[[Rule], Rule]:
+    """Register a rule for ATen operators: "add" covers every overload that has no entry like "add.Scalar".
+
+    The CPU's rule holds on every type of device that has none of its own.
+    """
 
     def register(function: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(names.split(), function))
+        _RULES.update({(device, name): function for name in names.split()})
         return function
 
     return register
 
 
-def find_rule(op: Operator) -> Rule | None:
+def find_rule(op: Operator, device: str = "cpu") -> Rule | None:
     name = operator_name(op)
-    return _RULES.get(name) or _RULES.get(name.partition(".")[0])
+    keys = itertools.product((device, "cpu"), (name, name.partition(".")[0]))
+    return next((_RULES[key] for key in keys if key in _RULES), None)
 
 
 def converted(tensor: TensorMeta, dtype: torch.dtype) -> Layout:

@@ -36,9 +36,9 @@ class _KeepWhole(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is F.interpolate and args[0].is_cpu:
+        if func is F.interpolate:
             func = whole_ops.interpolate
-        elif func is F.pad and "circular" in (kwargs.get("mode"), *args[2:3]) and args[0].is_cpu:
+        elif func is F.pad and "circular" in (kwargs.get("mode"), *args[2:3]):
             func = whole_ops.pad
         return func(*args, **kwargs)
 

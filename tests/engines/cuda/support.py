@@ -1,11 +1,16 @@
 """Problems for a GPU, made without one."""
 
-from stridewise import layout
-from stridewise.engines import Problem, TensorSpec
+from stridewise import Policy, layout
+from stridewise.engines import Problem, TensorSpec, registered
 from stridewise.engines.cuda import device
 from stridewise.ir.formula import Formula
 from stridewise.ir.ops import Conv, Fused, Pointwise
 from stridewise.ir.types import DType
+
+
+def only_triton(**fields):
+    others = [engine.name for engine in registered() if not engine.name.startswith("triton.")]
+    return Policy(exclude_engines=others, **fields)
 
 
 def conv(rank=2, stride=1, padding=1, dilation=1, groups=1, kind=Conv, **sizes):

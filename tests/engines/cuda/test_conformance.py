@@ -10,7 +10,7 @@ import torch
 import stridewise as sw
 from stridewise.engines import registered
 from stridewise.engines.cuda import device
-from stridewise.frontend.capture.partition import _unserved
+from stridewise.frontend.capture.devices import unserved
 from stridewise.testing import check, op_db
 from stridewise.testing.native import Native
 from tests.engines.cuda.support import compile_for_hopper
@@ -70,7 +70,7 @@ def test_without_the_extra_no_engine_but_aten_serves_cuda(monkeypatch):
     device.has_extra.cache_clear()
     try:
         assert [engine.name for engine in registered() if "cuda" in engine.devices] == ["aten"]
-        assert "`cuda` extra" in _unserved(torch.device("cuda"))
+        assert "`cuda` extra" in unserved(torch.device("cuda"))
     finally:
         device.has_extra.cache_clear()
 

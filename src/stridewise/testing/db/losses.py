@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from stridewise.testing.db.entries import backend
+from stridewise.testing.opinfo import skip
 from stridewise.testing.samples import Make, Sample
 
 _SHAPE = (2, 5, 3, 7)
@@ -50,6 +51,7 @@ def _distributions(make: Make) -> Iterator[Sample]:
 
 
 _WEIGHTS = ("weight", "pos_weight")
+_CHECKED = [skip("on a GPU it stays on ATen, whose kernel checks its operands with no synchronisation", device="cuda")]
 
 ENTRIES = [
     *(backend(name, getattr(F, name), _distances) for name in ("mse_loss", "l1_loss")),
@@ -62,6 +64,7 @@ ENTRIES = [
         partial(_probabilities, logits=False),
         constant=(1, *_WEIGHTS),
         finite=(0, 1),
+        skips=_CHECKED,
     ),
     backend(
         "binary_cross_entropy_with_logits",
@@ -69,6 +72,9 @@ ENTRIES = [
         partial(_probabilities, logits=True),
         constant=(1, *_WEIGHTS),
     ),
-    *(backend(name, getattr(F, name), _classes, constant=_WEIGHTS) for name in ("nll_loss", "cross_entropy")),
+    *(
+        backend(name, getattr(F, name), _classes, constant=_WEIGHTS, skips=_CHECKED)
+        for name in ("nll_loss", "cross_entropy")
+    ),
     backend("kl_div", F.kl_div, _distributions),
 ]

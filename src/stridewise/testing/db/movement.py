@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stridewise.testing.db.entries import backend, read
 from stridewise.testing.native import Native
-from stridewise.testing.opinfo import FLOATS, OpInfo
+from stridewise.testing.opinfo import FLOATS, OpInfo, skip
 from stridewise.testing.samples import Make, Sample
 
 aten = torch.ops.aten
@@ -50,7 +50,6 @@ def _fills(x: Tensor) -> list[Tensor]:
         torch.ones_like(x),
         torch.full_like(x, 2.5),
         torch.fill(x, -3),
-        x * torch.tensor(2.0),
         x + x.new_full((7,), 1.5) * x.new_ones(6, 1, 1),
     ]
 
@@ -92,4 +91,10 @@ ENTRIES = [
     backend("copy", lambda x, y: x.clone().copy_(y), lambda make: [Sample(make(*_SHAPE), make(6, 1, 1))]),
     backend("scatter.slices", _writes, lambda make: [Sample(make(*_SHAPE), make(2, 3, 1, 7))]),
     backend("fill", _fills, partial(_calls, ((),))),
+    backend(
+        "mul.scalar_tensor",
+        lambda x: x * torch.tensor(2.0),
+        partial(_calls, ((),)),
+        skips=[skip("ATen takes a CPU scalar as an argument of its kernel, and we would copy it", device="cuda")],
+    ),
 ]

@@ -1,6 +1,6 @@
 """Average, maximum and adaptive pools."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -97,12 +97,20 @@ def _window_errors(rank: int, kind: str, make: Make) -> Iterator[Sample | ErrorI
         yield Sample(x, 2, divisor_override=0)
 
 
-def _max_pool3d(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Where a window holds only -inf, eager's channels-last kernel gives an index outside it. Its other is right."""
-    results = F.max_pool3d(x, *args, **kwargs)
-    if isinstance(results, tuple):
-        return results[0], torch.empty_like(results[1]).copy_(F.max_pool3d(x.contiguous(), *args, **kwargs)[1])
-    return results
+def _max_pool(rank: int) -> Callable[..., Any]:
+    """Where a window holds only -inf, some of eager's channels-last kernels give an index outside it: the CPU's in 3-D,
+    and CUDA's, which starts from index 0. So the right indices are those of a contiguous input.
+    """
+
+    def reference(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        pool = getattr(F, f"max_pool{rank}d")
+        results = pool(x, *args, **kwargs)
+        if not isinstance(results, tuple):
+            return results
+        _, indices = pool(x.clone(memory_format=torch.contiguous_format), *args, **kwargs)
+        return results[0], torch.empty_like(results[1]).copy_(indices)
+
+    return reference
 
 
 ENTRIES = []
@@ -113,5 +121,5 @@ for _rank in _SIZES:
         ("adaptive_avg", _adaptive, partial(_any_errors, _rank)),
         ("adaptive_max", _adaptive_max, partial(_any_errors, _rank)),
     ):
-        _ref = _max_pool3d if (_name, _rank) == ("max", 3) else None
+        _ref = _max_pool(_rank) if _name == "max" else None
         ENTRIES += both(f"{_name}_pool{_rank}d", partial(_samples, _rank), ref=_ref, error_inputs=_errors)

@@ -16,7 +16,7 @@ from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.formula import Formula
 from stridewise.ir.ops import Normalize, Pointwise, Reduce
-from stridewise.ir.types import FLOATS, Shape
+from stridewise.ir.types import FLOATS, DType, Shape
 
 _NEUTRAL = {"sum": 0, "max": -math.inf, "min": math.inf}
 _ROW = 4096  # the longest row that layer norm keeps in registers
@@ -74,25 +74,31 @@ def add_reduce(
     parts = ceil_div(terms.blocks, share)
 
     k = b.kernel("reduce", math.prod(shape))
-    maths = Maths(k, op.compute)
+    # The mean of a constant must be that constant, or a norm of it is noise. Halves have bits to spare in float32.
+    is_single = op.compute is DType.float32 and inputs[leader].dtype is DType.float32
+    wide = DType.float64 if how == "sum" and is_single else op.compute
+    maths = Maths(k, wide)
     part, mine = k.program // results.blocks, results.place(k, k.program % results.blocks)
 
     def tile_at(block: Var | int) -> Tile:
         return Tile(k, (mine, terms.place(k, part * share + block, terms.extent)))
 
-    totals = _totals(maths, how, len(outputs), share, tile_at, lambda tile: tile.evaluate(op, inputs))
+    def terms_of(tile: Tile) -> list[Var]:
+        return [term if wide is op.compute else term.to(wide) for term in tile.evaluate(op, inputs)]
+
+    totals = _totals(maths, how, len(outputs), share, tile_at, terms_of)
     if parts == 1:
         tile = tile_at(0)
         for output, total in zip(outputs, totals, strict=True):
-            tile.store(output, total if divisor is None else maths.div(total, maths.number(divisor)), op.compute)
+            tile.store(output, total if divisor is None else maths.div(total, maths.number(divisor)), wide)
         b.launch(k.finish(results.blocks))
         return
     sizes = tuple(1 if dim in reduced else size for dim, size in enumerate(shape))
-    partial = [b.temp(layout.contiguous((parts, *sizes)), op.compute) for _ in outputs]
+    partial = [b.temp(layout.contiguous((parts, *sizes)), wide) for _ in outputs]
     for array, total in zip(partial, totals, strict=True):
         k.store(array, part * results.extent + mine.flat, total, mine.mask)
     b.launch(k.finish(results.blocks * parts))
-    same = Pointwise(Formula.trace(lambda *sums: sums, len(outputs)), op.dtypes, op.compute)
+    same = Pointwise(Formula.trace(lambda *sums: sums, len(outputs)), op.dtypes, wide)
     add_reduce(
         b, how, same, partial, [y.at(0, sizes, y.strides) for y in outputs], (parts, *sizes), divisor, split=False
     )
@@ -147,14 +153,18 @@ class NormalizeEngine(TritonEngine):
 
         whole = tile_at(0).load(x, compute) if columns.blocks == 1 else None
 
-        def mean_of(function: Callable[[Var], Var]) -> Var:
-            (total,) = _totals(
-                maths, "sum", 1, columns.blocks, tile_at, lambda t: [function(whole or t.load(x, compute))]
+        def means_of(count: int, function: Callable[[Var], list[Var]]) -> list[Var]:
+            totals = _totals(
+                maths, "sum", count, columns.blocks, tile_at, lambda t: function(whole or t.load(x, compute))
             )
-            return maths.div(total, maths.number(columns.extent))
+            return [maths.div(total, maths.number(columns.extent)) for total in totals]
 
-        mean = mean_of(lambda value: value)
-        variance = mean_of(lambda value: (value - mean) * (value - mean))
+        (rough,) = means_of(1, lambda value: [value])
+        if x.dtype is compute:  # the second pass also finds what the first lost, so that a constant gives zeros
+            error, square = means_of(2, lambda value: [value - rough, (value - rough) * (value - rough)])
+            mean, variance = rough + error, maths.maximum(square - error * error, maths.number(0))
+        else:
+            mean, (variance,) = rough, means_of(1, lambda value: [(value - rough) * (value - rough)])
         factor = maths.div(maths.number(1), maths.sqrt(variance + maths.number(op.eps)))
         for block in k.range(columns.blocks):
             tile = tile_at(block)

@@ -68,7 +68,7 @@ def _pass_over(tensor: TensorType) -> float:
 def _staged(b: Builder, pattern: Pattern, array: Array) -> Array:
     if pattern.fits(array):
         return array
-    copy = b.temp(pattern.layout(array.shape), array.dtype)
+    copy = b.temp(pattern.layout(array.shape), array.dtype, array.constant)
     add_copy(b, array, copy)
     return copy
 
@@ -111,7 +111,7 @@ def _separate(problem: Problem, pattern: Pattern) -> Recipe:
 def _folded(problem: Problem, pattern: Pattern) -> Recipe:
     """The epilogue inside cuDNN's kernel. One small launch first scales the filters and sums the shifts.
 
-    That is done at every call, so a change of any weight is seen, in the replay of a CUDA graph too.
+    Unless the weights are constant that is done at every call, so a change is seen, in the replay of a CUDA graph too.
     """
     formula, (y, *_), dtype = _with_bias(problem), problem.outputs, pattern.result.dtype
     if not isinstance(pattern.op, Conv) or formula == IDENTITY or not pattern.a.dtype is dtype is y.dtype:
@@ -139,25 +139,25 @@ def _folded(problem: Problem, pattern: Pattern) -> Recipe:
             if small
         ]
         shift = Formula.trace(lambda *each: constants(*each)[1], len(vectors))
+        column, once = layout.contiguous((w.shape[0], *ones)), w.constant and all(v.constant for v in vectors)
         if not folded.scaled and shift == IDENTITY and vectors[0].dtype is dtype and pattern.fits(vectors[0]):
             filters, bias = _staged(b, pattern, w), vectors[0]
         elif folded.scaled:
-            filters, bias = (
-                b.temp(pattern.layout(w.shape), dtype),
-                b.temp(layout.contiguous((w.shape[0], *ones)), dtype),
-            )
+            filters, bias = b.temp(pattern.layout(w.shape), dtype, once), b.temp(column, dtype, once)
             both = Pointwise(Formula.trace(scaled, len(vectors) + 1), (dtype, dtype), compute)
-            b.launch(pointwise(b, both, [w, *vectors], [filters, bias]))
+            b.launch(pointwise(b, both, [w, *vectors], [filters, bias]), ahead=once)
         else:
-            filters, bias = _staged(b, pattern, w), b.temp(layout.contiguous((w.shape[0], *ones)), dtype)
-            b.launch(pointwise(b, Pointwise(shift, (dtype,), compute), vectors, [bias]))
+            filters, bias = _staged(b, pattern, w), b.temp(column, dtype, once)
+            b.launch(pointwise(b, Pointwise(shift, (dtype,), compute), vectors, [bias]), ahead=once)
         result = _destination(b, pattern)
         sides = [] if folded.side is None else [operands[folded.side]]
         convolve(b, [_staged(b, pattern, x), filters, *sides, bias, result])
         if result is not b.outputs[0]:
             add_copy(b, result, b.outputs[0])
 
-    overhead = (_pass_over(pattern.b) if folded.scaled else 0) + _pass_over(pattern.result) * (not pattern.fits(y))
+    constant = [spec.constant for spec, small in zip(problem.inputs[1:], [True, *per_channel], strict=True) if small]
+    overhead = _pass_over(pattern.b) if folded.scaled and not all(constant) else 0
+    overhead += _pass_over(pattern.result) * (not pattern.fits(y))
     return Recipe("folded", pattern, add, overhead, frozenset({"folded_scale"} if folded.scaled else ()))
 
 

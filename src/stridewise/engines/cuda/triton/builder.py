@@ -14,6 +14,7 @@ from stridewise.engines.cuda.triton.language import Action, Kernel, Launch, Var
 from stridewise.engines.cuda.triton.tiles import Tile
 from stridewise.engines.procedure import Host, Operand, Ref, Table, Temp
 from stridewise.engines.protocol import API_VERSION, Candidate, Declined, Problem
+from stridewise.engines.staged import Staged
 from stridewise.errors import UnsupportedError
 from stridewise.ir.ops import Op
 from stridewise.ir.types import DType, Shape
@@ -24,6 +25,7 @@ from stridewise.native.arena import aligned
 BYTES_PER_SECOND, SCALAR_FLOPS, TENSOR_FLOPS, LAUNCH_SECONDS = 2.5e12, 4e13, 5e14, 2e-6
 # A rank equal to ATen's. The planner gives a tie to ATen.
 AFTER_ATEN: dict[str, Any] = {"general": True, "cost": math.inf}
+_KEPT = "kept"  # among a call's tensors, the one that holds the constant temps
 _NARROW = 1 << 30  # positions in arrays below this size fit 32 bits, with room for a tile that sticks out
 
 
@@ -39,19 +41,28 @@ class Builder:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.device = problem, device_of(problem.device)
         specs = problem.inputs + problem.outputs
-        arrays = [Array(Ref(Operand(i)), spec.layout, spec.dtype) for i, spec in enumerate(specs)]
-        self.inputs, self.outputs = arrays[: len(problem.inputs)], arrays[len(problem.inputs) :]
+        arrays = [Array(Ref(Operand(i)), *spec) for i, spec in enumerate(specs)]
+        self.inputs = arrays[: len(problem.inputs)]
+        self.outputs = [array._replace(constant=False) for array in arrays[len(problem.inputs) :]]
         self._largest = max(max(span(spec.layout), spec.layout.numel) for spec in specs)
         self._temps: dict[Any, int] = {}
         self._tables: dict[Any, torch.Tensor] = {}
         self._workspace_size = 0
         self._actions: list[tuple[Action, Sequence[Ref]]] = []
+        self._kept: dict[Any, int] = {}
+        self._kept_size = 0
+        self._ahead: list[Launch] = []
 
-    def temp(self, layout: Layout, dtype: DType) -> Array:
+    def temp(self, layout: Layout, dtype: DType, constant: bool = False) -> Array:
+        """Workspace, or with `constant` memory that a launch fills from constant arrays alone."""
         temp = Temp(span(layout) * dtype.size)
-        self._temps[temp] = self._workspace_size
-        self._workspace_size += aligned(temp.size)
-        return Array(Ref(temp), layout, dtype)
+        if constant:
+            self._kept[temp] = self._kept_size
+            self._kept_size += aligned(temp.size)
+        else:
+            self._temps[temp] = self._workspace_size
+            self._workspace_size += aligned(temp.size)
+        return Array(Ref(temp), layout, dtype, constant)
 
     def table(self, rows: np.ndarray, dtype: DType, shape: Shape) -> Array:
         """A matrix that is copied to the card now. The array is its first row, reshaped."""
@@ -64,8 +75,12 @@ class Builder:
         """`largest` is the highest position that the kernel computes, if that may lie beyond all of its arrays."""
         return Kernel(name, wide=max(self._largest, largest) >= _NARROW)
 
-    def launch(self, launch: Launch) -> None:
-        self.add(load(launch, self.device), launch.refs)
+    def launch(self, launch: Launch, ahead: bool = False) -> None:
+        """With `ahead` the launch fills constant temps, and need run only when the weights change."""
+        if ahead:
+            self._ahead.append(launch)
+        else:
+            self.add(load(launch, self.device), launch.refs)
 
     def add(self, action: Action, refs: Sequence[Ref]) -> None:
         self._actions.append((action, refs))
@@ -75,17 +90,43 @@ class Builder:
         epilogue = self.problem.epilogue
         tile.apply(epilogue, [value, *self.inputs[self.problem.arity :]], self.outputs[: len(epilogue.dtypes)])
 
-    def _locate(self, ref: Ref) -> tuple[int, int]:
-        """An index into a call's addresses, which are the operands', the workspace's and the tables'; and an offset."""
+    def finish(self) -> Host:
+        inputs, outputs = ([array.ref.buffer for array in arrays] for arrays in (self.inputs, self.outputs))
+        ahead = [(load(launch, self.device), launch.refs) for launch in self._ahead]
+        whole = self._host([*ahead, *self._actions], [*inputs, *outputs], self._workspace_size + self._kept_size)
+        if not ahead:
+            return whole
+        used = {ref.buffer for launch in self._ahead for ref in launch.refs}
+        reads = [buffer for buffer in inputs if buffer in used]
+        slots = [*reads, _KEPT]
+        return Staged(
+            whole.run,
+            whole.workspace_size,
+            whole.direct,
+            reads=tuple(map(inputs.index, reads)),
+            size=self._kept_size,
+            prepare=self._host(ahead, slots, 0),
+            rest=self._host(self._actions, [*inputs, _KEPT, *outputs], self._workspace_size),
+            identity=tuple(
+                launch._replace(refs=tuple(self._locate(ref, slots) for ref in launch.refs))  # type: ignore[misc]
+                for launch in self._ahead
+            ),
+        )
+
+    def _locate(self, ref: Ref, slots: list[Any]) -> tuple[int, int]:
+        """An index into a call's addresses, which are those of `slots`, the workspace and the tables; and an offset."""
+        workspace = len(slots)
         if isinstance(ref.buffer, Operand):
-            return ref.buffer.position, ref.offset
-        workspace = len(self.inputs) + len(self.outputs)
+            return slots.index(ref.buffer), ref.offset
         if isinstance(ref.buffer, Table):
             return workspace + 1 + list(self._tables).index(ref.buffer), ref.offset
-        return workspace, self._temps[ref.buffer] + ref.offset
+        if ref.buffer not in self._kept:
+            return workspace, self._temps[ref.buffer] + ref.offset
+        offset = self._kept[ref.buffer] + ref.offset
+        return (slots.index(_KEPT), offset) if _KEPT in slots else (workspace, self._workspace_size + offset)
 
-    def finish(self) -> Host:
-        actions = [(action, list(map(self._locate, refs))) for action, refs in self._actions]
+    def _host(self, listed: Sequence[tuple[Action, Sequence[Ref]]], slots: list[Any], workspace_size: int) -> Host:
+        actions = [(action, [self._locate(ref, slots) for ref in refs]) for action, refs in listed]
         device, tables = self.device, list(self._tables.values())
 
         def queue(addresses: list[int]) -> None:
@@ -102,7 +143,7 @@ class Builder:
         def run(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], workspace: torch.Tensor) -> None:
             direct([tensor.data_ptr() for tensor in (*inputs, *outputs, workspace)])
 
-        return Host(run, self._workspace_size, direct)
+        return Host(run, workspace_size, direct)
 
 
 def traffic(problem: Problem) -> float:

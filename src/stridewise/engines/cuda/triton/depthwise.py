@@ -34,7 +34,7 @@ def add_depthwise(b: Builder, run: int, pack: bool) -> None:
     channels, multiplier = w.shape[0], w.shape[0] // op.groups
     if pack:
         strides = layout.contiguous((*w.shape[1:], channels)).strides
-        given, w = w, b.temp(layout.Layout(w.shape, (1, *strides[:-1])), w.dtype)
+        given, w = w, b.temp(layout.Layout(w.shape, (1, *strides[:-1])), w.dtype, w.constant)
         add_copy(b, given, w)
 
     k = b.kernel("depthwise")

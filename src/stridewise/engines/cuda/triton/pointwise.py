@@ -35,7 +35,8 @@ def pointwise(b: Builder, op: Pointwise, inputs: Sequence[Array], outputs: Seque
 
 
 def add_copy(b: Builder, source: Array, destination: Array) -> None:
-    b.launch(pointwise(b, Pointwise.copy(source.dtype, destination.dtype), [source], [destination]))
+    copy = Pointwise.copy(source.dtype, destination.dtype)
+    b.launch(pointwise(b, copy, [source], [destination]), ahead=destination.constant)
 
 
 @register

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+CUDNN_FRONTEND = "1.35"  # the series whose private parts `cudnn_executor` knows
+
 
 def current_stream(index: int | None) -> int:
     """The `cudaStream_t` that torch is using on a card."""

@@ -7,12 +7,13 @@ import os
 import time
 import uuid
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from stridewise.codegen import BlobStore
 from stridewise.engines import Problem
 from stridewise.errors import ArgumentError, FormatError
-from stridewise.planning import documents
+from stridewise.planning import documents, hardware
 from stridewise.planning.record import Key, Record
 
 FORMAT_VERSION = 1
@@ -51,7 +52,13 @@ class PlanCache:
     def get(self, problem: Problem) -> Record | None:
         if not self._memory and not self._names:
             return None
-        name = Key.of(problem).name
+        key = Key.of(problem)
+        record = self._find(key.name)
+        if record is None and (former := hardware.former(key.hardware)) != key.hardware:
+            record = self._find(replace(key, hardware=former).name)
+        return record
+
+    def _find(self, name: str) -> Record | None:
         record = self._memory.get(name)
         if record is None and name in self._names:
             record = _read(name)

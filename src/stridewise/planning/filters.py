@@ -1,11 +1,11 @@
 """What a policy forbids, given torch's switches and the errata file as they are now."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from stridewise.engines import Candidate, Problem, aten
-from stridewise.ir.ops import Linear
+from stridewise.ir.ops import Convolution, Linear
 from stridewise.native.arena import aligned
 from stridewise.planning import errata
 from stridewise.planning.policy import OFF_BY_DEFAULT, Policy
@@ -16,17 +16,19 @@ class Settings(NamedTuple):
     deterministic: bool
     tf32_convolutions: bool
     tf32_products: bool
+    cudnn_enabled: bool = True
+    cudnn_deterministic: bool = False
+    cudnn_benchmark: bool = False
 
 
 def settings() -> Settings:
     """The process-wide state that a plan depends on. It is read at every call."""
-    gpu = torch.cuda.is_initialized()  # the TF32 switches are slow to read, and concern only a GPU
-    return Settings(
-        torch.get_num_threads(),
-        torch.are_deterministic_algorithms_enabled(),
-        gpu and torch.backends.cudnn.conv.fp32_precision == "tf32",  # type: ignore[attr-defined]
-        gpu and torch.backends.cuda.matmul.fp32_precision == "tf32",
-    )
+    general = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    if not torch.cuda.is_initialized():  # the other switches are slow to read, and concern only a GPU
+        return Settings(*general, False, False)
+    cudnn: Any = torch.backends.cudnn
+    tf32 = cudnn.conv.fp32_precision == "tf32", torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return Settings(*general, *tf32, cudnn.enabled, cudnn.deterministic, cudnn.benchmark)
 
 
 class Filters:
@@ -38,9 +40,20 @@ class Filters:
         self.errata = () if policy.errata is None else errata.load(policy.errata)
         notes = {note: f"the note {note} is off unless allow_notes has it" for note in OFF_BY_DEFAULT}
         self._notes = {note: reason for note, reason in notes.items() if note not in policy.allow_notes}
-        if self.deterministic:
-            self._notes["nondeterministic"] = "it is nondeterministic, and deterministic results are asked for"
         self._notes |= {note: f"the policy excludes the note {note}" for note in policy.exclude_notes}
+
+    def _follows_cudnn(self, problem: Problem) -> bool:
+        """As in eager, `torch.backends.cudnn` speaks for the convolutions on a GPU and for nothing else."""
+        return problem.device != "cpu" and isinstance(problem.anchor, Convolution)
+
+    def is_deterministic(self, problem: Problem) -> bool:
+        """Whether every run must give the same bits, so that no measurement may have a say."""
+        switch = self._policy.deterministic is None and self._settings.cudnn_deterministic
+        return self.deterministic or (switch and self._follows_cudnn(problem))
+
+    def tunes(self, problem: Problem) -> bool:
+        now = self._settings
+        return self._policy.tune or (now.cudnn_benchmark and now.cudnn_enabled and self._follows_cudnn(problem))
 
     def _allows_tf32(self, problem: Problem) -> bool:
         if self._policy.allow_tf32 is not None:
@@ -53,6 +66,10 @@ class Filters:
         """Everything that can be told without building the candidate."""
         if candidate.engine == aten.NAME and not self._policy.fallback:
             return "the policy has fallback=False"
+        if candidate.engine == "cudnn" and not self._settings.cudnn_enabled:
+            return "torch.backends.cudnn.enabled is off"
+        if "nondeterministic" in candidate.notes and self.is_deterministic(problem):
+            return "it is nondeterministic, and deterministic results are asked for"
         for note, reason in self._notes.items():
             if note in candidate.notes:
                 return reason

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import platform
+import re
 from pathlib import Path
 
 from stridewise.codegen import Target, host_target
@@ -28,13 +29,18 @@ def _cpu(target: str) -> str:
 
 
 def describe(device: str, target: Target | None = None) -> str:
-    """The CPU's model and features, or the GPU's model and cuDNN's version."""
+    """The CPU's model and features, or the GPU's model and its libraries' versions."""
     if device != "cpu":
         from stridewise.engines.cuda.device import identity
 
         return identity(device)
     target = target or host_target()
     return _cpu(names.target_name(target) if target else "no kernels")
+
+
+def former(description: str) -> str:
+    """The same hardware in choices that were stored without cudnn-frontend's version, which could only be 1.35."""
+    return re.sub(r", cudnn-frontend 1\.35\.[^,]*$", "", description)
 
 
 def is_here(target: Target | None) -> bool:
@@ -48,4 +54,5 @@ def present(kind: str) -> set[str]:
         return {describe("cpu")}
     import torch
 
-    return {describe(f"cuda:{index}") for index in range(torch.cuda.device_count())}
+    cards = {describe(f"cuda:{index}") for index in range(torch.cuda.device_count())}
+    return cards | set(map(former, cards))

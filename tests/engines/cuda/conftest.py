@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from stridewise.engines.cuda import device
 from stridewise.planning import choice, offers
@@ -45,3 +46,15 @@ def interpreter(monkeypatch):
     with device.interpreted():
         yield sources
     offers.offers.cache_clear()
+
+
+@pytest.fixture
+def cudnn_switches(monkeypatch):
+    """Sets `torch.backends.cudnn`'s switches, and has them read as in a process that has used a card."""
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+
+    def set_switches(**switches):
+        for name, value in switches.items():
+            monkeypatch.setattr(torch.backends.cudnn, name, value)
+
+    return set_switches

@@ -51,11 +51,18 @@ def cudnn_version() -> int:
     return importlib.import_module("cudnn").backend_version()
 
 
+def frontend_version() -> str:
+    """cudnn-frontend's, such as "1.35.1"."""
+    return importlib.import_module("cudnn").__version__
+
+
 def identity(name: str) -> str:
     """Everything about a device that a stored choice depends on."""
     device = device_of(name)
-    libraries = f", cuDNN {cudnn_version()}, Triton {_triton_version()}" if has_extra() else ""
-    return f"{device.name} (sm_{device.capability}, {device.processors} SMs){libraries}"
+    card = f"{device.name} (sm_{device.capability}, {device.processors} SMs)"
+    if not has_extra():
+        return card
+    return f"{card}, cuDNN {cudnn_version()}, Triton {_triton_version()}, cudnn-frontend {frontend_version()}"
 
 
 @functools.cache

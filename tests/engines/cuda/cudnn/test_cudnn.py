@@ -205,7 +205,7 @@ def test_the_frontends_private_entry_takes_our_arguments(h100):
     pattern = recipes(gpu_problem(conv(), X, W))[0].pattern
     plan = _library.Plan(pattern, _library.configs(pattern, h100)[0], h100)
     with pytest.raises(ValueError, match="Uid 3 not found"):  # the result is left out, so it stops short of the card
-        plan._execute({1: 256, 2: 512}, 1024, cudnn.Handle(None))
+        plan.executor({1: 256, 2: 512}, 1024, cudnn.Handle(None))
 
 
 def test_a_described_card_runs_nothing():

@@ -1,10 +1,14 @@
 """Everything that is asked of cuDNN: the graph of a pattern, its engine configurations and their notes, and plans."""
 
+import atexit
+import collections
 import contextlib
 import functools
+import gc
 import math
 import threading
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cudnn
@@ -28,6 +32,9 @@ _TYPES = {
 _NOTES = ("tensor_core", "down_convert_inputs", "reduced_precision_reduction", "fft", "nondeterministic", "winograd")
 _REORDERS = {cudnn.behavior_note.REQUIRES_FILTER_INT8x32_REORDER, cudnn.behavior_note.REQUIRES_BIAS_INT8x32_REORDER}
 _thread = threading.local()
+_handles: list[Any] = []  # all that exist
+_idle: dict[int, list[Any]] = collections.defaultdict(list)  # by card: those whose thread has ended
+_plans: "weakref.WeakSet[Plan]" = weakref.WeakSet()
 
 
 class Config(NamedTuple):
@@ -39,13 +46,42 @@ class Config(NamedTuple):
     fallback: bool = False
 
 
+class _Lease:
+    """A thread's hold on a handle. Graphs that were built with it may outlive the thread, so it is passed on."""
+
+    def __init__(self, index: int) -> None:
+        try:
+            self.handle = _idle[index].pop()
+        except IndexError:
+            self.handle = cudnn.create_handle()
+            _handles.append(self.handle)
+        weakref.finalize(self, _idle[index].append, self.handle).atexit = False
+
+
 def _handle(index: int) -> Any:
     """This thread's handle for the current card, set to torch's current stream. cuDNN's handles can't be shared."""
-    handles = vars(_thread).setdefault("handles", {})
-    if index not in handles:
-        handles[index] = cudnn.create_handle()
-    cudnn.set_stream(handles[index], current_stream(index))
-    return handles[index]
+    leases = vars(_thread)
+    lease = leases.get(f"cuda:{index}") or leases.setdefault(f"cuda:{index}", _Lease(index))
+    cudnn.set_stream(lease.handle, current_stream(index))
+    return lease.handle
+
+
+@atexit.register
+def release() -> None:
+    """Free every graph and handle. Compiled models last as long as the process, and the frontend reports what is left.
+
+    A plan that is called afterwards, as by another exit handler, is built again.
+    """
+    global _thread
+    for plan in list(_plans):
+        plan.executor = None
+    _properties.cache_clear()
+    gc.collect()  # a graph and its tensors refer to each other
+    _thread = threading.local()
+    _idle.clear()
+    while _handles:
+        with contextlib.suppress(RuntimeError):  # after a fault on the card, nothing can be freed
+            cudnn.destroy_handle(_handles.pop())
 
 
 @contextlib.contextmanager
@@ -187,12 +223,11 @@ class Plan:
     """A built execution plan. It runs on the current card and stream, and may be shared by threads."""
 
     def __init__(self, pattern: Pattern, config: Config, device: Device) -> None:
-        self._index = device.index
+        self._index, self._settings = device.index, (pattern, config, device)
+        self.executor: Callable[..., None] | None = None  # it holds the graph
+        _plans.add(self)
         with _asking(device):
-            self.graph = _configured(pattern, config, device)
-            self.graph.build_plan_at_index(0)
-            self.workspace_size: int = self.graph.get_workspace_size_plan_at_index(0)
-            self._execute = cudnn_executor(self.graph)
+            self._build()
             if pattern.relu and device.index is not None:
                 key = (device, pattern.a.dtype, pattern.channels_last, pattern.op.rank, config.engine)
                 if key not in _keeps_nan:
@@ -200,9 +235,16 @@ class Plan:
                 if not _keeps_nan[key]:
                     raise Declined("its fused ReLU turns NaN into a number")
 
+    def _build(self) -> Callable[..., None]:
+        graph = _configured(*self._settings)
+        graph.build_plan_at_index(0)
+        self.workspace_size: int = graph.get_workspace_size_plan_at_index(0)
+        self.executor = executor = cudnn_executor(graph)
+        return executor
+
     def execute(self, addresses: Sequence[int], workspace: int) -> None:
         assert self._index is not None
-        self._execute(dict(enumerate(addresses, 1)), workspace, _handle(self._index))
+        (self.executor or self._build())(dict(enumerate(addresses, 1)), workspace, _handle(self._index))
 
     def _passes_nan(self, pattern: Pattern) -> bool:
         """cuDNN promises this only for its slowest engine, and max(NaN, 0) is 0 on a GPU unless care is taken."""

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 import torch
 
 from stridewise import layout
+from stridewise.compat.cuda import CUDNN_FRONTEND
 from stridewise.engines.arrays import Array
 from stridewise.engines.cuda.cudnn.recipes import Pattern, Recipe, as_convolution, recipes
-from stridewise.engines.cuda.device import cudnn_version, device_of, has_extra
+from stridewise.engines.cuda.device import cudnn_version, device_of, frontend_version, has_extra
 from stridewise.engines.cuda.triton.builder import (
     AFTER_ATEN,
     SCALAR_FLOPS,
@@ -111,6 +112,8 @@ class Cudnn:
         return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
 
     def offer(self, problem: Problem) -> Sequence[Candidate]:
+        if not frontend_version().startswith(f"{CUDNN_FRONTEND}."):
+            raise Declined(f"it needs nvidia-cudnn-frontend {CUDNN_FRONTEND}, and {frontend_version()} is installed")
         from stridewise.engines.cuda.cudnn import _library
 
         require_elements(problem)

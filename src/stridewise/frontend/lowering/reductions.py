@@ -28,9 +28,7 @@ lowers("amax", "max", unless=not_floating)(functools.partial(_reduction, "max"))
 lowers("amin", "min", unless=not_floating)(functools.partial(_reduction, "min"))
 lowers("var_mean.correction", unless=not_floating)(var_mean)
 lowers("var.correction", unless=not_floating)(lambda *args, **kwargs: var_mean(*args, **kwargs)[0])
-lowers("std.correction", unless=not_floating)(
-    lambda g, *args, **kwargs: g.map(lambda v: v.sqrt(), var_mean(g, *args, **kwargs)[0])
-)
+lowers("std.correction", unless=not_floating)(lambda *args, **kwargs: var_mean(*args, **kwargs, root=True)[0])
 
 
 @lowers("linalg_vector_norm", unless=not_floating)

@@ -21,9 +21,9 @@ def reduce(
     return g.add(Reduce(how, tuple(sorted(dims)), prologue), *operands)
 
 
-def moments(g: Graph, x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
+def moments(g: Graph, x: Value, dims: Sequence[int], dtype: DType | None = None) -> tuple[Value, Value]:
     """The mean and the biased variance, in two passes: one would lose the variance under a large mean."""
-    (mean,) = reduce(g, "mean", dims, lambda a: a, x, dtype=x.dtype.accumulator)
+    (mean,) = reduce(g, "mean", dims, lambda a: a, x, dtype=dtype or x.dtype.accumulator)
     return mean, reduce(g, "mean", dims, lambda a, m: (a - m) * (a - m), x, mean, dtype=mean.dtype)[0]
 
 
@@ -47,14 +47,22 @@ def reduction(g: Graph, how: str, x: Value, dim: Ints | None = None, keepdim: bo
 
 
 def var_mean(
-    g: Graph, x: Value, dim: Ints | None = None, correction: float | None = None, keepdim: bool = False
+    g: Graph,
+    x: Value,
+    dim: Ints | None = None,
+    correction: float | None = None,
+    keepdim: bool = False,
+    root: bool = False,
 ) -> list[Value]:
+    """The variance, or with `root` the standard deviation, and the mean."""
     dims = _dims(x, dim)
-    mean, variance = moments(g, x, dims)
+    # As in eager: on a CPU the squares of the largest and the smallest numbers still count.
+    mean, variance = moments(g, x, dims, DType.float64 if g.device == "cpu" else None)
     count = x.numel // max(mean.numel, 1)
     freedom = g.literal(max(count - (1 if correction is None else correction), 0), mean.dtype)
-    variance = g.map(lambda v, n, d: v * (n / d), variance, g.literal(count, mean.dtype), freedom, dtype=x.dtype)
-    return [_dropped(g, y, dims, keepdim) for y in (variance, g.cast(mean, x.dtype))]
+    variance = g.map(lambda v, n, d: v * (n / d), variance, g.literal(count, mean.dtype), freedom)
+    spread = g.map(lambda v: v.sqrt(), variance) if root else variance
+    return [_dropped(g, g.cast(y, x.dtype), dims, keepdim) for y in (spread, mean)]
 
 
 def vector_norm(

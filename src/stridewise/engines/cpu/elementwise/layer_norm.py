@@ -1,17 +1,20 @@
-"""Layer norm: three passes over a row, the last two from L1."""
+"""Layer norm: three passes over a row, the last two from L1.
+
+The second also sums the distances from the first's mean, which corrects its rounding: a constant row gives exact zeros.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stridewise.codegen import Index, Int, Kernel, Pointer, Real, Type, Value
+from stridewise.codegen import F64, Index, Int, Kernel, Pointer, Real, Type, Value, Var
 from stridewise.engines.arrays import ceil_div
 from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, even_block
 from stridewise.engines.cpu.elementwise.epilogue import Epilogue, Matrices, Rows, as_matrix, bind_epilogue
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Normalize
 
-_CHUNK_VECTORS = 256  # terms for one accumulator
+_CHUNK_VECTORS = 32  # terms for one accumulator
 
 
 class LayerNormArguments(NamedTuple):
@@ -31,29 +34,47 @@ class LayerNorm:
     element: Type
     lanes: int
     ragged: bool
+    long: bool  # summed in chunks, and those in float64
     epilogue: Epilogue
 
-    def _mean(self, k: Kernel, a: LayerNormArguments, row: Pointer, term: Callable[[Value], Value]) -> Value:
-        compute, columns = self.element.computed, a.columns
-        whole, chunk = columns - columns % self.lanes, self.lanes * _CHUNK_VECTORS
-        total = k.var(k.constant(0, compute))
-        with k.loop(0, whole, chunk) as start:
-            partial = k.var(k.constant(0, compute, self.lanes))
-            with k.loop(start, k.min(start + chunk, whole), self.lanes) as column:
-                partial.value += term((row + column).load(self.lanes))
-            total.value += partial.value.sum()
+    def _means(
+        self, k: Kernel, columns: Value, row: Pointer, terms: Callable[[Value], list[Value]], count: int
+    ) -> list[Value]:
+        compute = self.element.computed
+        whole = columns - columns % self.lanes if self.ragged else columns
+
+        def add(totals: list[Var], values: list[Value]) -> None:
+            for total, value in zip(totals, values, strict=True):
+                total.value += value
+
+        def zeros(element: Type, lanes: int) -> list[Var]:
+            return [k.var(k.constant(0, element, lanes)) for _ in range(count)]
+
+        def sums(start: Index, stop: Value, lanes: int) -> list[Value]:
+            totals = zeros(compute, lanes)
+            with k.loop(start, stop, lanes) as column:
+                add(totals, terms((row + column).load(lanes)))
+            return [total.value.sum() for total in totals]
+
+        if self.long:
+            wide, chunk = zeros(F64, 1), self.lanes * _CHUNK_VECTORS
+            with k.loop(0, whole, chunk) as start:
+                add(wide, [total.to(F64) for total in sums(start, k.min(start + chunk, whole), self.lanes)])
+            totals = [total.value for total in wide]
+        else:
+            totals = sums(0, whole, self.lanes)
         if self.ragged:
-            with k.loop(whole, columns) as column:
-                total.value += term((row + column).load())
-        return total.value / columns.to(compute)
+            totals = [total + rest.to(total.type) for total, rest in zip(totals, sums(whole, columns, 1), strict=True)]
+        return [(total * (1.0 / columns.to(total.type))).to(compute) for total in totals]
 
     def emit(self, k: Kernel) -> None:
         a = k.read(LayerNormArguments)
         compute, columns, block = self.element.computed, a.columns, a.block
         with k.loop(k.item * block, k.min((k.item + 1) * block, a.rows)) as index:
             row = a.x.start.cast(self.element) + index * a.x.stride
-            mean = self._mean(k, a, row, lambda x: x)
-            variance = self._mean(k, a, row, lambda x: (x - mean) * (x - mean))
+            (rough,) = self._means(k, columns, row, lambda x: [x], 1)
+            error, square = self._means(k, columns, row, lambda x: [x - rough, (x - rough) * (x - rough)], 2)
+            mean, variance = rough + error, k.max(k.fma(-error, error, square), 0.0)
             factor = 1.0 / k.intrinsic("sqrt", variance + a.eps.to(compute))
             for place, statistic in zip(a.statistics, (mean, factor), strict=False):
                 (place.start.cast(compute) + index * place.stride).store(statistic)
@@ -82,4 +103,5 @@ class NormalizeEngine(CpuEngine):
         arguments = LayerNormArguments(x, rows, columns, block, float(op.eps), statistics, matrices)
         vector = b.target.lanes(element)
         lanes = next((n for n in (4 * vector, 2 * vector) if columns % n == 0), vector if columns >= vector else 1)
-        b.launch(LayerNorm(element, lanes, columns % lanes != 0, epilogue), arguments, ceil_div(rows, block))
+        kernel = LayerNorm(element, lanes, columns % lanes != 0, columns > lanes * _CHUNK_VECTORS, epilogue)
+        b.launch(kernel, arguments, ceil_div(rows, block))

@@ -1,7 +1,8 @@
 """Sums, means and extrema of a formula.
 
 A launch reduces one dimension, in chunks. What is left is reduced by the next, so the order of the additions is fixed
-by the shape alone and no accumulator takes more than a few hundred terms.
+by the shape alone. Sums of float32 are kept in float64, so that they do not drift and the mean of a constant is that
+constant. Four terms are first added in pairs, which spares most conversions and is exact if they are equal.
 """
 
 import math
@@ -9,14 +10,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stridewise.codegen import Index, Int, Kernel, Pointer, Real, Type, Value, maths
+from stridewise.codegen import F32, F64, Index, Int, Kernel, Pointer, Real, Type, Value, maths
 from stridewise.engines.arrays import TYPES, Array, Axis, axes_of, ceil_div
 from stridewise.engines.cpu import loops
 from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, even_block
-from stridewise.engines.cpu.formulas import evaluate
+from stridewise.engines.cpu.formulas import evaluate, is_heavy
 from stridewise.engines.registry import register
 from stridewise.ir.formula import Formula
 from stridewise.ir.ops import Pointwise, Reduce
+from stridewise.ir.types import DType
 from stridewise.layout import Layout, broadcast_shapes
 
 _TERMS = 256  # for one accumulator
@@ -61,7 +63,7 @@ class Reduction:
             start, stop = part * chunk, k.min((part + 1) * chunk, a.terms.size)
             totals = self._totals(k, pointers[:arity], down[:arity], across[:arity], start, stop)
             for index, total in enumerate(totals, arity):
-                scaled = total if (divisor := a.divisor) is None else total / divisor.to(self.compute)
+                scaled = total if (divisor := a.divisor) is None else total / divisor.to(total.type)
                 (pointers[index] + down[index] * part).store(scaled, across[index])
 
     def _totals(
@@ -74,14 +76,26 @@ class Reduction:
         stop: Value,
     ) -> list[Value]:
         combine, neutral = _COMBINE[self.how]
+        kept = F64 if self.how == "sum" and self.compute is F32 else self.compute
+        in_pairs = kept is not self.compute and not is_heavy(self.formula)
 
         def accumulate(first: Value, last: Value, lanes: int, step: int, spacing: Sequence[Index]) -> list[Value]:
-            totals = [k.var(k.constant(neutral, self.compute, lanes)) for _ in self.formula.results]
-            with k.loop(first, last, step) as term:
+            totals = [k.var(k.constant(neutral, kept, lanes)) for _ in self.formula.results]
+
+            def combined(term: Value, count: int) -> list[Value]:
+                if count > 1:
+                    halves = (combined(term + half * step, count // 2) for half in (0, count // 2))
+                    return list(map(combine, *halves))
                 at = loops.moved(pointers, down, term)
                 values = [pointer.load(lanes, stride) for pointer, stride in zip(at, spacing, strict=True)]
-                for total, value in zip(totals, evaluate(k, self.formula, self.compute, values, lanes), strict=True):
-                    total.value = combine(total.value, value.to(self.compute))
+                return [value.to(self.compute) for value in evaluate(k, self.formula, self.compute, values, lanes)]
+
+            for count in (4, 1) if in_pairs and lanes > 1 else (1,):
+                end = last - (last - first) % (count * step)
+                with k.loop(first, end, count * step) as term:
+                    for total, value in zip(totals, combined(term, count), strict=True):
+                        total.value = combine(total.value, value.to(kept))
+                first = end
             return [total.value for total in totals]
 
         if not self.along:
@@ -116,12 +130,12 @@ def add_reduce(
     chunk = even_block(terms.size, _TERMS * lanes, lanes) if along else even_block(terms.size, _TERMS)
     chunks = max(ceil_div(terms.size, chunk), 1)
 
-    results = list(outputs)
+    results, partial = list(outputs), DType.float64 if how == "sum" and compute is F32 else op.compute
     final = chunks == 1 and all(axis.strides[arity] for axis in (*outer, *[columns] * (columns is not none)))
     if not final:  # partial results, dense in the order (outer axes, chunk, column)
         sizes = [*(axis.size for axis in outer), chunks, columns.size]
         dense = [math.prod(sizes[index + 1 :]) for index in range(len(sizes))]
-        results = [b.temp(Layout(sizes, dense), op.compute, y.constant) for y in outputs]
+        results = [b.temp(Layout(sizes, dense), partial, y.constant) for y in outputs]
         spread = [*outer, none, columns]
         kept = [size if axis.strides[arity] else 1 for size, axis in zip(sizes, spread, strict=True)]
         outputs = [y.at(0, kept, (axis.strides[index] for axis in spread)) for index, y in enumerate(outputs, arity)]
@@ -144,7 +158,7 @@ def add_reduce(
     kernel = Reduction(how, compute, lanes, along, types, op.formula)
     b.launch(kernel, arguments, ceil_div(units, per_item), ahead=outputs[0].constant)
     if not final:
-        same = Pointwise(Formula.trace(lambda *partial: partial, len(results)), op.dtypes, op.compute)
+        same = Pointwise(Formula.trace(lambda *totals: totals, len(results)), op.dtypes, partial)
         add_reduce(b, how, same, results, outputs, divisor)
 
 

@@ -70,6 +70,11 @@ def exp(x: Value) -> Value:
 def expm1(x: Value) -> Value:
     if x.type is F64:
         return library("expm1", x)
+    return x.k.intrinsic("copysign", _expm1(x), x)
+
+
+def _expm1(x: Value) -> Value:
+    """It loses the sign of a zero."""
     m, s, t = _exp_parts(x)
     return x.k.select(abs(x) < 0.34, m, x.k.fma(x.k.fma(m, s, s), t, -1.0))
 
@@ -92,7 +97,7 @@ def silu(x: Value) -> Value:
 def tanh(x: Value) -> Value:
     if x.type is F64:
         return library("tanh", x)
-    m = expm1(abs(x) * -2.0)
+    m = _expm1(abs(x) * -2.0)
     return x.k.intrinsic("copysign", m / (m + 2.0), x)
 
 

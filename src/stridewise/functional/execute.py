@@ -33,7 +33,7 @@ def _no_weights() -> WeightSet:
 def execute(target: Target, *args: Any) -> list[torch.Tensor]:
     """The results, with eager's strides; absent ones are left out. Arguments that are not tensors must be hashable."""
     tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-    described = [(x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else x for x in args]
+    described = [(x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else _exact(x) for x in args]
     key = (target, current(), settings(), *described)
     try:
         executable = _plans[key]
@@ -41,6 +41,11 @@ def execute(target: Target, *args: Any) -> list[torch.Tensor]:
     except KeyError:
         executable = _plan(key, target, args)
     return executable.run(tensors, _no_weights())
+
+
+def _exact(argument: Any) -> Any:
+    """As numbers, -0.0 would equal 0.0, and NaN not itself."""
+    return argument.hex() if isinstance(argument, float) else argument
 
 
 def lower_call(g: Lowering, op: Operator, *args: Any) -> Any:

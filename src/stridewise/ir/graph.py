@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stridewise.ir.formula import Formula
-from stridewise.ir.ops import Expand, Op, Permute, Pointwise, Reshape, Slice
-from stridewise.ir.types import FLOATS, DType, Shape, TensorType
+from stridewise.ir.ops import Convolution, Expand, Op, Permute, Pointwise, Reshape, Slice
+from stridewise.ir.types import FLOATS, HALVES, DType, Shape, TensorType
 from stridewise.layout import Layout
 
 
@@ -84,7 +84,9 @@ class Graph:
     def literal(self, number: float, dtype: DType) -> Value:
         """A 0-D tensor. Unlike a number in a formula, a new value needs no new kernel."""
         value = Value((), dtype, constant=True)
-        self.literals[value] = number
+        self.literals[value] = (
+            number if dtype in FLOATS or dtype is DType.bool or not math.isfinite(number) else int(number)
+        )
         return value
 
     def output(self, value: Value, result: Layout) -> None:
@@ -121,6 +123,8 @@ class Graph:
         if x.dtype is dtype:
             return x
         compute = dtype.accumulator if dtype in FLOATS and x.dtype is not DType.float64 else x.dtype.accumulator
+        if x.dtype in HALVES and dtype not in FLOATS:  # the digits that fusion keeps could move it a whole step
+            return self.map(lambda a: a.to(x.dtype).to(dtype), x, dtype=dtype, compute=compute)
         return self.map(lambda a: a if dtype is compute else a.to(dtype), x, dtype=dtype, compute=compute)
 
     def full(self, shape: Sequence[int], number: float, dtype: DType) -> Value:
@@ -145,6 +149,14 @@ class Graph:
     def per_channel(self, x: Value, ndim: int) -> Value:
         """A vector shaped to broadcast along dimension 1 of an `ndim`-D tensor."""
         return self.reshape(x, (x.numel, *[1] * (ndim - 2)))
+
+    def keep_exact(self, value: Value, reason: str) -> None:
+        """Let no convolution that `value` follows from spread rounding error among its results."""
+        needed = {value}
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+                node.op = replace(node.op, exact=reason) if isinstance(node.op, Convolution) else node.op
 
     def readers(self) -> dict[Value, list[Node | None]]:
         """Who reads each value; None stands for the caller."""

@@ -35,6 +35,7 @@ class DType(enum.StrEnum):
 
 
 FLOATS = frozenset({DType.float64, DType.float32, DType.float16, DType.bfloat16})
+HALVES = frozenset({DType.float16, DType.bfloat16})
 _SIZES = dict(zip(DType, (8, 4, 2, 2, 8, 4, 2, 1, 1, 1), strict=True))
 Shape = tuple[int, ...]
 

@@ -10,13 +10,15 @@ import torch
 from stridewise.engines import Candidate, Problem, aten
 from stridewise.errors import NoPlanError
 from stridewise.ir.graph import Node, Value
-from stridewise.ir.ops import View
+from stridewise.ir.ops import Conv, ConvDgrad, ConvWgrad, View
 from stridewise.ir.passes.parts import has_parts, parts_of
 from stridewise.planning import cache, hardware, tuner
 from stridewise.planning.filters import Filters
 from stridewise.planning.offers import Offer, offers, roster
 from stridewise.planning.policy import Policy, warn_of_misspellings
 from stridewise.planning.record import Key, Record
+
+SPREADING_NOTES = frozenset({"winograd", "fft"})  # a transform spreads rounding error over its tile
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,21 @@ def always_checked(device: str) -> bool:
     return device != "cpu" and torch.cuda.is_available()
 
 
+def why_exact(problem: Problem) -> str | None:
+    """Why each result must depend on its own window alone: as the graph has shown, or as the padding does."""
+    op = problem.anchor
+    if op.exact or not isinstance(op, Conv | ConvDgrad | ConvWgrad):
+        return op.exact
+    taps = op.taps if isinstance(op, ConvWgrad) else problem.inputs[1].shape[2:]
+    if op.padding == ((0, 0),) and taps[0] > 1:
+        return "it may be causal, for it runs along one dimension with no padding of its own"
+    for (before, after), count, gap in zip(op.padding, taps, op.dilation, strict=True):
+        # TensorFlow's "same" puts one more after. Padding by the whole reach is there to be cropped on one side.
+        if count > 1 and (not 0 <= after - before <= 1 or before >= gap * (count - 1)):
+            return f"it may be causal, for its padding is {(before, after)}"
+    return None
+
+
 def _is_aten(offer: Offer) -> bool:
     return offer.candidate.engine == aten.NAME
 
@@ -72,9 +89,12 @@ class Planner:
         """Every wanted candidate that the policy allows, the best first. Each is built as it is reached."""
         offered, declined = offers(problem, self._roster, self._policy.exclude_engines)
         dropped: dict[Offer, str] = {}
+        exact, spreading = why_exact(problem), SPREADING_NOTES.difference(self._policy.allow_notes)
         for offer in offered:
             if reason := self._filters.of_offer(problem, offer.candidate, offer.version):
                 dropped[offer] = reason
+            elif exact and not spreading.isdisjoint(offer.candidate.notes):
+                dropped[offer] = f"it would spread rounding error over a tile, and {exact}"
         allowed = [offer for offer in offered if offer not in dropped]
         record, source = self._measurements(problem, allowed, dropped)
         found = False

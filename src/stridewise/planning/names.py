@@ -35,6 +35,7 @@ _RELEASED: dict[type, str] = {
     ops.Upsample: "Upsample mode size align_corners scales exact_step centred",
     ops.Window: "Window taps stride padding dilation ceil_mode",
 }
+_ALIKE = {"not_le": "gt", "not_ge": "lt", "not_gt": "le"}  # they differ only for NaN, and so share their plans
 _FIRST_REVISION = "0.1.0"  # that release stored its own number for every engine that had none
 
 
@@ -42,10 +43,13 @@ def spelled(value: Any) -> str:
     """An operator, or one of its attributes: its `kind`, then the fields that are not at their defaults."""
     if type(value) is tuple:
         return f"({', '.join(map(spelled, value))}{',' * (len(value) == 1)})"
-    if isinstance(value, Formula) or not dataclasses.is_dataclass(value):
+    if isinstance(value, Formula):
+        terms = (term._replace(name=_ALIKE.get(term.name, term.name)) for term in value.terms)
+        return repr(dataclasses.replace(value, terms=tuple(terms)))
+    if not dataclasses.is_dataclass(value):
         return repr(value)
     name, *shown = _RELEASED[type(value)].split() if type(value) in _RELEASED else [getattr(value, "kind", "")]
-    fields = dataclasses.fields(value)
+    fields = [field for field in dataclasses.fields(value) if field.compare]
     shown += sorted(f.name for f in fields if f.name not in shown and getattr(value, f.name) != f.default)
     return f"{name}({', '.join(f'{field}={spelled(getattr(value, field))}' for field in shown)})"
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from stridewise.engines import Problem
@@ -9,7 +10,7 @@ from stridewise.errors import ArgumentTypeError, NoPlanError
 from stridewise.ir.graph import Graph
 from stridewise.ir.passes.parts import has_parts
 from stridewise.planning import documents
-from stridewise.planning.choice import Choice, Planner
+from stridewise.planning.choice import SPREADING_NOTES, Choice, Planner
 from stridewise.planning.executable import Executable
 from stridewise.planning.offers import Identity, Offer
 from stridewise.planning.policy import Policy
@@ -66,6 +67,7 @@ class _Replayer:
     """A chooser that gives the config's steps in turn. The policy still applies to each."""
 
     def __init__(self, steps: Sequence[_Step], policy: Policy) -> None:
+        policy = replace(policy, allow_notes=(*policy.allow_notes, *SPREADING_NOTES))  # to name a step is to allow it
         self.left, self._planner = list(steps), Planner(policy, on_tune=lambda _: False)
         self._failure: NoPlanError | None = None
 

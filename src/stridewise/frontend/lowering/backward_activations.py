@@ -19,7 +19,7 @@ formula("sigmoid_backward")(lambda dy, y: dy * (1 - y) * y)
 formula("tanh_backward")(lambda dy, y: dy * (1 - y * y))
 _SIXTH = 0.1666666716337204  # eager rounds this slope to float32, even for float64
 formula("hardsigmoid_backward")(lambda dy, x: ((x > -3) & (x < 3)).where(dy * _SIXTH, 0))
-formula("hardswish_backward")(lambda dy, x: (x > -3).where((x < 3).where(dy * x.fma(1 / 3, 0.5), dy), 0))
+formula("hardswish_backward")(lambda dy, x: x.not_le(-3).where(x.not_ge(3).where(dy * x.fma(1 / 3, 0.5), dy), 0))
 formula("silu_backward")(lambda dy, x: dy * x.sigmoid() * x.fma(1 - x.sigmoid(), 1))
 formula("softplus_backward")(lambda dy, x, beta, limit: (x * beta > limit).where(dy, dy * (x * beta).sigmoid()))
 formula("native_dropout_backward")(lambda dy, mask, scale: dy * mask * scale)
@@ -28,7 +28,7 @@ formula("native_dropout_backward")(lambda dy, mask, scale: dy * mask * scale)
 @formula("elu_backward")
 def _elu(dy: Expr, alpha: Any, scale: Any, input_scale: Any, is_result: bool, x: Expr) -> Expr:
     slope = x + alpha * scale if is_result else (x * input_scale).exp() * (alpha * scale)
-    return dy * (x <= 0).where(slope * input_scale, scale)
+    return dy * x.not_gt(0).where(slope * input_scale, scale)
 
 
 @formula("gelu_backward")
@@ -57,7 +57,7 @@ def _prelu(g: Lowering, dy: Value, x: Value, weight: Value) -> list[Value]:
 def _glu(g: Lowering, dy: Value, x: Value, dim: int) -> Value:
     dim = wrap(dim, x.ndim)
     value, gate = (g.slice(x, dim, start, dy.shape[dim]) for start in (0, dy.shape[dim]))
-    second = g.map(lambda d, a, b: d * a * b.sigmoid() * (1 - b.sigmoid()), dy, value, gate)
+    second = g.map(lambda d, a, b: (1 - b.sigmoid()) * b.sigmoid() * a * d, dy, value, gate)
     return g.apply(Cat(dim), g.map(lambda d, b: d * b.sigmoid(), dy, gate), second)
 
 

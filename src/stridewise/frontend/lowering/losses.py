@@ -41,10 +41,15 @@ def _smooth_l1_slope(error: Expr, beta: float) -> Expr:
     return (error * (1 / beta)).clamp(-1, 1) if beta else (error > 0) - (error < 0)
 
 
+def _mixed(node: Node) -> str | None:
+    """Capture promotes the result's dtype, and eager does not."""
+    return not_floating(node) if fake(node).dtype is fake(node.args[0]).dtype else "its operands differ in dtype"
+
+
 def _by_error(name: str, loss: Callable[..., Expr], slope: Callable[..., Expr]) -> None:
     """A loss that is a function of input - target and of the operator's last arguments."""
 
-    @lowers(name, unless=not_floating)
+    @lowers(name, unless=_mixed if name == "huber_loss" else not_floating)
     def forward(g: Lowering, x: Value, target: Value, reduction: int = _MEAN, *rest: float) -> Value:
         return _reduced(g, reduction, lambda a, t: loss(a - t, *rest), x, target)
 

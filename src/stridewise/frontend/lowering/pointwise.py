@@ -12,7 +12,7 @@ from stridewise.engines.dtypes import FROM_TORCH, TO_TORCH
 from stridewise.frontend.lowering.table import Lowering, Objection, fake, fake_results, lowers
 from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
-from stridewise.ir.types import FLOATS, DType
+from stridewise.ir.types import FLOATS, HALVES, DType
 
 
 def _not_floating(node: Node) -> str | None:
@@ -28,13 +28,23 @@ def _not_bool(node: Node) -> str | None:
     return None if fake(node).dtype is torch.bool else "stridewise has no bitwise kernels for integers"
 
 
-def formula(*names: str, unless: Objection = _not_floating) -> Callable[[Any], Any]:
-    """Register `function(*arguments)`, in which tensors are expressions, for elementwise operators."""
+def _may_overflow(node: Node) -> str | None:
+    """Eager raises if the value does not fit, and a kernel cannot."""
+    x, value = fake(node.args[0]).dtype, fake(node.args[2]).dtype
+    return _bytes(node) if torch.promote_types(x, value) is x else f"its {value} value may not fit {x}"
+
+
+def formula(*names: str, unless: Objection = _not_floating, jumps: bool = False) -> Callable[[Any], Any]:
+    """Register `function(*arguments)`, in which tensors are expressions, for elementwise operators.
+
+    One that `jumps` sees its tensors as they would be stored: the digits that fusion keeps could move it a whole step.
+    """
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         def lower(g: Lowering, *args: Any, **kwargs: Any) -> Value:
-            def traced(*operands: Any) -> Any:
-                return function(*operands[: len(args)], **dict(zip(kwargs, operands[len(args) :], strict=True)))
+            def traced(*terms: Any) -> Any:
+                terms = tuple(map(_stored, terms, operands)) if jumps else terms
+                return function(*terms[: len(args)], **dict(zip(kwargs, terms[len(args) :], strict=True)))
 
             operands = [_hoisted(g, operand) for operand in (*args, *kwargs.values())]
             return g.map(traced, *operands, dtype=g.dtype)
@@ -51,6 +61,10 @@ class Varying(float):
 
 def _hoisted(g: Lowering, operand: Any) -> Any:
     return g.literal(operand, g.dtype.accumulator) if isinstance(operand, Varying) else operand
+
+
+def _stored(term: Any, operand: Any) -> Any:
+    return term.to(operand.dtype) if isinstance(operand, Value) and operand.dtype in HALVES else term
 
 
 def _both(name: str) -> tuple[str, str]:
@@ -76,19 +90,16 @@ for _name in (
     "tanh",
     "sigmoid",
     "erf",
-    "floor",
-    "ceil",
-    "trunc",
-    "round",
 ):
     formula(_name)(_primitive(_name))
 for _name in ("silu", "hardswish", "hardsigmoid"):
     formula(_name)(_primitive(_name))
 for _name in ("neg", "abs", "relu", "maximum", "minimum"):
     formula(_name, unless=_bytes)(_primitive(_name))
-for _name in ("copysign", "fmod"):
-    formula(*_both(_name))(_primitive(_name))
+for _name in ("floor", "ceil", "trunc", "round"):
+    formula(_name, jumps=True)(_primitive(_name))
 
+formula(*_both("copysign"))(_primitive("copysign"))
 formula(*_both("add"), unless=_bytes)(lambda a, b, alpha=1: a + _scaled(b, alpha))
 formula(*_both("sub"), unless=_bytes)(lambda a, b, alpha=1: a - _scaled(b, alpha))
 formula(*_both("rsub"), unless=_bytes)(lambda a, b, alpha=1: b - _scaled(a, alpha))
@@ -102,7 +113,8 @@ formula("sign", "sgn")(lambda x: (x > 0) - (x < 0))
 formula("addcmul")(lambda x, a, b, value=1: x + _scaled(a, value) * b)
 formula("addcdiv")(lambda x, a, b, value=1: x + _scaled(a, value) / b)
 formula("where.self", unless=_bytes)(_primitive("where"))
-formula(*_both("masked_fill"), unless=_bytes)(lambda x, mask, value: mask.where(value, x))
+formula("masked_fill.Scalar", unless=_bytes)(lambda x, mask, value: mask.where(value, x))
+formula("masked_fill.Tensor", unless=_may_overflow)(lambda x, mask, value: mask.where(value, x))
 formula("clamp_min", "clamp_min.Tensor", unless=_bytes)(_primitive("maximum"))
 formula("clamp_max", "clamp_max.Tensor", unless=_bytes)(_primitive("minimum"))
 formula("bitwise_and.Tensor", unless=_not_bool)(_primitive("logical_and"))
@@ -134,7 +146,15 @@ def _hardtanh(x: Expr, min_val: Any = -1, max_val: Any = 1) -> Expr:
     return x.relu6() if (min_val, max_val) == (0, 6) else x.clamp(min_val, max_val)
 
 
-@formula("div.Tensor_mode", "div.Scalar_mode")
+@lowers(*_both("fmod"), unless=_not_floating)
+def _fmod(g: Lowering, x: Value, divisor: Any) -> Value:
+    def held(term: Any) -> Any:
+        return Expr(f"to_{g.dtype}", term) if g.dtype in HALVES else term
+
+    return g.map(lambda a, b: Expr("fmod", held(a), held(b)), x, _hoisted(g, divisor), dtype=g.dtype)
+
+
+@formula("div.Tensor_mode", "div.Scalar_mode", jumps=True)
 def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Expr:
     quotient = Expr("div", a, b)
     if rounding_mode != "floor":
@@ -164,6 +184,11 @@ def _promoted(*kinds: Any) -> DType:
     return FROM_TORCH[torch.result_type(a, b)]
 
 
+def _wrapped(number: int, dtype: DType) -> int:
+    limits = torch.iinfo(TO_TORCH[dtype])
+    return (number - limits.min) % (1 << limits.bits) + limits.min
+
+
 def _predicate(name: str) -> Callable[..., Value]:
     def lower(g: Lowering, *operands: Any) -> Value:
         kinds = [
@@ -171,14 +196,18 @@ def _predicate(name: str) -> Callable[..., Value]:
         ]
         common = _promoted(kinds[0], kinds[-1])
 
-        def traced(
-            *terms: Any,
-        ) -> Expr:  # a number or a 0-D tensor is compared as a half-precision tensor would hold it
-            rounded = common in FLOATS and common is not common.accumulator
-            return Expr(name, *(Expr(f"to_{common}", term) if rounded else term for term in terms))
+        # A number or a 0-D tensor is compared as a tensor of the common type would hold it, and an integer wraps.
+        is_whole = common not in FLOATS and common is not DType.bool
+        narrows = is_whole and any(isinstance(x, Value) and x.dtype.size > common.size for x in operands)
+
+        def held(term: Any, operand: Any) -> Any:
+            if is_whole and not isinstance(operand, Value):
+                return _wrapped(operand, common)
+            return Expr(f"to_{common}", term) if narrows or common in HALVES else _stored(term, operand)
 
         hoisted = [g.literal(x, common.accumulator) if isinstance(x, Varying) else x for x in operands]
-        return g.map(traced, *hoisted, dtype=DType.bool, compute=common.accumulator)
+        compute = DType.int64 if narrows else common.accumulator
+        return g.map(lambda *terms: Expr(name, *map(held, terms, hoisted)), *hoisted, dtype=DType.bool, compute=compute)
 
     return lower
 

@@ -12,6 +12,7 @@ from stridewise.compat.schemas import Operator, operator_name
 from stridewise.compat.tensors import is_plain
 from stridewise.engines.dtypes import FROM_TORCH, TO_TORCH
 from stridewise.frontend.eager_layout import TensorMeta, result_layouts
+from stridewise.frontend.lowering.checks.refusals import check_with_aten
 from stridewise.ir.graph import Graph, Value
 from stridewise.ir.types import DType
 from stridewise.layout import Layout
@@ -40,7 +41,9 @@ class Lowering(Graph):
     def call(self, op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], dtypes: Sequence[DType | None]) -> Any:
         """Add `op`, whose tensor arguments are `Lowered`. Gives one `Lowered`, or a list of them."""
         self.label, self.dtypes, self.arguments = _label(op), dtypes, args
-        returned = RULES[operator_name(op)].lower(self, *_replaced(args, _value), **_replaced(kwargs, _value))
+        operands, named = _replaced(args, _value), _replaced(kwargs, _value)
+        returned = RULES[operator_name(op)].lower(self, *operands, **named)
+        check_with_aten(op, operands, named, self.device)  # second, since our own messages say more
         values = [returned] if isinstance(returned, Value) else list(returned)
         device = torch.device(self.device)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from stridewise import layout
@@ -18,6 +18,8 @@ class Op:
 
     kind: ClassVar[str]
     takes_epilogue: ClassVar[bool] = False  # may a pointwise chain on the first result fuse into it?
+    # Why rounding error may not pass between results. It narrows the choice of candidates, and is no part of a key.
+    exact: str | None = field(default=None, kw_only=True, compare=False, repr=False)
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         """Check the inputs, and give the results' types."""

@@ -35,6 +35,13 @@ class Pad(Op):
     padding: tuple[tuple[int, int], ...]
     value: float = 0.0
 
+    def __eq__(self, other: object) -> bool:
+        """As numbers, -0.0 would equal 0.0, and NaN not itself."""
+        return isinstance(other, Pad) and (self.padding, repr(self.value)) == (other.padding, repr(other.value))
+
+    def __hash__(self) -> int:
+        return hash((self.padding, repr(self.value)))
+
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         (x,) = inputs
         return (TensorType(tuple(size + sum(pad) for size, pad in zip(x.shape, self.padding, strict=True)), x.dtype),)

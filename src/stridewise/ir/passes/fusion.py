@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stridewise.ir.formula import Formula
+from stridewise.ir.formula import IDENTITY, Formula
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Fused, Pointwise, Reduce
 from stridewise.ir.passes.simplify import simplify
-from stridewise.ir.types import FLOATS, DType
+from stridewise.ir.types import FLOATS, HALVES, DType
 
 _MAX_OPERATORS = 24  # keeps a kernel's operands in registers, and its compile time short
 
@@ -76,7 +76,10 @@ def _compose(chain: Sequence[Node], inputs: Sequence[Value], results: Sequence[V
         terms = dict(zip(inputs, arguments, strict=True))
         for node in chain:
             assert isinstance(node.op, Pointwise)
-            for value, term in zip(node.outputs, node.op.formula(*map(terms.get, node.inputs)), strict=True):
+            operands = [terms[value] for value in node.inputs]
+            if node.op.formula == IDENTITY and (source := node.inputs[0]) in results and source.dtype in HALVES:
+                operands = [operands[0].to(source.dtype)]  # a wider copy of what is stored must equal it
+            for value, term in zip(node.outputs, node.op.formula(*operands), strict=True):
                 # Half-precision intermediates keep their extra digits; integers must wrap as they would in memory.
                 terms[value] = term if value.dtype in FLOATS or value.dtype is node.op.compute else term.to(value.dtype)
         return [terms[value] for value in results]

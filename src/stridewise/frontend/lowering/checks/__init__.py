@@ -1,0 +1,1 @@
+"""What lowering finds out about a call, beyond what it computes."""

@@ -17,6 +17,8 @@ from stridewise.compat.training import (
     is_backward,
     is_checkpointed,
     mark_backward,
+    must_recompute,
+    must_save,
     overwritten_inputs,
 )
 from stridewise.frontend.capture import walk
@@ -24,6 +26,7 @@ from stridewise.frontend.capture.devices import unserved
 from stridewise.frontend.capture.handover import hand_over, stays_inside
 from stridewise.frontend.capture.whole_ops import restore_gradients
 from stridewise.frontend.lowering import objection, rule_of
+from stridewise.frontend.lowering.checks.exactness import mark_exact
 from stridewise.frontend.lowering.table import fake
 
 aten = torch.ops.aten
@@ -31,6 +34,7 @@ _ACTIVATIONS = {
     getattr(aten, name).default
     for name in ("relu", "hardtanh", "leaky_relu", "elu", "gelu", "silu", "hardswish", "hardsigmoid")
 }
+_COMPARISONS = {getattr(aten, name).Tensor for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _BATCH_NORM = aten._native_batch_norm_legit_functional.default
 _FROZEN_NORM = aten._native_batch_norm_legit_no_training.default
 
@@ -129,6 +133,24 @@ class _Recomputation:
         return copy
 
 
+def _save_compared(graph: fx.Graph) -> None:
+    """A maximum's gradient looks for the result among the inputs. Worked out again, none of them might equal it."""
+
+    def made(node: Node) -> Node:
+        while node.op == "call_function" and (
+            _is_alias(node) or (is_backward(node) and len(node.all_input_nodes) == 1)
+        ):
+            node = _source(node)
+        return node
+
+    for node in graph.nodes:
+        if node.target in _COMPARISONS and is_backward(node):
+            operands = [x for x in map(made, node.all_input_nodes) if x.op == "call_function" and not is_backward(x)]
+            if len(operands) == 2 and not all(map(must_recompute, operands)):
+                for operand in operands:
+                    must_save(operand)
+
+
 def _copy_overwritten(forward: fx.Graph, overwritten: set[str], visible: int) -> None:
     """Save a copy of an input that the forward pass then changes, such as a checkpointed batch norm's statistics."""
     output = forward.output_node()
@@ -165,6 +187,8 @@ def _hand_over_saved(forward: fx.Graph, backward: fx.Graph, visible: int) -> Non
 def divide(joint: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     """AOTAutograd's `partition_fn`: the forward and the backward graph."""
     restore_gradients(joint.graph)
+    mark_exact(joint.graph)
+    _save_compared(joint.graph)
     overwritten = overwritten_inputs(joint.graph)
     if not unserved(torch.device("cpu")):  # ATen would pay for each copy, and has no `batch_norm_elemt` on a CPU
         _Recomputation(joint.graph)

@@ -346,6 +346,8 @@ class Graph:
         if dtype not in FLOATS:
             raise DTypeError(f"{name}: the result would be {dtype}; use Graph.cast to compute in floating point")
         values = [x._value if x in tensors else self._ir.literal(float(x), dtype.accumulator) for x in operands]
+        if name == "div":
+            self._ir.keep_exact(values[1], "its result reaches a divisor, which tells an exact zero from a near one")
         y = self._ir.map(lambda a, b: Expr(name, a, b), *values, dtype=dtype)
         return self._result(name, y, layout.elementwise(*(x._layout if x in tensors else _SCALAR for x in operands)))
 

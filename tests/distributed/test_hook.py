@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import stridewise as sw
+from stridewise.distributed.agreement import agree
 from tests.distributed.ranks import on_ranks
 from tests.distributed.training import (
     assert_replicas_equal,
@@ -171,6 +172,38 @@ def test_uneven_inputs_under_join():
         train(model, optimizer, range(2 + 3 * dist.get_rank()))
     assert optimizer.steps == 5
     assert_replicas_equal(model)
+
+
+@pytest.mark.parametrize("divide", [True, False])
+@on_ranks(3)
+def test_join_divides_as_plain_ddp_does(divide):
+    """With nothing held back and no momentum, DGC is SGD."""
+    plain, (hooked, _) = distributed(), with_hook(sparsity=[0.0])
+    compressed, optimizer = with_optimizer(lr=0.1, momentum=0.0, sparsity=[0.0])
+    for model in (plain, hooked, compressed):
+        stepping = optimizer if model is compressed else torch.optim.SGD(model.parameters(), lr=0.1)
+        with model.join(divide_by_initial_world_size=divide):
+            train(model, stepping, range(1 + 2 * dist.get_rank()))
+        torch.testing.assert_close(weights(model), weights(plain))
+
+
+def test_settings_are_gathered_on_the_models_device():
+    events = []
+
+    @contextmanager
+    def device_index(index):
+        events.append(index)
+        yield
+        events.append("restored")
+
+    def gather(outcomes, outcome, group):
+        events.append("gathered")
+        outcomes[:] = [outcome]
+
+    with mock.patch.object(torch.accelerator, "device_index", device_index):
+        with mock.patch.object(dist, "all_gather_object", gather):
+            agree(mock.Mock(size=lambda: 1), torch.device("cuda:1"), dict)
+    assert events == [1, "gathered", "restored"]
 
 
 @on_ranks(2)

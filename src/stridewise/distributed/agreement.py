@@ -3,19 +3,20 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from stridewise.errors import ArgumentError, Error
 
 
-def agree(group: dist.ProcessGroup, set_up: Callable[[], Mapping[str, object]]) -> None:
+def agree(group: dist.ProcessGroup, device: torch.device, set_up: Callable[[], Mapping[str, object]]) -> None:
     """Run `set_up` on this rank, and check that it returns the same settings on all. A collective."""
     try:
         settings = set_up()
     except Error as error:
-        _gather(group, str(error))
+        _gather(group, device, str(error))
         raise
-    outcomes = _gather(group, dict(settings))
+    outcomes = _gather(group, device, dict(settings))
     for rank, outcome in enumerate(outcomes):
         if isinstance(outcome, str):
             raise ArgumentError(f"{outcome} (on rank {rank})")
@@ -29,7 +30,9 @@ def agree(group: dist.ProcessGroup, set_up: Callable[[], Mapping[str, object]]) 
                 )
 
 
-def _gather(group: dist.ProcessGroup, outcome: object) -> list[Any]:
+def _gather(group: dist.ProcessGroup, device: torch.device, outcome: object) -> list[Any]:
     outcomes: list[Any] = [None] * group.size()
-    dist.all_gather_object(outcomes, outcome, group=group)
+    # NCCL sends objects from the current device, which is the first GPU on every rank unless the user has set it.
+    with torch.accelerator.device_index(device.index):
+        dist.all_gather_object(outcomes, outcome, group=group)
     return outcomes

@@ -1,5 +1,6 @@
 """DGC over the buckets of one DDP model: what `DGCState` and `DGCMomentum` have in common."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -8,7 +9,13 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from stridewise.compat.ddp import bypasses_buckets, reduced_parameters, unwrap_compiled
+from stridewise.compat.ddp import (
+    averages_over_active_ranks,
+    bypasses_buckets,
+    in_backward,
+    reduced_parameters,
+    unwrap_compiled,
+)
 from stridewise.distributed.operator import compress, gradient_scale
 from stridewise.distributed.packet import Packet, state_dtype
 from stridewise.distributed.settings import Compression, Rule, check_count, entries_sent
@@ -42,6 +49,7 @@ class _Pass:
     rules: Mapping[torch.Tensor, Rule]
     max_norm: float | None
     loss_scale: torch.Tensor | None
+    weight: torch.Tensor | None  # of this rank's gradient, where ranks that have joined do not count in the mean
     outputs: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
     backups: dict[torch.Tensor, Buffers] = field(default_factory=dict)
     results: list[tuple[torch.futures.Future, torch.Tensor]] = field(default_factory=list)
@@ -60,7 +68,8 @@ class Compressor:
 
     def __getstate__(self) -> dict[str, Any]:
         """Copying or pickling a DDP model takes its hook's state along, though not the hook or the process group."""
-        return {name: value for name, value in vars(self).items() if name not in ("_attached", "_group", "_watch")}
+        left_out = ("_attached", "_ddp", "_group", "_watch")
+        return {name: value for name, value in vars(self).items() if name not in left_out}
 
     def _check_attached(self) -> None:
         if not self._attached:
@@ -83,6 +92,7 @@ class Compressor:
         self._attached = True
         self.steps = 0
         self.traffic = self.last_traffic = Traffic()
+        self._ddp = weakref.ref(ddp)  # which holds us, through C++
         self._group: dist.ProcessGroup = ddp.process_group
         self._compression, self._dense_below = compression, check_count("dense_below", dense_below)
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
@@ -183,12 +193,27 @@ class Compressor:
         max_norm = None if sparsity is None else self._compression.local_norm(world_size)
         device = next(iter(routes)).device
         loss_scale = self._scaler.scale(torch.ones((), device=device)) if self._scaler else None
-        return _Pass(Exchange(self._group, routes, self._bucket_bytes), rules, max_norm, loss_scale)
+        exchange = Exchange(self._group, routes, self._bucket_bytes)
+        return _Pass(exchange, rules, max_norm, loss_scale, self._weight(exchange, device))
+
+    def _weight(self, exchange: Exchange, device: torch.device) -> torch.Tensor | None:
+        """The factor that makes the mean of gradients over all ranks a mean over those that still have data.
+
+        It goes on the gradient and not on the result, to which ranks that have joined still add decay and residuals.
+        """
+        ddp = self._ddp()
+        if ddp is None or not averages_over_active_ranks(ddp):
+            return None
+        active = torch.full((), float(in_backward()), device=device)
+        exchange.all_reduce(active).wait()
+        return self._group.size() / active
 
     def _contribute(self, current: _Pass, param: torch.Tensor, grad: torch.Tensor) -> None:
         if param not in self._strides:
             raise UnsupportedError("dgc: the hook got a parameter of another model than the one its state was made for")
         current.outputs[param] = grad
+        if current.weight is not None:
+            grad.mul_(current.weight.to(grad.device))
         k, rule = current.exchange.routes[param].k, current.rules.get(param)
         loss_scale = None if current.loss_scale is None else current.loss_scale.to(grad.device)
         unscale = None if loss_scale is None else loss_scale.reciprocal()

@@ -51,7 +51,7 @@ class DGCState(Checkpointed):
             compression = Compression(sparsity, rampup_begin_step, rampup_step, clip_norm)
             return self._attach(ddp, compression, dense_below, grad_scaler) | asdict(self._rule)
 
-        agree(ddp.process_group, set_up)
+        agree(ddp.process_group, ddp.device, set_up)
         self.state: dict[torch.Tensor, Buffers] = {param: {} for param in self._named.values()}
 
     def _rules(self) -> Mapping[torch.Tensor, Rule]:

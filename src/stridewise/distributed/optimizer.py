@@ -81,7 +81,7 @@ class DGCMomentum(torch.optim.Optimizer, Checkpointed):
                 settings |= {f"the group of {self._model_params[param]}": index for param in group["params"]}
             return settings
 
-        agree(ddp.process_group, set_up)
+        agree(ddp.process_group, ddp.device, set_up)
         try:
             ddp.register_comm_hook(self, dgc_hook)
         except RuntimeError as error:

@@ -114,10 +114,11 @@ class Exchange:
             decode_add(packet, scattered)
             self.add_dense(param, scattered, out)
 
-    def all_reduce(self, tensor: torch.Tensor) -> None:
+    def all_reduce(self, tensor: torch.Tensor) -> dist.Work:
         """Start summing `tensor` over the ranks, in place."""
         self._works.append(dist.all_reduce(tensor, group=self._group, async_op=True))
         self.traffic += Traffic(reduced=tensor.nbytes)
+        return self._works[-1]
 
     def end_bucket(self) -> None:
         """Start one all-gather of the packets added since the last call."""

@@ -23,6 +23,13 @@ def test_each_command_has_help(run, name):
     assert f"stridewise {name}" in outcome.out
 
 
+@pytest.mark.parametrize("command", ["", *COMMANDS, "cache list"])
+def test_a_flag_shows_no_value_in_the_help(run, command):
+    text = run(*command.split(), "--help").out
+    assert "--help" in text
+    assert "<bool>" not in text
+
+
 def test_version(run):
     assert run("--version").out == f"stridewise {sw.__version__}\n"
 
@@ -43,6 +50,14 @@ def test_version(run):
         ("explain resnet18 --device tpu", "cpu, cuda or cuda:N"),
         ("explain resnet18 --device cuda:99", "CUDA devices"),
         ("bench resnet18 --against tvm", "but got 'tvm'"),
+        ("bench resnet18 --autocast", "needs --dtype bfloat16"),
+        ("bench resnet18 --dtype int8 --train", "no gradients"),
+        ("tune resnet18 --dtype int8 --train", "no gradients"),
+        ("explain resnet18 --dtype int8 --device cuda", "CPU only"),
+        ("explain sample_models:pair --sequence-length 8", "text and speech encoders"),
+        ("explain ./nowhere", "not a folder with a config.json"),
+        ("explain torch.nn:ReLU --train", "no parameter"),
+        ("bench resnet18 --keep conftest.py", "cannot make the folder"),
         ("bench resnet18 --freeze-norm", "only with --train"),
         ("bench resnet18 --baseline nothing.json", "nothing.json"),
         ("bench resnet18 --output nowhere/run.json", "cannot write"),

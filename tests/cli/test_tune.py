@@ -21,6 +21,13 @@ def test_the_second_run_measures_nothing(run, folder):
     assert str(folder) in second.out
 
 
+def test_training_tunes_more_than_inference_stored(run):
+    assert run(*TUNE, "-b2").status == 0
+    first, second = run(*TUNE, "-b2", "--train"), run(*TUNE, "-b2", "--train")
+    assert re.search(r"steps, [1-9]\d* tuned", first.out)
+    assert "; 0 candidates measured" in second.out
+
+
 def test_a_wrong_errata_file(run, tmp_path):
     (tmp_path / "errata.json").write_text('{"version": 1}')
     outcome = run(*TUNE, "--errata", tmp_path / "errata.json")

@@ -6,9 +6,10 @@ Every command's module is imported to build `--help`, so each imports torch only
 import importlib
 import sys
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from stridewise import __version__
 from stridewise.errors import Error
@@ -22,6 +23,24 @@ COMMANDS = {
     "info": "stridewise.cli.info:info",
     "tune": "stridewise.cli.tune:tune",
 }
+
+
+def _with_bare_flags(parameters: list[Any]) -> list[Any]:
+    """Typer shows `<bool>` beside a flag, as though it took a value."""
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    return parameters
+
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_flags(super().get_params(ctx))
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_flags(super().get_params(ctx))
 
 
 def _print_version(asked: bool) -> None:
@@ -39,14 +58,18 @@ def _root(
 
 
 def build_app() -> typer.Typer:
-    app = typer.Typer(callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        cls=_Group, callback=_root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    )
     for name, location in COMMANDS.items():
         module, attribute = location.split(":")
         command = getattr(importlib.import_module(module), attribute)
         if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name)
+            for subcommand in command.registered_commands:
+                subcommand.cls = _Command
+            app.add_typer(command, name=name, cls=_Group)
         else:
-            app.command(name)(command)
+            app.command(name, cls=_Command)(command)
     return app
 
 

@@ -68,6 +68,52 @@ def test_training_checks_gradients_against_float64(run):
     assert case["entries"]["openvino"]["status"] == "skipped"
 
 
+def test_int8_is_quantised_once_by_each_tool(run, tmp_path):
+    require("torchao", "onnx", "onnxruntime")
+    arguments = ("sample_models:classifier", "--size=8", "--dtype=int8", "--keep", tmp_path, "--json")
+    outcome = run("bench", *arguments, "--against=onnxruntime", *QUICK)
+    assert outcome.status == 0, outcome.err
+    (case,) = json.loads(outcome.out)["cases"]
+    assert case["reference"] == "float32"
+    assert [1e-5 < entry["error"] < 0.05 for entry in case["entries"].values()] == [True] * 3
+    kept = set(tmp_path.iterdir())
+    assert {path.name.rpartition("-")[0] for path in kept} >= {"torchao", "onnx", "ort-QDQ", "ort-QOperator"}
+    assert "int8[" in run("explain", *arguments).out
+    assert set(tmp_path.iterdir()) == kept
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "peers", "error"),
+    [
+        ("--dtype=float32", "ncnn", 1e-5),
+        ("--dtype=bfloat16", "openvino,ncnn", 0.05),
+        ("--dtype=bfloat16 --autocast --train", "eager", 0.1),
+        ("--dtype=int8", "openvino,inductor", 0.05),
+    ],
+)
+def test_each_precision_beside_its_peers(run, options, peers, error):
+    require("onnx", "openvino", "nncf", "ncnn", "pnnx", "torchao")
+    arguments = ("sample_models:classifier", "-b3", "--size=16", *options.split(), "--against", peers)
+    (case,) = json.loads(run("bench", *arguments, "--json", *QUICK).out)["cases"]
+    assert {name: entry["reason"] for name, entry in case["entries"].items() if entry["status"] != "ok"} == {}
+    assert all(entry["error"] < error for entry in case["entries"].values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", ["--dtype=float32", "--dtype=int8", "--train"])
+def test_a_text_encoder(run, tmp_path, options):
+    require("transformers", "onnx", "onnxruntime", "torchao")
+    from transformers import DistilBertConfig
+
+    DistilBertConfig(dim=32, n_layers=1, n_heads=2, hidden_dim=64, vocab_size=50).save_pretrained(tmp_path)
+    outcome = run("bench", tmp_path, "-b2", "--seq-len=9", options, "--against=onnxruntime", "--json", *QUICK)
+    assert outcome.status == 0, outcome.err
+    (case,) = json.loads(outcome.out)["cases"]
+    assert case["shapes"] == [[2, 9], [2, 9]]
+    assert case["entries"]["onnxruntime"]["status"] == ("skipped" if options == "--train" else "ok")
+
+
 @pytest.mark.slow
 def test_inductor_and_the_tuned_contender(run):
     outcome = run("bench", "sample_models:classifier", "--size=16", "--against=inductor,tuned", "--json", *QUICK)

@@ -1,22 +1,24 @@
 import json
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 
-from stridewise.cli.bench import contenders, tables
+from stridewise.cli.bench import allocator, contenders, tables
 from stridewise.cli.bench.baseline import compare
 from stridewise.cli.bench.case import Case
 from stridewise.cli.bench.results import CaseResult, Entry, Results, spread
-from stridewise.cli.bench.session import Session, relative_error
+from stridewise.cli.bench.session import Session, _tolerance, relative_error
 from stridewise.cli.spec import ModelSpec
 from stridewise.cli.terminal import console
 from stridewise.errors import FormatError
 
 
-def case(model="net", threads=2, **rounds):
+def case(model="net", threads=2, batch=1, **rounds):
     entries = {name: Entry(rounds_ms=times, error=1e-7, first_call_s=1.0) for name, times in rounds.items()}
-    return CaseResult(model, "inference", "float32", "cpu", threads, [[1, 3, 8, 8]], entries=entries)
+    return CaseResult(model, "inference", "float32", "cpu", threads, [[batch, 3, 8, 8]], entries=entries)
 
 
 def results(*cases):
@@ -40,10 +42,28 @@ def test_speedups_and_their_means(capsys):
     assert means.split()[2:] == ["0.71x", "4.00x", "-", "2.00x"]
 
 
-def test_json_round_trip(tmp_path):
+def test_batch_sizes_are_reported_apart(capsys):
+    run = results(
+        case("a", stridewise=[1], eager=[8], ncnn=[2], openvino=[3]),
+        case("a", batch=8, stridewise=[1], eager=[8], ncnn=[9], openvino=[3]),
+        case("b", stridewise=[1], eager=[8], ncnn=[9], openvino=[9]),
+    )
+    report = json.loads(run.to_json())
+    assert [stored["fastest_peer"] for stored in report["cases"]] == ["ncnn", "openvino", "eager"]
+    means = {batch: row["fastest peer"] for batch, row in report["geometric_means_by_batch"].items()}
+    assert means == pytest.approx({"1": 4, "8": 3})
+    console().print(*tables.summarize(run), sep="\n")
+    one, eight = capsys.readouterr().out.split("batch 8:")
+    assert "4.00x" in one
+    assert "8x3x8x8" in eight
+    assert "8x3x8x8" not in one
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_json_round_trip(tmp_path, encoding):
     run = results(case(stridewise=[1, 2], eager=[3, 4]))
     run.cases[0].entries["openvino"] = Entry("failed", "no luck")
-    (tmp_path / "run.json").write_text(run.to_json())
+    (tmp_path / "run.json").write_text(run.to_json(), encoding, newline="\r\n")
     assert Results.read(tmp_path / "run.json") == run
 
 
@@ -78,6 +98,37 @@ def test_the_baseline_decides_the_exit_status(run, tmp_path, monkeypatch, ours, 
     outcome = run("bench", "net", "--baseline", tmp_path / "before.json")
     assert outcome.status == status
     assert outcome.out.rstrip().endswith(verdict)
+
+
+@pytest.mark.parametrize("stored", [{}, {"allocator": "system"}, {"allocator": "retaining"}])
+def test_a_run_uses_the_allocator_of_its_baseline(run, tmp_path, monkeypatch, stored):
+    before = results(case(stridewise=[10], eager=[30]))
+    before.environment |= stored
+    (tmp_path / "before.json").write_text(before.to_json())
+    monkeypatch.setattr(Session, "measure", lambda *arguments: case(stridewise=[10], eager=[30]))
+    monkeypatch.setattr(allocator, "available", lambda: "retaining")
+    report = json.loads(run("bench", "net", "--json", "--baseline", tmp_path / "before.json").out)
+    assert report["environment"]["allocator"] == stored.get("allocator", "system")
+
+
+@pytest.mark.skipif(allocator.available() != "retaining", reason="needs glibc")
+def test_retained_memory_is_not_faulted_in_again():
+    script = """
+import resource
+from stridewise.cli.bench.allocator import retain_freed_memory
+retain_freed_memory()
+bytearray(40 << 20)  # above the size at which glibc always maps afresh
+before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+bytearray(40 << 20)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", script])) < 10
+
+
+def test_only_a_peer_with_its_own_quantiser_may_be_far_from_eager():
+    int8 = Case(ModelSpec("net", dtype="int8"))
+    tolerances = {name: _tolerance(int8, contender, 0.05) for name, contender in contenders.CONTENDERS.items()}
+    assert (tolerances["stridewise"], tolerances["inductor"], tolerances["openvino"]) == (0.1, 0.1, math.inf)
 
 
 def test_the_baseline_is_never_overwritten(run, tmp_path):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from stridewise import layout
-from stridewise.engines.aten import gradients, resample  # noqa: F401 (they register their references)
+from stridewise.engines.aten import attention, gradients, indexing, resample  # noqa: F401 (they register their references)
 from stridewise.engines.aten.reference import reference
 from stridewise.engines.procedure import Call, Host
 from stridewise.engines.protocol import API_VERSION, Candidate, Problem

@@ -1,9 +1,12 @@
 """One definition per operator: attributes, checks, result types and preferred layout."""
 
+from stridewise.ir.ops.attention import Attention, AttentionGrad
 from stridewise.ir.ops.base import Fused, Op, Pointwise
 from stridewise.ir.ops.conv import Conv, ConvDgrad, Convolution, ConvWgrad, Linear
 from stridewise.ir.ops.count import Count
+from stridewise.ir.ops.gather import Gather, Scatter
 from stridewise.ir.ops.gradients import AvgPoolGrad, MaxPoolGrad, ResampleGrad, SpatialGrad
+from stridewise.ir.ops.matmul import MatMul
 from stridewise.ir.ops.movement import Cat, Pad
 from stridewise.ir.ops.pool import Adaptive, AvgPool, MaxPool, Pool, Window
 from stridewise.ir.ops.reduce import Normalize, Reduce
@@ -13,6 +16,8 @@ from stridewise.ir.ops.views import AsStrided, Expand, Permute, Reshape, Slice, 
 __all__ = [
     "Adaptive",
     "AsStrided",
+    "Attention",
+    "AttentionGrad",
     "AvgPool",
     "AvgPoolGrad",
     "Cat",
@@ -24,7 +29,9 @@ __all__ = [
     "EdgePad",
     "Expand",
     "Fused",
+    "Gather",
     "Linear",
+    "MatMul",
     "MaxPool",
     "MaxPoolGrad",
     "Normalize",
@@ -37,6 +44,7 @@ __all__ = [
     "Regroup",
     "ResampleGrad",
     "Reshape",
+    "Scatter",
     "Slice",
     "SpatialGrad",
     "Upsample",

@@ -1,0 +1,200 @@
+"""Blocks of matrices inside a kernel: how they are found in a batch, copied and multiplied. All extents are run-time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from stridewise import layout
+from stridewise.codegen import Fixed, Index, Int, Kernel, Pointer, Target, Type, Value
+from stridewise.engines.arrays import Array, axes_of, broadcast_strides, ceil_div
+from stridewise.engines.cpu import loops
+from stridewise.engines.cpu.builder import Builder
+from stridewise.engines.cpu.elementwise.pointwise import copied, transposed
+from stridewise.engines.cpu.product.microkernel import Arithmetic, Tile, tile_cycles
+from stridewise.ir.types import DType, Shape
+
+
+class Block(NamedTuple):
+    """A matrix in a kernel."""
+
+    start: Pointer
+    down: Any
+    across: Any = 1
+
+    def at(self, row: Index, column: Index = 0) -> Pointer:
+        return self.start + row * self.down + column * self.across
+
+    def shifted(self, row: Index, column: Index = 0) -> "Block":
+        return self._replace(start=self.at(row, column))
+
+    @property
+    def transposed(self) -> "Block":
+        return Block(self.start, self.across, self.down)
+
+
+class Batch(NamedTuple):
+    """Batches of matrices, as a kernel's argument."""
+
+    nest: loops.Nest
+    strides: tuple[tuple[Int, Int], ...]
+
+
+def batch_of(arrays: Sequence[Array], shape: Shape) -> Batch:
+    """Arrays whose leading dimensions broadcast to `shape`. Strides of 0 and 1 decide how a matrix is read."""
+    full = [broadcast_strides(array, (*shape, 1, 1)) for array in arrays]
+    leading = [array.at(0, shape, strides[:-2]) for array, strides in zip(arrays, full, strict=True)]
+    inner = [[Fixed(stride) if stride in (0, 1) else stride for stride in strides[-2:]] for strides in full]
+    nest = loops.nest_of(leading, axes_of(leading, shape, len(arrays) - 1))
+    return Batch(nest, tuple((down, across) for down, across in inner))
+
+
+def blocks_at(k: Kernel, batch: Batch, types: Sequence[Type], position: Index) -> list[Block]:
+    starts = loops.outer_pointers(k, batch.nest, types, position)
+    return [Block(start, *strides) for start, strides in zip(starts, batch.strides, strict=True)]
+
+
+def unexpanded(array: Array) -> Array:
+    """With size 1 in each dimension along which it repeats."""
+    shape = [size if stride else min(size, 1) for size, stride in zip(array.shape, array.strides, strict=True)]
+    return array.at(0, shape, array.strides)
+
+
+def in_dtype(b: Builder, array: Array, dtype: DType) -> Array:
+    """For an operand that is read many times, one element at a time."""
+    if array.dtype is dtype:
+        return array
+    compact = unexpanded(array)
+    return copied(b, compact, layout.contiguous(compact.shape), dtype)
+
+
+def _is_unit(stride: Index) -> bool:
+    return isinstance(stride, int) and stride == 1
+
+
+def copy(k: Kernel, source: Block, destination: Block, rows: Index, columns: Index) -> None:
+    """By vectors where both blocks have a unit stride, through squares in registers if those cross."""
+    lanes = k.target.lanes(source.start.type)
+    if not _is_unit(source.across):
+        source, destination, rows, columns = source.transposed, destination.transposed, columns, rows
+    rows, columns = k.unify(rows, columns)
+    by_vectors = k.unify(0)[0].ne(0)
+    if _is_unit(source.across) and _is_unit(destination.across):
+        by_vectors = columns >= lanes
+        with k.when(by_vectors), k.loop(rows) as row, k.loop(0, columns, lanes) as start:
+            column = k.min(start, columns - lanes)
+            destination.at(row, column).store(source.at(row, column).load(lanes))
+    elif _is_unit(source.across) and _is_unit(destination.down):
+        by_vectors = (rows >= lanes) & (columns >= lanes)
+        with k.when(by_vectors), k.loop(0, rows, lanes) as top, k.loop(0, columns, lanes) as left:
+            corner = k.min(top, rows - lanes), k.min(left, columns - lanes)
+            read, written = source.shifted(*corner), destination.shifted(*corner)
+            for column, vector in enumerate(transposed([read.at(row).load(lanes) for row in range(lanes)])):
+                written.at(0, column).store(vector)
+    with k.when(~by_vectors), k.loop(rows) as row, k.loop(columns) as column:
+        destination.at(row, column).store(source.at(row, column).load())
+
+
+def clear(k: Kernel, start: Pointer, count: Index) -> None:
+    """Zeros, in whole vectors."""
+    lanes = k.target.lanes(start.type)
+    with k.loop(0, count, lanes) as offset:
+        (start + offset).store(k.constant(0, start.type, lanes))
+
+
+def pack(k: Kernel, source: Block, panel: Block, rows: Index, columns: Index) -> None:
+    """Copy, and fill up each row's last vector with zeros: what lay there before could be subnormal, and so slow."""
+    lanes = k.target.lanes(panel.start.type)
+    with k.when(k.unify(columns % lanes)[0].ne(0)), k.loop(rows) as row:
+        panel.at(row, columns // lanes * lanes).store(k.constant(0, panel.start.type, lanes))
+    copy(k, source, panel, rows, columns)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Products whose right operand is a panel in scratch: rows of `width`, of which 1 to `vectors` vectors count."""
+
+    arithmetic: Arithmetic
+    lanes: int
+    rows: int
+    vectors: int
+
+    @staticmethod
+    def of(dtype: DType, target: Target) -> "Tiling":
+        arithmetic = Arithmetic.of(dtype.accumulator, target)
+        return Tiling(arithmetic, target.lanes(arithmetic.word), *target.tiles[0])
+
+    @property
+    def width(self) -> int:
+        return self.lanes * self.vectors
+
+    @property
+    def element(self) -> Type:
+        return self.arithmetic.word
+
+    def rows_for(self, extent: int) -> int:
+        """The height of tile that wastes least on an extent that does not change with the input."""
+        return min(range(self.rows, 3, -1), key=lambda rows: ceil_div(extent, rows) * tile_cycles(rows, self.vectors))
+
+    def cycles(self, count: int) -> float:
+        """For so many multiply-adds."""
+        return count / (self.rows * self.width) * tile_cycles(self.rows, self.vectors)
+
+    def parts(self, columns: Any) -> Any:
+        """Into how many panels so many columns are cut."""
+        return ceil_div(columns, self.width)
+
+    def part(self, k: Kernel, columns: Value, index: Index) -> tuple[Value, Value]:
+        """The first column of a panel, and how many it has. They are nearly equal, since narrow tiles are slow."""
+        vectors, parts = ceil_div(columns, self.lanes), self.parts(columns)
+        first, stop = (vectors * i // parts * self.lanes for i in (index, index + 1))
+        return first, k.min(stop, columns) - first
+
+    def branches(self, k: Kernel, columns: Value) -> Iterator[range]:
+        """Branch on how many vectors the columns fill. The body of the caller's `for` gets their offsets."""
+        for vectors in range(1, self.vectors + 1):
+            with k.when(ceil_div(columns, self.lanes).eq(vectors)):
+                yield range(0, vectors * self.lanes, self.lanes)
+
+    def panels(self, k: Kernel, *heights: Index) -> list[Block]:
+        """Blocks of so many rows in this thread's scratch. Each has room for a last tile that sticks out."""
+        start, found = k.scratch(self.element), []
+        for height in heights:
+            found.append(Block(start, self.width))
+            start += (height + self.rows) * self.width
+        return found
+
+    def scratch(self, *heights: int) -> int:
+        """The bytes that `panels` needs."""
+        return sum(height + self.rows for height in heights) * self.width * self.element.size
+
+    def multiply(
+        self,
+        k: Kernel,
+        left: Block,
+        panel: Block,
+        extents: tuple[Index, Index, range],
+        finish: Callable[[Value, Index, int], None],
+        height: int | None = None,
+    ) -> None:
+        """`finish(vector, row, offset)` over left [rows, depth] times panel [depth, offsets].
+
+        `left` is read where it lies. A last tile that sticks out repeats the last row, and finishes those rows too.
+        """
+        (rows, depth, offsets), height = extents, height or self.rows
+        with k.loop(0, rows, height) as top:
+            tile = Tile(k, self.arithmetic, height, len(offsets) * self.lanes)
+            lines = [left.at(k.min(top + r, rows - 1)) for r in range(height)]
+            with k.loop(depth) as c:
+                tile.accumulate(lambda r, _: lines[r] + c * left.across, panel.at(c), self.width, 1)
+            for r in range(height):
+                for offset in offsets:
+                    finish(tile[r, offset], top + r, offset)
+
+
+def storing(block: Block) -> Callable[[Value, Index, int], None]:
+    return lambda vector, row, offset: block.at(row, offset).store(vector)
+
+
+def adding(block: Block) -> Callable[[Value, Index, int], None]:
+    """Each product starts from zero and is added whole, so that a long sum does not drift."""
+    return lambda vector, row, offset: block.at(row, offset).store(block.at(row, offset).load(vector.lanes) + vector)

@@ -1,0 +1,166 @@
+"""Attention in one kernel, which holds only a block of scores at a time, with a running maximum and sum.
+
+It works on the transposes, scoresᵀ = k qᵀ and yᵀ = vᵀ weightsᵀ. So keys and values are read where they lie, one
+element at a time, and the softmax runs down the lanes, with no shuffle. Only q and y are transposed.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stridewise.codegen import Index, Int, Kernel, Real, Type, Value, maths
+from stridewise.engines.cpu import costs
+from stridewise.engines.cpu.attention.blocks import (
+    Batch,
+    Block,
+    Tiling,
+    batch_of,
+    blocks_at,
+    clear,
+    copy,
+    in_dtype,
+    pack,
+    storing,
+)
+from stridewise.engines.cpu.attention.scores import Scoring, along_queries, key_block, weight_of
+from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, target_of
+from stridewise.engines.protocol import Candidate, Problem
+from stridewise.engines.registry import register
+from stridewise.ir.ops import Attention
+
+
+class ForwardArguments(NamedTuple):
+    batch: Batch  # q, k, v, the operands of the scores, the log-sum-exp if it is wanted, and y
+    queries: Int
+    keys: Int
+    depth: Int
+    width: Int
+    key_block: Int
+    scale: Real
+    hidden: Real  # what a query that sees no key gives
+
+
+@dataclass(frozen=True)
+class AttentionForward:
+    """An item is a panel of queries of one head. Tiles of yᵀ are `height` high."""
+
+    tiling: Tiling
+    height: int
+    types: tuple[Type, ...]
+    scoring: Scoring
+    statistics: bool
+
+    def emit(self, k: Kernel) -> None:
+        a, t = k.read(ForwardArguments), self.tiling
+        position, part = k.unravel(k.item, [t.parts(a.queries)])
+        first, count = t.part(k, a.queries, part)
+        q, keys, values, *operands, y = blocks_at(k, a.batch, self.types, position)
+        statistics = operands.pop() if self.statistics else None
+        queries, scores, sums, logs = t.panels(k, a.depth, a.key_block, a.width, 1)
+        pack(k, q.shifted(first).transposed, queries, a.depth, count)
+        clear(k, sums.start, (a.width + t.rows) * t.width)
+        seen = self.scoring.keys_seen(k, a.keys, first + count)
+
+        for offsets in t.branches(k, count):
+            peaks = {v: k.var(k.constant(-math.inf, t.element, t.lanes)) for v in offsets}
+            totals = {v: k.var(k.constant(0, t.element, t.lanes)) for v in offsets}
+            with k.loop(0, seen, a.key_block) as start:
+                size, before = k.min(a.key_block, seen - start), {v: peaks[v].value for v in offsets}
+                t.multiply(k, keys.shifted(start), queries, (size, a.depth, offsets), storing(scores))
+                scale = a.scale.to(t.element)
+                with k.loop(size) as row:
+                    for v in offsets:
+                        scaled = scores.at(row, v).load(t.lanes) * scale
+                        score = self.scoring.score(k, scaled, operands, first + v, start + row)
+                        scores.at(row, v).store(score)
+                        peaks[v].value = k.max(peaks[v].value, score)  # a NaN shows in the total instead
+                bounds = {v: _finite(k, peaks[v].value) for v in offsets}
+                added = self._exponentiate(k, scores, size, bounds, values.shifted(start), keys.shifted(start + size))
+                fades = {v: weight_of(before[v] - bounds[v]) for v in offsets}
+                for v in offsets:
+                    totals[v].value = k.fma(totals[v].value, fades[v], added[v])
+                self._accumulate(k, values.shifted(start), scores, sums, (a.width, size, offsets), fades)
+
+            hidden = {v: totals[v].value.eq(0) for v in offsets}
+            factors = {v: k.select(hidden[v], a.hidden.to(t.element), 1.0 / totals[v].value) for v in offsets}
+            with k.loop(a.width) as row:
+                for v in offsets:
+                    sums.at(row, v).store(sums.at(row, v).load(t.lanes) * factors[v])
+            for v in offsets if statistics else ():
+                logs.at(0, v).store(k.select(hidden[v], 0.0, peaks[v].value + maths.log(totals[v].value)))
+
+        copy(k, sums.transposed, y.shifted(first), count, a.width)
+        if statistics:
+            copy(k, logs, statistics.shifted(first).transposed, 1, count)
+
+    def _exponentiate(
+        self, k: Kernel, scores: Block, size: Value, bounds: dict[int, Value], *upcoming: Block
+    ) -> dict[int, Value]:
+        """Turn scores into weights, and give their sums. The rows of `upcoming` are fetched meanwhile."""
+        t = self.tiling
+        totals = {v: k.var(k.constant(0, t.element, t.lanes)) for v in bounds}
+        with k.loop(size) as row:
+            for block in upcoming:
+                for line in range(_PREFETCHED_LINES):
+                    (block.at(row) + line * 64 // t.element.size).prefetch(2)
+            for v, bound in bounds.items():
+                weight = weight_of(scores.at(row, v).load(t.lanes) - bound)
+                scores.at(row, v).store(weight)
+                totals[v].value += weight
+        return {v: total.value for v, total in totals.items()}
+
+    def _accumulate(
+        self,
+        k: Kernel,
+        values: Block,
+        weights: Block,
+        sums: Block,
+        extents: tuple[Index, Index, range],
+        fades: dict[int, Value],
+    ) -> None:
+        """sums = sums * fades + valuesᵀ weights."""
+        waiting = k.stack(self.tiling.element, self.tiling.width)  # the tile needs the registers
+        for v, fade in fades.items():
+            (waiting + v).store(fade)
+
+        def finish(vector: Value, row: Index, v: int) -> None:
+            place = sums.at(row, v)
+            place.store(k.fma(place.load(vector.lanes), (waiting + v).load(vector.lanes), vector))
+
+        self.tiling.multiply(k, values.transposed, weights, extents, finish, self.height)
+
+
+_PREFETCHED_LINES = 4  # a head of 64 floats
+
+
+def _finite(k: Kernel, peak: Value) -> Value:
+    """While every score is minus infinity, subtracting that would give NaN."""
+    return k.select(peak.eq(-math.inf), 0.0, peak)
+
+
+def _add_attention(b: Builder, kilobytes: int) -> None:
+    op, (q, k, v, *operands), (y, *statistics) = b.problem.op, b.inputs, b.outputs
+    assert isinstance(op, Attention)
+    tiling, (*batch, queries, width), (keys, depth) = Tiling.of(q.dtype, b.target), y.shape, k.shape[-2:]
+    tables = [in_dtype(b, x, q.dtype.accumulator) for x in (k, v)]
+    arrays = [q, *tables, *(along_queries(b, x, tiling) for x in operands), *statistics, y]
+    block, hidden = key_block(keys, tiling, kilobytes << 10), 0.0 if op.safe else math.nan
+    arguments = ForwardArguments(batch_of(arrays, tuple(batch)), queries, keys, depth, width, block, op.scale, hidden)
+    types, scoring = tuple(array.type for array in arrays), Scoring(op.causal, op.modifier)
+    kernel = AttentionForward(tiling, tiling.rows_for(width), types, scoring, op.statistics)
+    b.launch(kernel, arguments, math.prod(batch) * tiling.parts(queries), tiling.scratch(depth, block, width, 1))
+
+
+@register
+class AttentionEngine(CpuEngine):
+    name = "cpu.attention"
+    ops = (Attention,)
+
+    def offer(self, problem: Problem) -> Sequence[Candidate]:
+        """The knob is the size of a block of scores."""
+        cycles = Tiling.of(problem.inputs[0].dtype, target_of(problem)).cycles(problem.flops // 2)
+        return [
+            candidate(problem, _add_attention, {"kilobytes": size}, cost=costs.seconds_of(problem, cycles * slowdown))
+            for size, slowdown in ((16, 1.1), (8, 1.12), (32, 1.13), (64, 1.14))
+        ]

@@ -1,0 +1,1 @@
+"""Reading and adding at indices that are data."""

@@ -6,7 +6,7 @@ import torch
 
 from stridewise.engines.aten.reference import Tensors, reference
 from stridewise.errors import IndexRangeError
-from stridewise.ir.ops import Gather, Scatter
+from stridewise.ir.ops import Gather, RunningSum, Scatter
 
 Tensor = torch.Tensor
 
@@ -39,3 +39,8 @@ def _scatter(op: Scatter, y: Tensor, *indices: Tensor) -> Tensors:
     wide = y.to(torch.promote_types(y.dtype, torch.float32))
     positions = [x.expand(y.shape) for x in _positions(op.shape, indices, op.wraps, y.ndim)]
     return [wide.new_zeros(op.shape).index_put_(tuple(positions), wide, accumulate=True).to(y.dtype)]
+
+
+@reference.register
+def _running_sum(op: RunningSum, x: Tensor) -> Tensors:
+    return [x.cumsum(op.dim, dtype=x.dtype)]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from stridewise.errors import ShapeError
 from stridewise.frontend.lowering.table import Lowering, lowers, not_floating
 from stridewise.ir.build.axes import wrap
+from stridewise.ir.build.indexing import arange, reordered
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Cat, Regroup
 
@@ -54,6 +55,10 @@ def _repeat(g: Lowering, x: Value, repeats: Sequence[int]) -> Value:
 
 @lowers("roll")
 def _roll(g: Lowering, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
+    named_dims = [wrap(dim, x.ndim) for dim in dims]
+    if g.device == "cpu" and x.numel and len(set(named_dims)) == len(dims) == len(shifts) > 1:
+        # One pass for all dimensions, which takes what follows as its epilogue. Negative positions count from the end.
+        return reordered(g, x, {d: arange(g, x.shape[d], -(n % x.shape[d])) for d, n in zip(named_dims, shifts, strict=True)})
     y = x if dims else g.reshape(x, (x.numel,))
     for shift, named in zip(shifts, dims or (0,), strict=True):
         dim = wrap(named, y.ndim)

@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from stridewise import layout
 from stridewise.errors import ShapeError
 from stridewise.ir.formula import IDENTITY, Formula
 from stridewise.ir.ops.base import Op
 from stridewise.ir.ops.matmul import batch_shape
 from stridewise.ir.types import Shape, TensorType
+from stridewise.layout import Layout
 
 ADD_MASK = Formula.trace(lambda score, mask: score + mask, 2)
 
@@ -36,6 +38,12 @@ class Scored(Op):
                 counts[position] = count
         (result,) = self.modifier.results
         return isinstance(result, int) and counts.get(result) == 1
+
+    def preferred_layout(self, inputs: Sequence[Layout], shape: Shape) -> Layout:
+        """With each token's heads side by side, as the next linear layer reads them."""
+        if len(shape) < 4:
+            return layout.contiguous(shape)
+        return layout.transpose(layout.contiguous((*shape[:-3], shape[-2], shape[-3], shape[-1])), -3, -2)
 
     def _batch(self, q: TensorType, k: TensorType, v: TensorType, operands: Sequence[TensorType]) -> Shape:
         batch = batch_shape("attention", q, k, v)

@@ -49,3 +49,14 @@ class Scatter(Op):
         y, *indices = inputs
         assert _positions("scatter", self.shape, indices, y.shape) == y.shape
         return (TensorType(self.shape, y.dtype),)
+
+
+@dataclass(frozen=True)
+class RunningSum(Op):
+    """Each element plus those before it along `dim`. Models count positions with it."""
+
+    kind = "running_sum"
+    dim: int
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        return inputs

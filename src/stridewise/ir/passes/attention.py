@@ -1,0 +1,192 @@
+"""Finds attention that is written out: a product, any pointwise chain, a softmax over the keys, and another product.
+
+It runs before any other pass, on the nodes as the builders left them.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from stridewise import layout
+from stridewise.ir.build.attention import safe_softmax
+from stridewise.ir.build.matmul import transposed, with_rank
+from stridewise.ir.build.reductions import softmax
+from stridewise.ir.formula import IDENTITY, Formula
+from stridewise.ir.graph import Graph, Node, Value
+from stridewise.ir.ops import Attention, Expand, Linear, MatMul, Op, Permute, Pointwise, Reshape, Slice
+from stridewise.ir.passes.simplify import live
+from stridewise.ir.types import FLOATS, DType, Shape
+
+Readers = dict[Value, list[Node | None]]
+
+
+def with_fused_attention(graph: Graph) -> Graph:
+    """The graph with one `Attention` for each such chain whose scores and weights nothing else reads."""
+    if not any(isinstance(node.op, Pointwise) and node.op.formula.arity == 3 for node in graph.nodes):
+        return graph
+    result = Graph(graph.device, graph.dynamic)
+    result.inputs, result.literals, result.outputs = graph.inputs, graph.literals, graph.outputs
+    result.nodes = nodes = live(graph)[0]
+    readers, result.nodes = result.readers(), []
+    renamed: dict[Value, Value] = {}
+    for node in nodes:
+        if (match := _match(node, readers)) and (y := match.build(result, node, renamed)):
+            renamed[node.outputs[0]] = y
+        elif any(value in renamed for value in node.inputs):
+            result.nodes.append(Node.of(node.op, [renamed.get(value, value) for value in node.inputs], node.labels))
+            renamed.update(zip(node.outputs, result.nodes[-1].outputs, strict=True))
+        else:
+            result.nodes.append(node)
+    result.outputs = [(renamed.get(value, value), placed) for value, placed in graph.outputs]
+    return result
+
+
+def _is_product(node: Node | None) -> bool:
+    if node is None or len(node.inputs) != 2 or not (isinstance(node.op, MatMul) or node.op == Linear()):
+        return False
+    return all(x.dtype in FLOATS and x.ndim > 1 and x.numel for x in node.inputs)
+
+
+def _keeps_matrices(node: Node) -> bool:
+    return isinstance(node.op, Reshape) and node.inputs[0].shape[-2:] == node.outputs[0].shape[-2:]
+
+
+def _is_cast(node: Node) -> bool:
+    if not isinstance(node.op, Pointwise) or len(node.inputs) != 1:
+        return False
+    casts = {f"to_{dtype}" for dtype in FLOATS}
+    return node.inputs[0].dtype in FLOATS and all(name in casts for name, _ in node.op.formula.terms)
+
+
+def _spelling(y: Value) -> Any:
+    """The operators and wiring that make y of its node's first input, if that is how a softmax looks."""
+    assert y.node is not None
+    x = y.node.inputs[0]
+
+    def spelled(value: Value, depth: int) -> Any:
+        if value is x or value.node is None or depth == 0:
+            return value is x
+        return value.node.op, tuple(spelled(source, depth - 1) for source in value.node.inputs)
+
+    return spelled(y, 3)
+
+
+@functools.lru_cache(maxsize=64)
+def _softmaxes(ndim: int, source: DType, result: DType) -> dict[Any, bool]:
+    """How the builders spell a softmax over the last dimension, with whether it is the safe one."""
+    g = Graph()
+    x = g.input(layout.contiguous((2,) * ndim), source)
+    return {_spelling(softmax(g, x, -1, result)): False, _spelling(safe_softmax(g, x, -1)): True}
+
+
+@dataclass
+class _Match:
+    safe: bool
+    product: Node  # of queries and keys
+    chain: list[tuple[Node, Value]] = field(default_factory=list)  # each pointwise node, and the scores that it reads
+
+    def build(self, g: Graph, last: Node, renamed: dict[Value, Value]) -> Value | None:
+        """Add the attention that stands for `last`, if its operands allow one."""
+        stages = [self.product.outputs[0], *(scores for _, scores in self.chain), last.inputs[0], last.outputs[0]]
+        batch, dtype = _refinement([x.shape[:-2] for x in stages]), self.product.inputs[0].dtype
+        if batch is None or last.inputs[1].dtype is not dtype:
+            return None
+        if any(node.op.compute is not dtype.accumulator for node, _ in self.chain):  # type: ignore[attr-defined]
+            return None
+
+        def spread(x: Value, scores: Value) -> Value:
+            x = with_rank(g, x, max(scores.ndim, 2))
+            return g.reshape(g.expand(x, (*scores.shape[:-2], *x.shape[-2:])), (*batch, *x.shape[-2:]))
+
+        def right(node: Node, x: Value) -> Value:
+            return transposed(g, x) if isinstance(node.op, Linear) else x
+
+        g.label = "attention"
+        (q, q_scale), (k, k_scale) = (_unscaled(g, renamed.get(x, x)) for x in self.product.inputs)
+        v = right(last, renamed.get(last.inputs[1], last.inputs[1]))
+        chain, scale = list(self.chain), q_scale * k_scale
+        while chain and (factor := _factor(chain[0][0].op)):
+            chain, scale = chain[1:], scale * factor
+        operands = [spread(renamed.get(x, x), scores) for node, scores in chain for x in node.inputs if x is not scores]
+        op = Attention(scale, modifier=_composed(chain, len(operands)), safe=self.safe)
+        if g.device != "cpu" and not op.is_additive:  # ATen's fused kernels would not take it
+            return None
+        factors = [spread(x, stages[0]) for x in (q, transposed(g, right(self.product, k)))]
+        return g.reshape(g.apply(op, *factors, spread(v, stages[-1]), *operands), last.outputs[0].shape)
+
+
+def _match(last: Node, readers: Readers) -> _Match | None:
+    if not _is_product(last) or last.inputs[0].shape[:-2] != last.outputs[0].shape[:-2]:
+        return None
+    weights = last.inputs[0]
+    while (node := weights.node) and len(readers[weights]) == 1 and (_keeps_matrices(node) or _is_cast(node)):
+        weights = node.inputs[0]
+    if node is None or len(readers[weights]) > 1 or not isinstance(node.op, Pointwise) or len(node.inputs) != 3:
+        return None
+    scores, *statistics = node.inputs
+    safe = _softmaxes(scores.ndim, scores.dtype, weights.dtype).get(_spelling(weights))
+    inside = {node, *(x.node for x in statistics)}
+    if safe is None or not all(inside.issuperset(readers[x]) for x in node.inputs):
+        return None
+    return _from_product(scores, readers, safe)
+
+
+def _from_product(scores: Value, readers: Readers, safe: bool) -> _Match | None:
+    node = scores.node
+    if node is None or scores.dtype not in FLOATS or len(node.outputs) > 1:
+        return None
+    if _is_product(node):
+        return _Match(safe, node)
+    if not isinstance(node.op, Pointwise) and not _keeps_matrices(node):
+        return None
+    for source in node.inputs:
+        is_whole = source.shape == scores.shape or isinstance(node.op, Reshape)
+        if is_whole and set(readers[source]) == {node} and (match := _from_product(source, readers, safe)):
+            match.chain += [(node, source)] * (isinstance(node.op, Pointwise) and not _is_cast(node))
+            return match
+    return None
+
+
+def _refinement(shapes: Sequence[Shape]) -> Shape | None:
+    """The coarsest shape that only splits the dimensions of each of these, so that reshaping to it never copies."""
+    if len(set(shapes)) == 1:
+        return shapes[0]
+    bounds = sorted({1, *(n for shape in shapes for n in itertools.accumulate(shape, operator.mul))})
+    pairs = list(itertools.pairwise(bounds))
+    return None if any(b % a for a, b in pairs) else tuple(b // a for a, b in pairs)
+
+
+def _composed(chain: Sequence[tuple[Node, Value]], count: int) -> Formula:
+    def modified(score: Any, *operands: Any) -> Any:
+        remaining = iter(operands)
+        for node, scores in chain:
+            formula: Callable[..., Any] = node.op.formula  # type: ignore[attr-defined]
+            (score,) = formula(*(score if x is scores else next(remaining) for x in node.inputs))
+        return score
+
+    return Formula.trace(modified, 1 + count) if chain else IDENTITY
+
+
+def _factor(op: Op) -> float | None:
+    """What an operator multiplies its one input by, if that is all it does."""
+    if not isinstance(op, Pointwise) or op.formula.arity != 1 or len(op.formula.terms) != 1:
+        return None
+    ((name, operands),) = op.formula.terms
+    if name not in ("mul", "div") or operands[0] != 0 or not isinstance(operands[1], str) or op.formula.results != (1,):
+        return None
+    number = float(operands[1])
+    return None if number == 0 or not math.isfinite(number) else number if name == "mul" else 1 / number
+
+
+def _unscaled(g: Graph, x: Value) -> tuple[Value, float]:
+    """x as a value and a factor. Scaling the scores instead saves a pass, and leaves the heads where they lie."""
+    if x.node is not None and isinstance(x.node.op, Reshape | Permute | Expand | Slice):
+        source, factor = _unscaled(g, x.node.inputs[0])
+        return (x, 1) if source is x.node.inputs[0] else (g.apply(x.node.op, source), factor)
+    if x.node is not None and (number := _factor(x.node.op)) and x.node.inputs[0].dtype is x.dtype:
+        return x.node.inputs[0], number
+    return x, 1

@@ -89,10 +89,8 @@ def test_tf32_follows_torch_on_a_gpu(plant, case, monkeypatch):
     (step,) = case.graph.build(sw.Policy(allow_tf32=True))._built.planned
     problem = dataclasses.replace(step.problem, device="cuda:0")
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    cuda = torch.backends.cuda
     for switch, allowed, passes in [("tf32", None, True), ("ieee", None, False), ("tf32", False, False)]:
-        backends = SimpleNamespace(cudnn=SimpleNamespace(conv=SimpleNamespace(fp32_precision=switch)), cuda=cuda)
-        monkeypatch.setattr(torch, "backends", backends)
+        monkeypatch.setattr(torch.backends.cudnn, "conv", SimpleNamespace(fp32_precision=switch))
         reason = filters.Filters(sw.Policy(allow_tf32=allowed)).of_offer(problem, step.choice.candidate, "1")
         assert (reason is None) == passes
 

@@ -31,8 +31,8 @@ format: $(VENV)/.installed-dev ## Format the code and apply ruff's safe fixes
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: $(VENV)/.installed-bench ## Time five models, at batch 1 and 8, against every peer
-	$(BIN)/stridewise bench $(MODELS) --batch 1 --batch 8 $(ARGS)
+bench: $(VENV)/.installed-peers ## Time five models, at batch 1 and 8, against every peer
+	$(BIN)/stridewise bench $(MODELS) --batch 1 --batch 8 --against all $(ARGS)
 
 gpu-check: ## Check values on an NVIDIA GPU, then time it against eager and Inductor; installs nothing
 	PYTHONPATH=src $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(ARGS)

@@ -149,7 +149,13 @@ def _multi_head(
 
 @lowers("_transformer_encoder_layer_fwd", unless=_is_on_gpu)
 def _encoder_layer(g: Lowering, x: Value, width: int, heads: int, *rest: Any) -> Value:
-    projections, (use_gelu, norm_first, eps), norms, mlp, masks = rest[:4], rest[4:7], rest[7:11], rest[11:15], rest[15:]
+    projections, (use_gelu, norm_first, eps), norms, mlp, masks = (
+        rest[:4],
+        rest[4:7],
+        rest[7:11],
+        rest[11:15],
+        rest[15:],
+    )
     mask, mask_type = (*masks, None, None)[:2]
 
     def attend(x: Value) -> Any:

@@ -40,7 +40,7 @@ lowers("mm", unless=not_floating)(matmul)
 
 
 def _plus(g: Lowering, bias: Value, y: Value, beta: float, alpha: float, skips: bool) -> Value:
-    """alpha y + beta bias. A term whose factor is 0 is not read, so that a NaN in it goes nowhere; y only if `skips`."""
+    """alpha y + beta bias. A term whose factor is 0 is not read, so a NaN in it goes nowhere; y only if `skips`."""
     if bias.dtype is not y.dtype:
         raise DTypeError(f"{g.label}: input is {y.dtype} but bias is {bias.dtype}; they must be the same")
     if bias.ndim > y.ndim or any(a not in (1, b) for a, b in zip(bias.shape[::-1], y.shape[::-1], strict=False)):

@@ -58,7 +58,9 @@ def _roll(g: Lowering, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()
     named_dims = [wrap(dim, x.ndim) for dim in dims]
     if g.device == "cpu" and x.numel and len(set(named_dims)) == len(dims) == len(shifts) > 1:
         # One pass for all dimensions, which takes what follows as its epilogue. Negative positions count from the end.
-        return reordered(g, x, {d: arange(g, x.shape[d], -(n % x.shape[d])) for d, n in zip(named_dims, shifts, strict=True)})
+        return reordered(
+            g, x, {d: arange(g, x.shape[d], -(n % x.shape[d])) for d, n in zip(named_dims, shifts, strict=True)}
+        )
     y = x if dims else g.reshape(x, (x.numel,))
     for shift, named in zip(shifts, dims or (0,), strict=True):
         dim = wrap(named, y.ndim)

@@ -92,7 +92,9 @@ def attention(
     groups = _shared_heads(q, k, v) if grouped else 0
     masks = _masks(g, mask, q, groups)
     op = Attention(scale_of(q, scale), causal, ADD_MASK if masks else IDENTITY, safe, statistics=True)
-    y, statistics = (_ungrouped(g, x, groups) for x in g.add(op, *(_in_groups(g, x, groups) for x in (q, k, v, *masks))))
+    y, statistics = (
+        _ungrouped(g, x, groups) for x in g.add(op, *(_in_groups(g, x, groups) for x in (q, k, v, *masks)))
+    )
     return [y, g.reshape(statistics, statistics.shape[:-1])]
 
 

@@ -44,7 +44,9 @@ def _advanced(g: Graph, shape: Sequence[int], indices: Sequence[Value | None]) -
     place = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
     before, after = [shape[dim] for dim in others[:place]], [shape[dim] for dim in others[place:]]
     table = (*(shape[dim] for dim in dims), *before, *[1] * len(common), *after)
-    spread = [g.reshape(x, (*[1] * (place + len(common) - x.ndim), *x.shape, *[1] * len(after))) for x in given.values()]
+    spread = [
+        g.reshape(x, (*[1] * (place + len(common) - x.ndim), *x.shape, *[1] * len(after))) for x in given.values()
+    ]
     return _Lookup(dims + others, table, spread, (*before, *common, *after))
 
 

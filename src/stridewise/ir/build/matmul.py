@@ -25,7 +25,7 @@ def _unflattened_batch(x: Value) -> tuple[int, ...]:
 
 
 def matmul(g: Graph, a: Value, b: Value) -> Value:
-    """As `numpy.matmul`: the leading dimensions broadcast, and a vector is one row on the left or column on the right."""
+    """As `numpy.matmul`: the leading dimensions broadcast, and a vector is a row on the left, or a column."""
     if min(a.ndim, b.ndim) < 1 or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
         raise ShapeError(f"matmul: {list(a.shape)} and {list(b.shape)} cannot be multiplied")
     if b.ndim == 1:

@@ -54,7 +54,9 @@ class Scored(Op):
             )
         scores = (*batch, q.shape[-2], k.shape[-2])
         for shape, _ in operands:
-            if len(shape) > len(scores) or any(a not in (1, b) for a, b in zip(shape[::-1], scores[::-1], strict=False)):
+            if len(shape) > len(scores) or any(
+                a not in (1, b) for a, b in zip(shape[::-1], scores[::-1], strict=False)
+            ):
                 raise ShapeError(f"attention: mask {list(shape)} does not broadcast to the scores, {list(scores)}")
         return batch
 

@@ -17,7 +17,7 @@ from stridewise.ir.build.matmul import transposed, with_rank
 from stridewise.ir.build.reductions import softmax
 from stridewise.ir.formula import IDENTITY, Formula
 from stridewise.ir.graph import Graph, Node, Value
-from stridewise.ir.ops import Attention, Expand, Linear, MatMul, Op, Permute, Pointwise, Reshape, Slice
+from stridewise.ir.ops import Attention, Expand, Linear, MatMul, Op, Permute, Pointwise, Reduce, Reshape, Slice
 from stridewise.ir.passes.simplify import live
 from stridewise.ir.types import FLOATS, DType, Shape
 
@@ -26,7 +26,7 @@ Readers = dict[Value, list[Node | None]]
 
 def with_fused_attention(graph: Graph) -> Graph:
     """The graph with one `Attention` for each such chain whose scores and weights nothing else reads."""
-    if not any(isinstance(node.op, Pointwise) and node.op.formula.arity == 3 for node in graph.nodes):
+    if not any(isinstance(node.op, Reduce) and node.op.how == "max" for node in graph.nodes):
         return graph
     result = Graph(graph.device, graph.dynamic)
     result.inputs, result.literals, result.outputs = graph.inputs, graph.literals, graph.outputs

@@ -10,7 +10,7 @@ def simplify(graph: Graph) -> Graph:
     """Drop what nothing reads, fold zero padding into convolutions, and move views out of the way of epilogues."""
     result = Graph(graph.device, graph.dynamic)
     result.inputs, result.literals = graph.inputs, graph.literals
-    nodes, needed = _live(graph)
+    nodes, needed = live(graph)
     renamed: dict[Value, Value] = {}
     for node in nodes:
         result.label = node.labels[0]
@@ -30,11 +30,12 @@ def simplify(graph: Graph) -> Graph:
             outputs = result.add(op, *inputs)
         renamed.update(zip(node.outputs, outputs, strict=False))
     result.outputs = [(renamed.get(value, value), placed) for value, placed in graph.outputs]
-    result.nodes = _live(result)[0]
+    result.nodes = live(result)[0]
     return result
 
 
-def _live(graph: Graph) -> tuple[list[Node], set[Value]]:
+def live(graph: Graph) -> tuple[list[Node], set[Value]]:
+    """The nodes and the values that the outputs need."""
     needed = {value for value, _ in graph.outputs}
     nodes = []
     for node in reversed(graph.nodes):

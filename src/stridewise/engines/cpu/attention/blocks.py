@@ -1,4 +1,4 @@
-"""Blocks of matrices inside a kernel: how they are found in a batch, copied and multiplied. All extents are run-time."""
+"""Blocks of matrices inside a kernel, of run-time extents: how they are found in a batch, copied and multiplied."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

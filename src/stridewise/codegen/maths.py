@@ -67,6 +67,14 @@ def exp(x: Value) -> Value:
     return x.k.fma(m, s, s) * t
 
 
+def decay(x: Value) -> Value:
+    """e**x for x <= 0, as a softmax needs it: cheaper than `exp`, and 0 where that is subnormal."""
+    if x.type is F64:
+        return library("exp", x)
+    power, scale = _exp2_parts(x.k.max(x * (1 / math.log(2)), -127.0))
+    return power * scale
+
+
 def expm1(x: Value) -> Value:
     if x.type is F64:
         return library("expm1", x)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from stridewise.compat.schemas import Operator, is_mutable
-from stridewise.frontend.eager_layout import convolution, cuda, layers, pointwise, quantized, views  # noqa: F401
+from stridewise.frontend.eager_layout import attention, convolution, cuda, indexing, layers, pointwise, quantized, views  # noqa: F401
 from stridewise.frontend.eager_layout.table import Call, Rule, Shape, TensorMeta, all_contiguous, find_rule
 from stridewise.layout import Layout, contiguous
 

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from stridewise.ir.graph import Graph
+from stridewise.ir.passes.attention import with_fused_attention
 from stridewise.ir.passes.fusion import fuse
 from stridewise.ir.passes.quantized import in_integers
 from stridewise.ir.passes.training import arranged
@@ -12,7 +13,7 @@ Stage = Literal["inference", "forward", "backward"]
 
 def optimized(g: Graph, stage: Stage = "inference") -> Graph:
     """The graph to plan in place of `g`. The forward or backward half of a training step is used up."""
-    g = in_integers(g)
+    g = with_fused_attention(in_integers(g))
     if stage != "inference":
         g = arranged(g, stage == "backward")
     return fuse(g)

@@ -121,7 +121,7 @@ class Planner:
         places = record.places
         ordered = sorted(allowed, key=lambda offer: places.get(offer.identity, math.inf))
         best = next((offer for offer in ordered if self._fits(offer, record, dropped)), None)
-        if best is not None and _is_aten(best) and places.get(best.identity, 0) > 0 and not self._policy.tune:
+        if best and _is_aten(best) and places.get(best.identity, 0) > 0 and not self._filters.tunes(best.problem):
             # Everything that beat ATen is ruled out. What was not measured is then a better bet than ATen.
             ordered.sort(key=lambda offer: offer.identity in places)
         return [(offer, offer.identity in places) for offer in ordered]
@@ -157,12 +157,12 @@ class Planner:
         self, problem: Problem, allowed: list[Offer], dropped: dict[Offer, str]
     ) -> tuple[Record | None, str]:
         """What is known about the candidates' speed, and from where. It is measured now if that is asked for."""
-        if self._cache is None:
+        if self._cache is None or self._filters.is_deterministic(problem):
             return None, "heuristic"
         record = self._cache.get(problem)
         if not hardware.is_here(problem.target):
             return record, "cache"
-        if not self._policy.tune:
+        if not self._filters.tunes(problem):
             if record is None and self._cache.has_foreign(problem):
                 cache.store.warn("has tuned plans that were measured on other hardware, and are not used")
             return record, "cache"

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from stridewise import Policy
-from stridewise.ir.ops import ConvWgrad
+from stridewise.ir.ops import ConvWgrad, Linear
 from stridewise.ir.types import DType
-from stridewise.planning import cache, hardware, offers
+from stridewise.planning import cache, hardware, offers, tuner
 from stridewise.planning.choice import candidates, choose
 from stridewise.planning.filters import settings
 from stridewise.planning.offers import Identity
@@ -113,3 +113,21 @@ def test_a_process_that_keeps_its_plans_ends_quietly():
     """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=Path(__file__).parents[4])
     assert (done.returncode, done.stdout, done.stderr) == (0, "cudnn\n", "")
+
+
+def test_benchmark_tunes_convolutions_unless_they_must_be_deterministic(cudnn_switches, monkeypatch):
+    tuned = []
+
+    def last_is_fastest(problem, shortlist, _):
+        tuned.append(problem)
+        ours = [offer for offer in shortlist if offer.candidate.engine == "cudnn"]
+        return tuple(Timing(offer.identity, 1.0 + place) for place, offer in enumerate(reversed(ours)))
+
+    monkeypatch.setattr(tuner, "tune", last_is_fastest)
+    untuned = choose(FORWARD, Policy())
+    cudnn_switches(benchmark=True)
+    choose(gpu_problem(Linear(), (8, 96), (384, 96), last=False), Policy())
+    choice = choose(FORWARD, Policy())
+    assert tuned == [FORWARD] and choice.source == "tuned" and choice.candidate.knobs != untuned.candidate.knobs
+    cudnn_switches(deterministic=True)
+    assert choose(FORWARD, Policy()).source == "heuristic"

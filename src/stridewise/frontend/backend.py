@@ -26,7 +26,12 @@ from stridewise.frontend.reporting import recording, silence
 from stridewise.frontend.reporting.bookkeeping import is_bookkeeping
 from stridewise.planning.policy import Policy
 
-_MODES = {"default": False, "reduce-overhead": False, "max-autotune": True, "max-autotune-no-cudagraphs": True}
+_MODES: dict[str, dict[str, bool]] = {
+    "default": {},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {"tune": True},
+    "max-autotune-no-cudagraphs": {"tune": True},
+}
 _EVAL_WITH_GRAD = (
     "the model is in eval() mode but gradients are on, so it runs as a training graph that saves every activation "
     "and packs its weights at every call; for inference, call it under torch.no_grad() or torch.inference_mode()"
@@ -45,7 +50,7 @@ def _warn_once(message: str) -> None:
 def policy_of(options: Mapping[str, Any] | None, mode: str | None) -> Policy:
     if mode is not None and mode not in _MODES:
         raise ArgumentError(f"unknown mode {mode!r}; the modes are {', '.join(_MODES)}")
-    return Policy.from_options({**(options or {}), **({"tune": True} if _MODES[mode or "default"] else {})})
+    return Policy.from_options({**(options or {}), **_MODES[mode or "default"]})
 
 
 class _Recorded(fx.Interpreter):

@@ -1,6 +1,6 @@
 """A planned graph that can be called, with the spare plans that it turns to in trouble."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from stridewise.planning.filters import settings
 from stridewise.planning.policy import Policy
 from stridewise.planning.schedule import Chooser, Schedule
 from stridewise.runtime import NonFinite, Program, Step, WeightSet, WorkspaceError
+from stridewise.runtime.stages import in_stages
 
 __all__ = ["Executable", "settings"]
 
@@ -56,7 +57,10 @@ class Executable:
         self._schedule = (
             Schedule(graph, chooser, threads, target) if chooser else _schedule(graph, policy, threads, target)
         )
-        self.planned = self._schedule.planned
+        stages = [in_stages(planned.step) for planned in self._schedule.planned]
+        self._steps = [step for steps in stages for step in steps]
+        self.planned = [replace(p, step=steps[-1]) for p, steps in zip(self._schedule.planned, stages, strict=True)]
+        self.replayed: Callable[..., list[torch.Tensor]] | None = None  # for the owner: `run` as a CUDA graph
         # Not `cached_property`: before Python 3.12 it holds a lock of its own, which could deadlock with LLVM's.
         self._program: Program | None = None
         self._spares: dict[Policy, Executable] = {}
@@ -69,7 +73,7 @@ class Executable:
             if self.target is not None and not hardware.is_here(self.target):
                 raise UnsupportedError(f"a plan for the target {self.target.name} cannot run in this process")
             with llvm_lock:  # threads that arrive together link once
-                steps, schedule = [planned.step for planned in self.planned], self._schedule
+                steps, schedule = self._steps, self._schedule
                 self._program = self._program or Program(
                     steps, schedule.inputs, schedule.results, self.settings.threads, self.graph.device
                 )

@@ -64,6 +64,7 @@ class Policy:
         fallback: Let ATen run a step. If False, a step that no other engine takes raises `NoPlanError`.
         weights: How a compiled model follows its weights. "live" follows ordinary writes at the next call, and finds
             any other within 100 calls. "checked" reads every byte at each call. "frozen" looks only after `refresh`.
+        cuda_graphs: Replay a compiled model's inference on a GPU as CUDA graphs, as `mode="reduce-overhead"` does.
     """
 
     tune: bool = False
@@ -77,9 +78,10 @@ class Policy:
     errata: str | os.PathLike[str] | None = None
     fallback: bool = True
     weights: Literal["live", "checked", "frozen"] = "live"
+    cuda_graphs: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("tune", "fallback", "deterministic", "allow_tf32"):
+        for name in ("tune", "fallback", "cuda_graphs", "deterministic", "allow_tf32"):
             value, optional = getattr(self, name), name in ("deterministic", "allow_tf32")
             if not (isinstance(value, bool) or (optional and value is None)):
                 raise ArgumentTypeError(f"Policy: {name} must be {'None, ' * optional}True or False, not {value!r}")

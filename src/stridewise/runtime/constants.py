@@ -99,7 +99,7 @@ def compute(
         if storage.role is Role.WEIGHT:
             found[storage], names[storage] = weights.tensors[storage.index], weights.tokens[storage.index]
         elif storage.role is Role.LITERAL and storage not in found:
-            found[storage], names[storage] = literal(placed, device), (repr(storage.number), placed.dtype)
+            found[storage], names[storage] = literal(placed, device), (repr(storage.number), placed.dtype, device)
 
     recipes: dict[Hashable, _Recipe] = {}
     for job in jobs:
@@ -142,3 +142,5 @@ def _run(tasks: Sequence[Task], tensors: dict[Hashable, torch.Tensor], threads: 
     linkage = Linkage(tasks, {key: slot for slot, key in enumerate(tensors, 1)}, threads)
     operands = [allocate_bytes(linkage.workspace_size, device), *tensors.values()]
     linkage.run(operands, array("q", map(torch.Tensor.data_ptr, operands)))
+    if device != "cpu" and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.current_stream(device).synchronize()  # later calls may come on other streams

@@ -13,6 +13,7 @@ from stridewise import debug
 from stridewise.codegen.loader import llvm_lock
 from stridewise.engines.dtypes import FROM_TORCH
 from stridewise.frontend.capture.handover import eager_layouts, use_preferred_layouts
+from stridewise.frontend.cuda_graphs import Replayed
 from stridewise.frontend.lowering import Lowered, Lowering
 from stridewise.frontend.lowering.nodes import lower_nodes
 from stridewise.frontend.lowering.quantized import common_value, is_zero_point
@@ -62,6 +63,7 @@ class Region(torch.nn.Module):
         stage: Stage = "inference",
     ) -> None:
         super().__init__()
+        self._given_weights = weights
         # Watching a GPU's weights would take a synchronisation, so they are read at every call.
         if device.type != "cpu":
             weights = ()
@@ -95,7 +97,7 @@ class Region(torch.nn.Module):
         recorder = recording.current()
         if self._timed or (recorder and recorder.timed):
             return self._run_timed(executable, live, weights, recorder)
-        return executable.run(live, weights)
+        return (executable.replayed or executable.run)(live, weights)
 
     def _run_timed(
         self,
@@ -122,6 +124,9 @@ class Region(torch.nn.Module):
             if executable is None:
                 executable = Executable(self._fused(self._lower(weights, live, numbers)), self._policy)
                 executable.program.bind(weights)  # before the oldest plan goes, and with it perhaps the packed weights
+                if self._policy.cuda_graphs and self._stage == "inference" and self._device.startswith("cuda"):
+                    in_place = [i for i, node in enumerate(self._live) if node in self._given_weights]
+                    executable.replayed = Replayed(executable.run, self._device, in_place)
                 self._plans[key] = executable
                 if len(self._plans) > MAX_PLANS:
                     self._plans.popitem(last=False)

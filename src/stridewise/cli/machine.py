@@ -9,7 +9,7 @@ from types import ModuleType
 from stridewise.errors import UnsupportedError
 
 MODEL_PACKAGES = ("timm", "transformers", "torchao")
-PEER_PACKAGES = ("onnx", "onnxruntime", "openvino", "nncf", "ncnn", "pnnx")
+PEER_PACKAGES = ("onnx", "onnxscript", "onnxruntime", "openvino", "nncf", "ncnn", "pnnx")
 
 
 def version_of(distribution: str) -> str | None:

@@ -1,6 +1,8 @@
 """The float model in the forms that contenders read. Eager's process makes them, unless the shelf has them."""
 
+import functools
 import subprocess
+import traceback
 from pathlib import Path
 
 import torch
@@ -8,11 +10,13 @@ from torch import nn
 
 from stridewise.cli import int8
 from stridewise.cli.bench.case import Case, CaseFiles
+from stridewise.cli.bench.onnx_tools import FUSED, TRACED, operators
 from stridewise.cli.bench.state import as_arrays, load_float, read_state
 from stridewise.cli.models import Inputs, map_tensors, tensors_in
 from stridewise.errors import UnsupportedError
 
 _ONNX_OPSET = 20  # the first with GELU as one operator
+_ATTENTION_OPSET = 23  # and with attention
 
 
 def _in_float32(case: Case, files: CaseFiles) -> tuple[nn.Module, Inputs]:
@@ -26,13 +30,25 @@ def torchao(case: Case, files: CaseFiles) -> Path:
 
 
 def onnx(case: Case, files: CaseFiles) -> Path:
+    """A model with attention is exported twice, written out and as one operator: either may suit a runtime better."""
+
     def write(folder: Path) -> None:
         model, inputs = _in_float32(case, files)
-        names, path = list(as_arrays(inputs)), str(folder / "model.onnx")
+        export = functools.partial(torch.onnx.export, model, inputs, input_names=list(as_arrays(inputs)))
         # The tracing exporter takes a fraction of the time of the newer one, and needs no package beyond onnx.
-        torch.onnx.export(model, inputs, path, input_names=names, opset_version=_ONNX_OPSET, dynamo=False)
+        export(str(folder / TRACED), opset_version=_ONNX_OPSET, dynamo=False)
+        if "Softmax" not in operators(folder / TRACED):
+            return
+        try:
+            export(folder / FUSED, opset_version=_ATTENTION_OPSET, dynamo=True, external_data=False)
+        except Exception:  # it refuses some models that tracing takes, with errors of no common base
+            traceback.print_exc()
+            (folder / FUSED).unlink(missing_ok=True)
+        else:
+            if "Attention" not in operators(folder / FUSED):
+                (folder / FUSED).unlink()
 
-    return files.shelf.get("onnx", write, ("torch", "onnx"))
+    return files.shelf.get("onnx", write, ("torch", "onnx", "onnxscript"))
 
 
 def ncnn(case: Case, files: CaseFiles) -> Path:

@@ -4,7 +4,7 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -26,28 +26,39 @@ def silence_telemetry() -> None:
         modules.setdefault(name, None)
 
 
+def _those_that_work(attempts: Sequence[Callable[[], tuple[str, Runner]]]) -> dict[str, Runner]:
+    """A peer's tools fail on some models, and that should not cost it the variants that work."""
+    variants, failures = [], []
+    for attempt in attempts:
+        try:
+            variants.append(attempt())
+        except Exception as error:
+            traceback.print_exc()
+            failures.append(error)
+    if not variants:
+        raise failures[0]
+    return dict(variants)
+
+
 def onnxruntime(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]:
     import onnxruntime as ort
 
     ort.disable_telemetry_events()
     transformer = onnx_tools.is_transformer(files)
-    recipes: dict[str, Callable[[], Path]]
+    recipes: dict[str, Callable[[Path], Path]]
     if case.spec.quantized:
         forms = ("QDQ", "QOperator", "dynamic") if transformer else ("QDQ", "QOperator")
-        recipes = {f"u8s8, {form}": partial(onnx_tools.quantized_for_ort, files, form) for form in forms}
+        recipes = {f"u8s8, {form}": partial(onnx_tools.quantized_for_ort, files, form=form) for form in forms}
     else:
-        recipes = {"all optimisations": partial(onnx_tools.exported, files)}
+        recipes = {"all optimisations": lambda export: export}
         if transformer:
-            recipes["transformer optimiser"] = partial(onnx_tools.fused_for_ort, files)
-    variants = {}
-    for remaining, (name, recipe) in reversed(list(enumerate(recipes.items()))):
-        try:
-            variants[name] = _ort_runner(recipe(), files, threads)
-        except Exception:  # its tools fail on some models, and that should not cost it the forms that work
-            if not variants and not remaining:
-                raise
-            traceback.print_exc()
-    return variants
+            recipes["transformer optimiser"] = partial(onnx_tools.optimized_for_ort, files)
+
+    def variant(name: str, label: str, export: Path) -> tuple[str, Runner]:
+        return name + label, _ort_runner(recipes[name](export), files, threads)
+
+    exports = onnx_tools.exports(files).items()
+    return _those_that_work([partial(variant, name, *export) for export in exports for name in recipes])
 
 
 def _ort_runner(path: Path, files: CaseFiles, threads: int) -> Runner:
@@ -72,13 +83,13 @@ def openvino(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]:
     import openvino as ov
 
     core = ov.Core()
-    path = onnx_tools.quantized_for_openvino(files) if case.spec.quantized else onnx_tools.exported(files)
     hints = ["bf16" if case.spec.dtype == "bfloat16" else "f32"]
     if case.spec.quantized and "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
         hints.append("bf16")  # for the layers that stay in float
     arrays = dict(np.load(files.inputs))
 
-    def variant(hint: str) -> tuple[str, Runner]:
+    def variant(hint: str, label: str, export: Path) -> tuple[str, Runner]:
+        path = onnx_tools.quantized_for_openvino(files, export) if case.spec.quantized else export
         settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": hint, "INFERENCE_NUM_THREADS": threads}
         start = time.perf_counter()
         compiled = core.compile_model(str(path), "CPU", settings)
@@ -90,6 +101,7 @@ def openvino(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]:
 
         runner = Runner(call, [array.copy() for array in call()], time.perf_counter() - start)
         used = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()  # f32 on a CPU without bfloat16
-        return f"latency hint, {'NNCF int8 and ' * case.spec.quantized}{used}", runner
+        return f"latency hint, {'NNCF int8 and ' * case.spec.quantized}{used}{label}", runner
 
-    return dict(map(variant, hints))
+    exports = onnx_tools.exports(files).items()
+    return _those_that_work([partial(variant, hint, *export) for export in exports for hint in hints])

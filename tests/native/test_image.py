@@ -7,12 +7,12 @@ import sys
 import threading
 from array import array
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 
-from stridewise.codegen import I64, compile_kernel, host_target
+from stridewise.codegen import I64, TARGETS, assembly, compile_kernel, host_target
 from stridewise.errors import ArgumentError, FormatError
 from stridewise.native import driver
 from stridewise.native.arena import aligned
@@ -110,6 +110,20 @@ def test_threads_that_come_late_or_never_are_not_waited_for(image, functions, po
 
 def test_no_more_threads_are_asked_for_than_a_launch_has_items(image, functions):
     assert bind(image, functions, 1000).threads == WIDTH
+
+
+def test_a_launch_may_limit_its_threads(image, functions):
+    words = array("q", image.words)
+    for index in range(len(ITEMS)):
+        words[driver.HEADER + index * driver.LINE + driver.MOST_THREADS] = 1 + index % 5
+    bound = bind(replace(image, words=words.tobytes()), functions, 64)
+    assert bound.threads == 5
+    check(bound)
+
+
+@pytest.mark.parametrize(("target", "register"), [("avx2", "ldmxcsr"), ("neon", "fpcr")])
+def test_the_driver_sets_the_floating_point_mode_on_each_architecture(target, register):
+    assert register in assembly(driver.Driver(), (), TARGETS[target]).lower()
 
 
 def test_a_fault_belongs_to_its_own_call_even_when_calls_overlap(image, functions):

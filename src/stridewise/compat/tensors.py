@@ -3,9 +3,7 @@
 import operator
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary as IdentityMap
-
-__all__ = ["IdentityMap", "has_version", "is_plain", "version_of"]
+from torch.autograd import profiler
 
 version_of = operator.attrgetter("_version")
 
@@ -18,3 +16,14 @@ def has_version(tensor: torch.Tensor) -> bool:
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether the tensor's memory holds its values, as its strides say."""
     return tensor.layout is torch.strided and not (tensor.is_neg() or tensor.is_nested or tensor._is_zerotensor())
+
+
+def borrowed(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    """An alias that does not keep the memory alive. `size` is the number of bytes that the tensor spans."""
+    storage = torch._C._construct_storage_from_data_pointer(tensor.data_ptr(), tensor.device, size)
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, 0, tensor.shape, tensor.stride())
+
+
+def is_profiling() -> bool:
+    return profiler._is_profiler_enabled

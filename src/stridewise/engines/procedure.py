@@ -62,12 +62,15 @@ class Launch:
 
     `arguments` is the named tuple that the kernel reads, with a `Ref` for each pointer. `scratch` is in bytes for each
     thread. `words` are the ints, floats and refs that arrive at run time, in order, and `signature` is the rest.
+    `threads` is the most that the work pays for, or 0 for no limit.
     """
 
-    __slots__ = ("buffers", "items", "kernel", "scratch", "signature", "words")
+    __slots__ = ("buffers", "items", "kernel", "scratch", "signature", "threads", "words")
 
-    def __init__(self, kernel: Generator, arguments: tuple[Any, ...], items: int, scratch: int = 0) -> None:
-        self.kernel, self.items, self.scratch = kernel, items, scratch
+    def __init__(
+        self, kernel: Generator, arguments: tuple[Any, ...], items: int, scratch: int = 0, threads: int = 0
+    ) -> None:
+        self.kernel, self.items, self.scratch, self.threads = kernel, items, scratch, threads
         self.signature, self.words = separate(arguments, Ref)
         self.buffers: tuple[Any, ...] = tuple(word.buffer for word in self.words if type(word) is Ref)
 

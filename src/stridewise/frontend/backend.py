@@ -12,7 +12,9 @@ from stridewise.codegen.permission import was_denied
 from stridewise.compat.capture import aot_autograd, boxed, traced_modules, unwatched, weight_positions
 from stridewise.compat.recompiles import raise_recompile_limit
 from stridewise.compat.training import keep_saved_tensors
+from stridewise.compat.wrappers import bypassing, register, wrappers_are_idle
 from stridewise.errors import ArgumentError, NoPlanError, StridewiseWarning
+from stridewise.frontend.calling import on_one_tuple
 from stridewise.frontend.capture.ahead_of_time import storable
 from stridewise.frontend.capture.host_rewrites import prepare
 from stridewise.frontend.capture.output_strides import with_eager_strides
@@ -83,21 +85,25 @@ def compile_aten_graph(
     if left and not policy.fallback:
         reasons = "".join(dict.fromkeys(f"\n  {node.target}: {node.meta[REASON]}" for node in left))
         refusal = f"these operators would run on ATen, but the policy has fallback=False:{reasons}"
-    forward, backward = parts.forward, stage == "backward"
+    if stage == "inference":
+        parts = on_one_tuple(parts)
+    forward, spread = parts.forward, stage == "forward"
 
-    def run(args: list[Any]) -> Sequence[Any]:
+    def run(args: Sequence[Any]) -> Sequence[Any]:
         silence.note_run()
         if refusal:  # raised here, because Dynamo would wrap an error of compiling in one of its own
             raise NoPlanError(refusal)
+        if stage == "inference":
+            args = tuple(args)
         recorder = recording.current()
         if recorder is None:
-            return forward(args) if backward else forward(*args)
+            return forward(*args) if spread else forward(args)
         if warning and warning not in recorder.report.warnings:
             recorder.report.warnings.append(warning)
         with unwatched():
             if not recorder.timed:
-                return forward(args) if backward else forward(*args)
-            return _Recorded(parts, recorder).run(*[args] if backward else args)
+                return forward(*args) if spread else forward(args)
+            return _Recorded(parts, recorder).run(*args if spread else [args])
 
     return boxed(run)
 
@@ -112,6 +118,7 @@ def backend(
 ) -> Callable[..., Any]:
     """Compile one of Dynamo's graphs. `options` are the fields of `Policy`."""
     policy = policy_of(options, mode)
+    register("stridewise", backend)
     raise_recompile_limit()
     if host_target() is None and not was_denied():
         _warn_once(
@@ -120,8 +127,14 @@ def backend(
     modules = traced_modules()
     in_eval = bool(modules) and not any(traced.training for traced in modules)
 
+    kinds = [type(x) for x in example_inputs]  # not the inputs themselves, which the graph would keep alive
+    bare: list[Any] = []  # the inference graph, if it can do without AOTAutograd's wrappers
+
     def inference(graph: fx.GraphModule, _: Any) -> Any:
-        return compile_aten_graph(graph, policy, weight_positions())
+        idle = wrappers_are_idle(graph, kinds)
+        run = compile_aten_graph(graph, policy, weight_positions())
+        bare.extend([run] * idle)
+        return run
 
     def forward(graph: fx.GraphModule, _: Any) -> Any:
         if in_eval:
@@ -136,4 +149,9 @@ def backend(
     compiler = aot_autograd(
         inference_compiler=inference, fw_compiler=forward, bw_compiler=backward, partition_fn=divide
     )
-    return with_eager_strides(module, example_inputs, compiler)
+
+    def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        wrapped = compiler(graph, inputs)
+        return bypassing(wrapped, bare.pop()) if bare else wrapped
+
+    return with_eager_strides(module, example_inputs, compile_graph)

@@ -1,12 +1,13 @@
 """The native loop that every thread runs over a table of launches.
 
 The table is int64 words: the header, a line for each launch, the arguments, then the counters. It serves one call at a
-time. The first thread to arrive clears what the last call left and points the arguments at this call's memory. It then
-lets the others start, by clearing `BASES`.
+time. The caller first runs the driver alone, with `TICKET` at `PREPARE`: that clears what the last call left, points
+the arguments at this call's memory, and notes the caller's floating-point mode. Then the threads run it, each in that
+mode, so that a result does not depend on which of them flush subnormals.
 
-A launch is cut into a share for each thread, or for each item if those are fewer. A thread first takes the items of its
-own share, so that it meets the rows it wrote in the launch before, and then helps the others. A launch is over when all
-its items are done, not when all threads have come by, so any number of threads up to `THREADS` will do.
+A launch is cut into a share for each thread, but into no more than its `ITEMS` or its `MOST_THREADS`. A thread first
+takes the items of its own share, so that it meets the rows it wrote in the launch before, and then helps the others. A
+launch is over when all its items are done, not when all threads have come by, so any number up to `THREADS` will do.
 """
 
 from collections.abc import Callable
@@ -16,15 +17,16 @@ from stridewise.codegen import I32, I64, U8, Kernel, Pointer, Value
 from stridewise.codegen.kernel import VOID
 
 LINE = 8  # words in a cache line
-# The header has three lines. Before each call, the caller writes the first four words: TICKET is 0, BASES points at the
-# base addresses, and SCRATCH at SCRATCH_SIZE bytes for each thread.
-TICKET, BASES, SCRATCH, TIMED, STARTED = range(5)
+# The header has three lines. Before each call, the caller writes the first four words: TICKET is PREPARE, BASES points
+# at the base addresses, and SCRATCH at SCRATCH_SIZE bytes for each thread.
+TICKET, BASES, SCRATCH, TIMED, STARTED, FLOAT_MODE = range(6)
+PREPARE = -1
 # RELOCATIONS points at a count, then triples: a word of the table, a base, and an offset from it.
 # Share s counts the items of launch n at word COUNTERS + s * COUNTER_STRIDE + n, in cache lines of its own.
 LAUNCHES, THREADS, SCRATCH_SIZE, RELOCATIONS, COUNTERS, COUNTER_STRIDE = range(LINE, LINE + 6)
 FAULTS = 2 * LINE  # a word for each kind, which kernels set
 HEADER = 3 * LINE
-FUNCTION, ARGUMENTS, ITEMS, DONE, FINISHED = range(5)  # a launch's line
+FUNCTION, ARGUMENTS, ITEMS, DONE, FINISHED, MOST_THREADS = range(6)  # a launch's line; MOST_THREADS is 0 for any
 
 _SPINS = 2000  # before giving the core away, which matters when there are more threads than cores
 _CLOCK_MONOTONIC = 1
@@ -57,7 +59,23 @@ def _prepare(k: Kernel, table: Pointer) -> None:
     with k.loop(relocations.load()) as index:
         word, base, offset = ((relocations + 3 * index + field).load() for field in (1, 2, 3))
         (table + word).store((bases + base).load() + offset)
-    (table + BASES).atomic_add(0 - (table + BASES).load())
+
+
+def _float_mode(k: Kernel) -> Value:
+    if not k.target.machine.is_x86:
+        return k.call("llvm.aarch64.get.fpcr", I64)
+    word = k.stack(I32, 1)
+    k.call("llvm.x86.sse.stmxcsr", VOID, word.address)
+    return word.load().to(I64)
+
+
+def _set_float_mode(k: Kernel, mode: Value) -> None:
+    if not k.target.machine.is_x86:
+        k.call("llvm.aarch64.set.fpcr", VOID, mode)
+        return
+    word = k.stack(I32, 1)
+    word.store(mode)
+    k.call("llvm.x86.sse.ldmxcsr", VOID, word.address)
 
 
 def _wait(k: Kernel, is_over: Callable[[], Value], patient: bool = True) -> None:
@@ -77,8 +95,8 @@ def _wait(k: Kernel, is_over: Callable[[], Value], patient: bool = True) -> None
 def _launch(k: Kernel, table: Pointer, launch: Value, me: Value, scratch: Pointer) -> None:
     line = _line(table, launch)
     function, arguments = (line + FUNCTION).load_pointer(U8), table + (line + ARGUMENTS).load()
-    items = (line + ITEMS).load()
-    shares = k.min((table + THREADS).load(), items)
+    items, most = (line + ITEMS).load(), (line + MOST_THREADS).load()
+    shares = k.min(k.min((table + THREADS).load(), items), k.select(most > 0, most, items))
 
     def is_over() -> Value:
         return (line + DONE).atomic_load() >= items
@@ -109,10 +127,14 @@ class Driver:
     def emit(self, k: Kernel) -> None:
         table = k.arguments
         me = (table + TICKET).atomic_add(1)
-        with k.when(me.eq(0)):
+        own_mode = _float_mode(k)
+        with k.when(me.eq(PREPARE)):
             _stamp(k, table, table + STARTED)
             _prepare(k, table)
-        _wait(k, lambda: (table + BASES).atomic_load().eq(0))
-        scratch = (table + SCRATCH).load_pointer(U8) + me * (table + SCRATCH_SIZE).load()
-        with k.loop((table + LAUNCHES).load()) as launch:
-            _launch(k, table, launch, me, scratch)
+            (table + FLOAT_MODE).store(own_mode)
+        with k.when(me.ne(PREPARE)):
+            _set_float_mode(k, (table + FLOAT_MODE).load())
+            scratch = (table + SCRATCH).load_pointer(U8) + me * (table + SCRATCH_SIZE).load()
+            with k.loop((table + LAUNCHES).load()) as launch:
+                _launch(k, table, launch, me, scratch)
+            _set_float_mode(k, own_mode)

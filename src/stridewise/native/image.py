@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import struct
 from array import array
@@ -102,9 +103,11 @@ class Bound:
                 f"an image of {len(image.kernels)} kernels cannot be bound to {len(functions)} on {threads} threads"
             )
         self._driver, self._pool, self._owner = functions[0], pool, owner
+        self._prepare = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self._driver)  # too short to give up the GIL for
         self._words = words = array("q", image.words)
         self._lines = range(driver.HEADER, driver.HEADER + words[driver.LAUNCHES] * driver.LINE, driver.LINE)
-        self.threads = max(1, min(threads, max((words[line + driver.ITEMS] for line in self._lines), default=1)))
+        shares = (min(words[line + driver.ITEMS], words[line + driver.MOST_THREADS] or threads) for line in self._lines)
+        self.threads = max(1, min(threads, max(shares, default=1)))
         self.scratch_size = self.threads * image.scratch
 
         self._tables = [_aligned_copy(table, len(table)) for table in image.tables]
@@ -147,8 +150,9 @@ class Bound:
             table, address = idle = self._idle.pop()
         except IndexError:
             table, address = idle = self._new_table()
-        table[driver.TICKET], table[driver.SCRATCH], table[driver.TIMED] = 0, scratch, seconds is not None
-        table[driver.BASES] = start or address  # never 0, which would let the other threads start
+        table[driver.TICKET], table[driver.BASES] = driver.PREPARE, start
+        table[driver.SCRATCH], table[driver.TIMED] = scratch, seconds is not None
+        self._prepare(address)
         self._pool.run_on_threads(self._driver, address, self.threads)
         if seconds is not None:  # a launch of no items has no new stamp
             stamps = [table[driver.STARTED], *(table[line + driver.FINISHED] for line in self._lines)]

@@ -9,6 +9,7 @@ import torch
 from stridewise import debug
 from stridewise.codegen import Target
 from stridewise.codegen.loader import llvm_lock
+from stridewise.compat.tensors import is_profiling
 from stridewise.engines import Problem
 from stridewise.errors import UnsupportedError
 from stridewise.ir.graph import Graph
@@ -85,6 +86,9 @@ class Executable:
             for p in self.planned
         )
 
+    def _rows(self) -> dict[Step, str]:
+        return {p.step: f"stridewise::{'+'.join(p.labels)} ({p.choice.candidate.engine})" for p in self.planned}
+
     @property
     def no_workspace(self) -> "Executable":
         """The same graph on candidates that need no workspace."""
@@ -113,7 +117,7 @@ class Executable:
         if workspace is not None and (workspace.nbytes < program.workspace_size or workspace.data_ptr() % ALIGNMENT):
             usable = None
         try:
-            return program.run(inputs, weights, out, usable, seconds)
+            return program.run(inputs, weights, out, usable, seconds, self._rows() if is_profiling() else None)
         except NonFinite:  # Winograd would spread it over a whole tile
             if "winograd" in self.policy.exclude_notes:
                 raise

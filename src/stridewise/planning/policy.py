@@ -16,7 +16,7 @@ from stridewise.errors import ArgumentError, ArgumentTypeError, StridewiseWarnin
 # A third party's engine may add notes of its own.
 NOTES = (
     *("winograd", "fft", "nondeterministic", "tensor_core", "tf32"),
-    *("down_convert_inputs", "reduced_precision_reduction", "folded_scale"),
+    *("down_convert_inputs", "reduced_precision_reduction", "folded_scale", "flushes_subnormals"),
 )
 OFF_BY_DEFAULT = frozenset({"down_convert_inputs"})
 WEIGHTS = ("live", "checked", "frozen")

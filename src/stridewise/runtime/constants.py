@@ -12,25 +12,20 @@ from stridewise.native.arena import aligned
 from stridewise.runtime.linkage import Linkage
 from stridewise.runtime.memory import allocate_bytes
 from stridewise.runtime.placement import Task
-from stridewise.runtime.steps import Placed, Role, Step
-from stridewise.runtime.weights import WeightSet
+from stridewise.runtime.steps import Placed, Role, Step, Storage
+from stridewise.runtime.weights import SMALL_IN_ALL, WeightSet
 
 
 class _Recipe:
-    """How a constant is made from which weights. Equal recipes give equal bytes, whatever program they come from."""
+    """How a constant is made from which weights. One recipe gives the same bytes, whatever program it comes from."""
 
-    __slots__ = ("_hash", "_parts")
 
-    def __init__(self, *parts: Hashable) -> None:
-        self._parts, self._hash = parts, hash(parts)
+_recipes: "weakref.WeakValueDictionary[Hashable, _Recipe]" = weakref.WeakValueDictionary()
 
-    def __hash__(self) -> int:
-        return self._hash
 
-    def __eq__(self, other: object) -> bool:
-        return self is other or (
-            isinstance(other, _Recipe) and self._hash == other._hash and self._parts == other._parts
-        )
+def _recipe(*parts: Hashable) -> _Recipe:
+    """Equal parts give the same object, so that no comparison walks down a long chain of steps."""
+    return _recipes.setdefault(parts, _Recipe())
 
 
 # Weight sets own the constants. This index lets every shape, and every graph captured for a model, share them.
@@ -74,7 +69,7 @@ def _describe(launch: Launch, step: Step, names: dict[Hashable, Hashable]) -> Ha
 
     def argument(value: object) -> Hashable:
         if not isinstance(value, Ref):
-            return value
+            return repr(value)  # 0.0 equals -0.0
         if isinstance(value.buffer, Table):
             return value.buffer.array.tobytes(), value.offset
         if isinstance(value.buffer, Operand):
@@ -91,6 +86,7 @@ def compute(
     steps: Sequence[Step], wanted: Iterable[Hashable], weights: WeightSet, threads: int, device: str
 ) -> dict[Hashable, torch.Tensor]:
     """The tensor for each wanted key, a constant storage or a kept `(step, temp)`. Only what is missing is made."""
+    weights.verify()
     jobs = list(_jobs(steps))
     found: dict[Hashable, torch.Tensor] = {}
     names: dict[Hashable, Hashable] = {}
@@ -105,12 +101,12 @@ def compute(
     for job in jobs:
         step = job.task.step
         if is_constant(step):
-            how = _Recipe(step.identity, *((names[placed.storage], placed.offset) for placed in job.reads))
+            how = _recipe(step.identity, *((names[placed.storage], placed.offset) for placed in job.reads))
         else:
             local = {placed.storage: names[placed.storage] for placed in job.reads}
-            how = _Recipe(*(_describe(launch, step, local) for launch in job.task.launches))  # type: ignore[arg-type]
+            how = _recipe(*(_describe(launch, step, local) for launch in job.task.launches))  # type: ignore[arg-type]
         for index, key in enumerate(job.makes):
-            names[key] = recipes[key] = _Recipe(how, index)
+            names[key] = recipes[key] = _recipe(how, index)
             if (tensor := _made.get(recipes[key])) is not None:
                 found[key] = tensor
 
@@ -128,7 +124,16 @@ def compute(
         found = {key: tensor for key, tensor in found.items() if key not in fresh} | kept
         _run(tasks[::-1], found, threads, device)
         _made.update({recipes[key]: tensor for key, tensor in kept.items()})
+    if weights.frozen:  # a small weight that kernels read in place, such as a bias, stays in step with the packed ones
+        raw = [key for key in wanted if isinstance(key, Storage) and key.role is Role.WEIGHT]
+        found |= {key: _copy(found[key]) for key in raw if found[key].untyped_storage().nbytes() <= SMALL_IN_ALL}
     return {key: found[key] for key in wanted}
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    with torch.inference_mode(False):
+        storage = tensor.untyped_storage().clone()
+        return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _carve(sizes: dict[Hashable, int], device: str) -> dict[Hashable, torch.Tensor]:

@@ -56,6 +56,7 @@ def link(launches: Sequence[Located], build: Callable[[Generator, Signature], Co
         line = driver.HEADER + index * driver.LINE
         pointers.append((line + driver.FUNCTION, _KERNEL, kernels[kernel.symbol]))
         words[line + driver.ITEMS], words[line + driver.ARGUMENTS] = launch.items, len(words)
+        words[line + driver.MOST_THREADS] = launch.threads
         for value in launch.words:
             if isinstance(value, Ref):
                 kind, which, offset = point(value, locate)

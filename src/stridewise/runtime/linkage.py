@@ -3,7 +3,7 @@
 import itertools
 import time
 from array import array
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -14,6 +14,8 @@ from stridewise.runtime.link import Location, load
 from stridewise.runtime.placement import ARENA_SLOT, Placement, Task
 from stridewise.runtime.steps import Placed, Role, Step, Storage
 
+_Segment = tuple[Bound | None, list[Step]]  # an image with the step of each launch, or one host step
+
 
 class Linkage:
     """Tasks, ready to run on a list of tensors that `slots` numbers, as for `Placement`.
@@ -23,25 +25,34 @@ class Linkage:
 
     def __init__(self, tasks: Sequence[Task], slots: Mapping[Hashable, int], threads: int) -> None:
         self._placement = placement = Placement(tasks, slots)
-        self._segments: list[tuple[Bound | None, list[Step]]] = []
+        self._tasks, self._threads = tasks, threads
         self._places: dict[Step, list[Location]] = {}  # of the host steps that take bare addresses
-        scratch = 0
+        for step, _ in tasks:
+            if isinstance(step.procedure, Host) and step.procedure.direct:
+                places = [placement.locate(step, Ref(Operand(i))) for i in range(len(step.inputs + step.outputs))]
+                self._places[step] = [*places, placement.workspace(step)]
+        self._segments = self._link(tasks)
+        self._one_by_one: list[_Segment] | None = None
+        scratch = max((bound.scratch_size for bound, _ in self._segments if bound), default=0)
+        self.workspace_size = placement.arena_size + scratch
+
+    def _link(self, tasks: Sequence[Task]) -> list[_Segment]:
+        segments: list[_Segment] = []
         for is_native, group in itertools.groupby(tasks, lambda task: isinstance(task.step.procedure, Native)):
             neighbours = list(group)
             if not is_native:
-                for step, _ in neighbours:
-                    self._add_host_step(step)
-            elif launches := placement.launches(neighbours):
-                bound = load(launches, threads)
-                self._segments.append((bound, [step for step, part in neighbours for _ in part]))
-                scratch = max(scratch, bound.scratch_size)
-        self.workspace_size = placement.arena_size + scratch
+                segments += [(None, [step]) for step, _ in neighbours]
+            elif launches := self._placement.launches(neighbours):
+                segments.append((load(launches, self._threads), [step for step, part in neighbours for _ in part]))
+        return segments
 
-    def _add_host_step(self, step: Step) -> None:
-        self._segments.append((None, [step]))
-        if isinstance(step.procedure, Host) and step.procedure.direct:
-            places = [self._placement.locate(step, Ref(Operand(i))) for i in range(len(step.inputs + step.outputs))]
-            self._places[step] = [*places, self._placement.workspace(step)]
+    def _profiled(self, rows: Mapping[Step, str]) -> Iterator[_Segment]:
+        """Each step as a segment of its own, inside a range of `torch.profiler`."""
+        if self._one_by_one is None:
+            self._one_by_one = [segment for task in self._tasks for segment in self._link([task])]
+        for segment in self._one_by_one:
+            with torch.profiler.record_function(rows[segment[1][0]]):
+                yield segment
 
     def run(
         self,
@@ -49,13 +60,15 @@ class Linkage:
         bases: "array[int]",
         adopt: bool = False,
         seconds: dict[Step, float] | None = None,
+        rows: Mapping[Step, str] | None = None,
     ) -> Faults:
         """Run all; `bases` holds the tensors' addresses. Stops or raises after an image that reports a fault.
 
         With `adopt`, a tensor that a host call returns may take a result's place in `tensors`, which saves a copy.
+        `rows` names the steps for `torch.profiler`.
         """
         scratch = bases[ARENA_SLOT] + self._placement.arena_size
-        for bound, steps in self._segments:
+        for bound, steps in self._segments if rows is None else self._profiled(rows):
             times: list[float] = []
             if bound is not None:
                 if (faults := bound.run(bases, scratch, None if seconds is None else times)) is not NO_FAULTS:

@@ -1,7 +1,7 @@
 """A region's steps as one callable."""
 
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 
@@ -72,8 +72,12 @@ class Program:
         out: Sequence[torch.Tensor] | None = None,
         workspace: torch.Tensor | None = None,
         seconds: dict[Step, float] | None = None,
+        rows: Mapping[Step, str] | None = None,
     ) -> list[torch.Tensor]:
-        """The results. `workspace` is at least `workspace_size` bytes of uint8; `seconds` gains each step's time."""
+        """The results. `workspace` is at least `workspace_size` bytes of uint8; `seconds` gains each step's time.
+
+        `rows` names the steps for `torch.profiler`.
+        """
         kept, kept_addresses = self.bind(weights)
         results = [allocate(*result) for result in self._results] if out is None else out
         pool = self._pool if workspace is None else None
@@ -87,7 +91,7 @@ class Program:
         bases = array("q", addresses(tensors)) + kept_addresses
         tensors += kept
         try:
-            if self._linkage.run(tensors, bases, out is None, seconds).non_finite:
+            if self._linkage.run(tensors, bases, out is None, seconds, rows).non_finite:
                 raise NonFinite
         finally:
             if pool:

@@ -1,5 +1,6 @@
 """What the CPU engines share: the list of launches under construction, and how work is cut into items."""
 
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,15 @@ from stridewise.ir.types import DType
 from stridewise.layout import Layout, span
 
 ITEM_ELEMENTS = 8192  # for a kernel that memory bounds: enough to hide the claiming of an item, few enough to balance
+# A nominal core, and what each thread adds to a launch: its turn at the counters, and lines fetched from other cores.
+_FLOPS_PER_SECOND, _BYTES_PER_SECOND, SECONDS_PER_THREAD = 100e9, 20e9, 0.15e-6
+
+
+def threads_paid_for(problem: Problem) -> int:
+    """On n threads a step takes about work / n + n * SECONDS_PER_THREAD, which is least at this n."""
+    moved = sum(spec.layout.numel * spec.dtype.size for spec in problem.inputs + problem.outputs)
+    work = problem.flops / _FLOPS_PER_SECOND + moved / _BYTES_PER_SECOND
+    return max(round(math.sqrt(work / SECONDS_PER_THREAD)), 1)
 
 
 def even_block(extent: int, limit: int, multiple: int = 1) -> int:
@@ -32,7 +42,9 @@ class Builder:
     """Collects a step's launches. Those that `defer` is given run after all others."""
 
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.target, self.threads = problem, target_of(problem), problem.threads
+        self.problem, self.target = problem, target_of(problem)
+        self._paid = threads_paid_for(problem)
+        self.threads = min(problem.threads, self._paid)  # how many to cut the work for
         arrays = [Array(Ref(Operand(i)), *spec) for i, spec in enumerate(problem.inputs + problem.outputs)]
         self.inputs = arrays[: len(problem.inputs)]
         self.outputs = [array._replace(constant=False) for array in arrays[len(problem.inputs) :]]
@@ -49,7 +61,8 @@ class Builder:
     ) -> None:
         """With `ahead` the launch reads only constants, and runs only when they change."""
         if items:
-            (self._prepare if ahead else self._run).append(Launch(kernel, arguments, items, scratch))
+            launch = Launch(kernel, arguments, items, scratch, 0 if ahead else self._paid)
+            (self._prepare if ahead else self._run).append(launch)
 
     def defer(self, add_launches: Callable[[], None]) -> None:
         self._deferred.append(add_launches)
@@ -57,7 +70,7 @@ class Builder:
     def finish(self) -> Native:
         for add_launches in reversed(self._deferred):
             add_launches()
-        return Native(tuple(self._run), self.threads, tuple(self._prepare))
+        return Native(tuple(self._run), self.problem.threads, tuple(self._prepare))
 
 
 def check_result_fits(b: Builder) -> None:

@@ -65,7 +65,7 @@ class Region(torch.nn.Module):
         super().__init__()
         self._given_weights = weights
         # Watching a GPU's weights would take a synchronisation, so they are read at every call.
-        if device.type != "cpu":
+        if device.type != "cpu" and policy.weights != "frozen":
             weights = ()
         tensors = [node for node in inputs if isinstance(fake(node), torch.Tensor)]
         self._weights = [node for node in tensors if node in weights]
@@ -76,24 +76,40 @@ class Region(torch.nn.Module):
         self._nodes, self._outputs, self._device, self._policy = nodes, outputs, str(device), policy
         self._dynamic = any(is_symbolic(fake(node)) for node in inputs)
         self._stage = stage
-        self._cache = WeightCache()
+        self.weight_count = len(self._weights)
+        self.find_weights_at(range(self.weight_count))
+        self._no_weights: tuple[WeightSet, list[Any]] = WeightSet(()), []
         self._weight_layouts: dict[Hashable, int] = {}
         self._plans: collections.OrderedDict[Hashable, Executable] = collections.OrderedDict()
+        self._last: list[tuple[Hashable, Any]] = [(None, None)]  # in a list, since a module is slow to assign to
         self._timed = debug.level() >= debug.TIMINGS
 
+    def find_weights_at(self, positions: Sequence[int]) -> None:
+        """Say where the weights are among the `arguments` of `run`."""
+        self._cache = WeightCache(self._policy.weights, positions) if positions else None
+
     def __call__(self, *args: Any) -> list[torch.Tensor]:
-        first, last = len(self._weights), len(args) - len(self._numbers)
-        weights, live, numbers = self._cache.current(args[:first]), args[first:last], args[last:]
+        return self.run(args, *args[self.weight_count :])
+
+    def run(self, arguments: tuple[Any, ...], *others: Any) -> list[torch.Tensor]:
+        """`others` are the values of `inputs` after the weights, which stay in their tuple."""
+        weights, _held = self._cache.lease(arguments) if self._cache else self._no_weights
+        live, numbers = others[: len(self._live)], others[len(self._live) :]
         if weights.family is None:
+            dtypes = tuple(weight.dtype for weight in weights.tensors)
             with llvm_lock:
-                traits = weights.layouts, *self._known_zero_points(weights).items()
+                traits = weights.layouts, dtypes, *self._known_zero_points(weights).items()
                 weights.family = self._weight_layouts.setdefault(traits, len(self._weight_layouts))
-        key = (weights.family, settings(), numbers, *[(x.shape, x.stride(), x.dtype) for x in live])
-        try:
-            self._plans.move_to_end(key)
-            executable = self._plans[key]
-        except KeyError:
-            executable = self._plan(key, weights, live, numbers)
+        spelled = numbers and tuple(map(repr, numbers))  # 0.0 equals -0.0 and False, and NaN equals nothing
+        key = (weights.family, settings(), spelled, *[(x.shape, x.stride(), x.dtype) for x in live])
+        last_key, executable = self._last[0]
+        if key != last_key:
+            try:
+                self._plans.move_to_end(key)
+                executable = self._plans[key]
+            except KeyError:
+                executable = self._plan(key, weights, live, numbers)
+            self._last[0] = key, executable
         recorder = recording.current()
         if self._timed or (recorder and recorder.timed):
             return self._run_timed(executable, live, weights, recorder)

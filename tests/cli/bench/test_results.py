@@ -74,8 +74,9 @@ def test_json_round_trip(tmp_path, encoding):
         ("[]", "does not hold"),
         (json.dumps({"format_version": 99}), "version 99"),
         (results(case(stridewise=[1], eager=[2])).to_json().replace("[\n            1\n", "[0"), "does not hold"),
+        (results(case(stridewise=[math.nan], eager=[2])).to_json(), "positive times"),
     ],
-    ids=["truncated", "foreign", "newer", "damaged"],
+    ids=["truncated", "foreign", "newer", "damaged", "nan"],
 )
 def test_a_bad_baseline_is_refused(tmp_path, text, message):
     (tmp_path / "run.json").write_text(text)

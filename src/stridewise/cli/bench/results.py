@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -125,12 +126,14 @@ class Results:
                 return cls({**data["environment"]}, [_read_case(case) for case in data["cases"]])
         except (OSError, ValueError, KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
             raise FormatError(f"{path} does not hold the JSON of `stridewise bench`: {error!r}") from error
-        raise FormatError(f"{path} has format version {version}, but this stridewise reads version {FORMAT_VERSION}")
+        raise FormatError(f"{path} has format version {version!r}, but this stridewise reads version {FORMAT_VERSION}")
 
 
 def _read_case(stored: dict[str, Any]) -> CaseResult:
     case = CaseResult(**_fields_of(CaseResult, stored))
     case.entries = {name: Entry(**_fields_of(Entry, entry)) for name, entry in stored["entries"].items()}
+    if not all(0 < time < math.inf for entry in case.entries.values() for time in entry.rounds_ms):
+        raise ValueError("rounds_ms must hold positive times")  # against NaN nothing would ever be slower
     if case.label and EAGER in case.speedups():  # damaged figures raise here, and not after a long run
         case.speedup_spread()
     return case

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 
 import stridewise as sw
+from stridewise.cli.bench.allocator import retain_freed_memory
 from stridewise.codegen import host_target
 
 # (input channels, output channels, size, taps, stride, groups)
@@ -77,6 +78,7 @@ def eager(layer: Layer, tensors: list[torch.Tensor], memory_format: torch.memory
 
 def race(contenders: list[Callable[[], object]], rounds: int) -> list[float]:
     """Each one's median milliseconds, in alternating rounds after one to warm up."""
+    retain_freed_memory()
     times: list[list[float]] = [[] for _ in contenders]
     for _ in range(1 + rounds):
         for run, samples in zip(contenders, times, strict=True):

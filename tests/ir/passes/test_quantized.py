@@ -246,7 +246,10 @@ def test_a_weight_with_one_scale_as_the_second_operand_of_a_product(make):
         (lambda x, w: F.conv2d(dq(x, 0.021, 97), w[0].float()), "its weight is not dequantised"),
         (lambda x, w: layer(F.conv2d, dq(x, 0.021, 300), w, padding=1), "zero point may lie outside uint8"),
         (lambda x, w: layer(F.conv2d, qd.dequantize_per_channel(x, *w[1:3], 1, *whole(U8)), w), "more than one scale"),
-        (lambda x, w: F.conv2d(dq(x, 0.021, 97), qd.dequantize_per_channel(*w[:3], 1, *whole(I8))), "another dimension"),
+        (
+            lambda x, w: F.conv2d(dq(x, 0.021, 97), qd.dequantize_per_channel(*w[:3], 1, *whole(I8))),
+            "another dimension",
+        ),
         (lambda x, w: layer(F.conv_transpose2d, dq(x, 0.021, 97), w), "no 8-bit kernel"),
     ],
 )

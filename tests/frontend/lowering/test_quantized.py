@@ -28,7 +28,7 @@ class Net(nn.Module):
     def forward(self, x):
         x = self.stem(x)
         y = F.relu(self.mix(F.silu(self.depthwise(x))) + x)
-        y = F.avg_pool2d(self.grouped(torch.cat([x, y], 1)), 2)
+        y = F.avg_pool2d(self.grouped(torch.cat([x, y], 1)), 3)  # an even window gives ties, which may fall either way
         return self.head(F.gelu(self.hidden(y.flatten(2).transpose(1, 2))))
 
 
@@ -72,7 +72,7 @@ def _fresh_dynamo():
     [
         (lambda: quantized(for_x86()), PRODUCTS),
         (lambda: quantized(for_x86(is_dynamic=True)), 2),
-        (lambda: quantized(for_x86(is_qat=True), flow.prepare_qat_pt2e), PRODUCTS),
+        pytest.param(lambda: quantized(for_x86(is_qat=True), flow.prepare_qat_pt2e), PRODUCTS, marks=pytest.mark.slow),
         (lambda: quantized(for_xnnpack()), PRODUCTS),
         pytest.param(
             lambda: quantized(for_x86(reduce_range=True), fold_quantize=False), PRODUCTS, marks=pytest.mark.slow
@@ -106,7 +106,7 @@ def test_under_autocast_the_products_stay_in_integers():
     fast, want = sw.compile(model, sw.Policy(fallback=False)), model(x)
     with torch.autocast("cpu"):
         got, eager = fast(x), model(x)
-        assert integer_products(sw.explain(fast, x)) == PRODUCTS
+        assert integer_products(report := sw.explain(fast, x)) == PRODUCTS, str(report)
     assert got.dtype is torch.bfloat16
     assert got.dist(want) <= eager.dist(want)
 

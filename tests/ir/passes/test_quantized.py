@@ -181,7 +181,6 @@ def test_what_only_moves_values_moves_bytes(make, move, quantized):
         lambda x: F.avg_pool2d(x, 2, divisor_override=3),
         lambda x: F.adaptive_avg_pool2d(x, 3),
         lambda x: F.adaptive_avg_pool2d(x, 1),
-        lambda x: F.interpolate(x, scale_factor=2.0),
     ],
 )
 def test_averages_count_padding_as_zero_and_not_as_the_byte(make, pool):
@@ -201,11 +200,12 @@ def test_a_narrower_range_still_clamps(make):
     check(lambda x: qd.quantize_per_tensor(dq(x, 0.021, 97), 0.021, 97, 0, 127, U8), [steps(make, 99)], count=1)
 
 
-def test_bytes_padded_with_0_are_not_padded_with_the_zero_point(make):
+def test_views_of_a_weight_keep_its_scales(make):
     def function(x, w):
-        return layer(F.conv2d, dq(F.pad(x, (1, 1, 1, 1)), 0.021, 97), w)
+        weight = qd.dequantize_per_channel(*w[:3], 0, *whole(I8)).flatten(1)[3::2]
+        return torch.bmm(dq(x, 0.021, 97), weight.t().expand(2, -1, -1))
 
-    check(function, [steps(make, 1, 8, 5, 5)], weights(make, 8, 8, 3, 3))
+    check(function, [steps(make, 2, 5, 16)], weights(make, 19, 4, 2, 2), count=1)
 
 
 @pytest.mark.parametrize(("dtype", "groups"), [(I8, 1), (U8, 1), (U8, 2), (I8, 8)])

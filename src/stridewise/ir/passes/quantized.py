@@ -314,8 +314,8 @@ class _Rewriter:
                 moved = self._moved_bytes(node, [term.value for term in terms], first.zero)
                 self._hold(node, Affine((first._replace(value=moved),)))
                 return
-            if isinstance(op, Permute):
-                self._hold(node, Affine((Term(*(self._permuted(part, op) for part in first)),)))
+            if isinstance(op, View) and (viewed := first.viewed(self._g, op)):
+                self._hold(node, Affine((viewed,)))
                 return
         # Quantising first must not add a pass over more elements than the result has.
         private = all(value.node and len(self._readers[value]) == 1 for value in node.inputs)
@@ -325,11 +325,6 @@ class _Rewriter:
             self._moves[old] = node
         else:
             self._copy(node)
-
-    def _permuted(self, part: Any, op: Permute) -> Any:
-        if not isinstance(part, Value) or not part.ndim:
-            return part
-        return self._g.permute(self._g.reshape(part, (*[1] * (len(op.dims) - part.ndim), *part.shape)), op.dims)
 
     def _quantized(self, old: Value, grid: Grid) -> Value:
         g, form, term = self._g, self._forms.get(old), self._bytes(old)

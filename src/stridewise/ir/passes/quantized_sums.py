@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stridewise import layout
 from stridewise.ir.build.quantized import F32, Factor, operand
 from stridewise.ir.formula import BYTE_RANGES, Expr
 from stridewise.ir.graph import Graph, Value
+from stridewise.ir.ops import View
 from stridewise.ir.types import DType
 
 
@@ -27,6 +29,24 @@ class Term(NamedTuple):
             return False
         least, most = BYTE_RANGES[self.value.dtype]
         return 0 < self.scale < math.inf and self.zero in range(least, most + 1)
+
+    def viewed(self, g: Graph, op: View) -> "Term | None":
+        """A view of bytes that have a scale for each channel, if its scales still lie along one dimension."""
+        factors = []
+        for factor in self[1:]:
+            if isinstance(factor, Value) and factor.numel > 1:
+                spread = op.view(layout.expand(layout.contiguous(factor.shape), self.value.shape))
+                if spread is None:
+                    return None
+                sizes = [n if stride else 1 for n, stride in zip(spread[0].shape, spread[0].strides, strict=True)]
+                steps = [stride for n, stride in zip(sizes, spread[0].strides, strict=True) if n > 1]
+                if len(steps) != 1 or 0 in sizes:
+                    return None
+                factor = g.reshape(g.slice(g.reshape(factor, (factor.numel,)), 0, spread[1], max(sizes), *steps), sizes)
+            elif isinstance(factor, Value):
+                factor = g.reshape(factor, ())
+            factors.append(factor)
+        return Term(g.apply(op, self.value), *factors)
 
 
 class Grid(NamedTuple):

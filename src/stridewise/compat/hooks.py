@@ -43,6 +43,8 @@ def on_traced_module(notice: Callable[[torch.nn.Module], None]) -> None:
         if not our_wrapper(self.tx.output.compiler_fn):
             return wrap(self, value)
         notice(value)
+        if not isinstance(value, torch.nn.RNNBase):
+            return wrap(self, value)
         with torch._dynamo.config.patch(allow_rnn=True):
             return wrap(self, value)
 
@@ -53,6 +55,7 @@ def trace_as(functions: Iterable[Any], op: Any, objection: Callable[..., str | N
     """Dynamo records `function(*args)` as `op(function's name, *args)`.
 
     Where `objection(*args)`, on fake tensors, gives a reason, it breaks the graph and leaves the call to eager.
+    Under `fullgraph=True`, which forbids that, it traces the function itself.
     """
 
     def handle(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
@@ -61,6 +64,8 @@ def trace_as(functions: Iterable[Any], op: Any, objection: Callable[..., str | N
         name = self.value.__name__
         nodes = torch.fx.node.map_aggregate([arg.as_proxy() for arg in args], lambda x: getattr(x, "node", x))
         reason = "it has keywords" if kwargs else objection(*map_arg(nodes, lambda node: node.meta["example_value"]))
+        if reason and tx.output.root_tx.one_graph:
+            return None
         if reason:
             graph_break = getattr(exc, "unimplemented_v2", exc.unimplemented)
             graph_break(gb_type="stridewise leaves a call to eager", context=name, explanation=reason, hints=[])

@@ -67,6 +67,10 @@ def test_training(kind):
     assert not {"convolution", "convolution_backward"} & aten_calls(lambda: fast(x)[0].sum().backward())
 
 
+def test_training_where_no_graph_break_is_allowed():
+    assert_trains_like_eager(Speech(nn.GRU(8, 8, batch_first=True)), (noise(2, 4, 5),), fullgraph=True)
+
+
 @torch.no_grad()
 def test_packed_sequences_and_autocast():
     conv, lstm, x = nn.Conv1d(4, 8, 3), nn.LSTM(8, 8), noise(2, 4, 12)

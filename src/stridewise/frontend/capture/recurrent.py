@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from stridewise.compat.hooks import trace_as
-from stridewise.compat.shadow import tree_leaves
+from stridewise.compat.shadow import is_plain_fake, tree_leaves
 
 Tensor = torch.Tensor
 _SETTINGS = "bool has_biases, int layers, float dropout, bool train, bool bidirectional, bool batch_first"
@@ -31,6 +31,8 @@ def _fake(kind: str, x: Tensor, hx: Tensor | Sequence[Tensor], *settings: Any) -
 
 
 def _objection(x: Tensor, *rest: Any) -> str | None:
+    if not is_plain_fake(x):
+        return "the input is a subclass of Tensor, or under a transform"
     if not isinstance(rest[1], list | tuple) or isinstance(rest[2], list | tuple):
         return "the sequences are packed"
     if torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves((x, rest))):

@@ -18,6 +18,13 @@ def serve(size):
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
         gradients = [torch.autograd.grad(y.mean(), w, retain_graph=True) for y in (actual, expected)]
         torch.testing.assert_close(*gradients)
+    g = sw.Graph()
+    source = g.tensor_like(x)
+    g.output(g.relu(source))
+    assert torch.equal(g.build().execute({source: x})[0], x.relu())
+    kept = torch.zeros(x.shape)
+    sw.distributed.dgc(x, torch.zeros(x.shape), kept, sparsity=[0.5])
+    assert 0 < kept.count_nonzero() < x.numel()
     with torch.no_grad():
         torch.testing.assert_close(layer(x), layer._orig_mod(x))
         return sw.explain(layer, x).native_share

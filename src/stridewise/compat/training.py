@@ -1,14 +1,18 @@
 """AOTAutograd's joint graph, and its division into a forward and a backward graph."""
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._functorch.partitioners import default_partition, must_recompute
 from torch._guards import TracingContext
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 from torch.utils.checkpoint import CheckpointPolicy
+
+from stridewise.compat.schemas import Operator
 
 __all__ = [
     "default_partition",
+    "describe_replays",
     "has_storage",
     "is_backward",
     "is_checkpointed",
@@ -41,6 +45,17 @@ def is_checkpointed(node: Node) -> bool:
 
 def must_save(node: Node) -> None:
     node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def describe_replays(graph: Graph) -> None:
+    """The calls that draw a checkpoint's random numbers again are made without the fake result that others have."""
+    for node in graph.nodes:
+        if "val" not in node.meta and getattr(node.target, "__name__", "").endswith("run_with_rng_state"):
+            start = next(i for i, argument in enumerate(node.args) if isinstance(argument, Operator))
+            given = node.args[start:], {name: value for name, value in node.kwargs.items() if name != "rng_state"}
+            (op, *args), kwargs = map_arg(given, lambda source: source.meta["val"])
+            with TracingContext.get().fake_mode, enable_python_dispatcher():  # type: ignore[union-attr]
+                node.meta["val"] = op(*args, **kwargs)
 
 
 def overwritten_inputs(joint: Graph) -> set[str]:

@@ -35,6 +35,15 @@ def test_checkpointed_norms_and_dropout(settings):
 
 
 @needs_kernels
+def test_checkpointed_noise_of_every_kind_is_drawn_again():
+    def noisy(x):
+        x = torch.dropout(torch.feature_dropout(x.sin(), 0.5, True), 0.2, True)
+        return (x * torch.rand(x.shape[0], 1, 1) + torch.randn_like(x)).sin()
+
+    assert_trains_like_eager(lambda x: checkpoint(noisy, x, use_reentrant=False), (noise(3, 4, 5),), dynamic=True)
+
+
+@needs_kernels
 def test_a_recomputation_sees_a_buffer_as_the_forward_pass_saw_it():
     def step(x, scale):
         y = checkpoint(lambda x, scale: (x * (scale + 1)).sin(), x, scale[1:], use_reentrant=False)

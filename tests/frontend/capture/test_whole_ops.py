@@ -27,6 +27,14 @@ def test_every_mode_trains_with_changing_batch_and_resolution(rank):
     assert_trains_like_eager(resize, *calls, dynamic=True, options={"fallback": False})
 
 
+def test_antialiasing_and_areas_train_with_changing_sizes():
+    def resize(x):
+        smooth = [F.interpolate(x, scale_factor=0.7, mode=mode, antialias=True) for mode in LINEAR[2]]
+        return *smooth, F.interpolate(x, size=(3, 4), mode="area")
+
+    assert_trains_like_eager(resize, (noise(4, 2, 9, 8),), (noise(3, 2, 10, 12),), dynamic=True)
+
+
 def test_a_smaller_last_batch_under_checkpointing_and_in_atens_spelling():
     def resize(x):
         y = checkpoint(lambda x: F.interpolate(x.sin(), scale_factor=2, mode="bilinear").sin(), x, use_reentrant=False)

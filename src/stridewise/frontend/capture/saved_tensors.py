@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from stridewise.compat.training import (
     default_partition,
+    describe_replays,
     is_backward,
     is_checkpointed,
     mark_backward,
@@ -154,7 +155,7 @@ def _save_compared(graph: fx.Graph) -> None:
 def _copy_overwritten(forward: fx.Graph, overwritten: set[str], visible: int) -> None:
     """Save a copy of an input that the forward pass then changes, such as a checkpointed batch norm's statistics."""
     output = forward.output_node()
-    returned = list(output.args[0])  # type: ignore[arg-type]
+    returned: list[Node] = list(output.args[0])  # type: ignore[arg-type]
     for position, node in enumerate(returned[visible:], visible):
         base = node
         while _is_alias(base):
@@ -194,6 +195,8 @@ def divide(joint: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> tup
         _Recomputation(joint.graph)
     joint.recompile()
     forward, backward = default_partition(joint, inputs, **settings)
+    describe_replays(forward.graph)
+    describe_replays(backward.graph)
     _hand_over_saved(forward.graph, backward.graph, settings["num_fwd_outputs"])
     _copy_overwritten(forward.graph, overwritten, settings["num_fwd_outputs"])
     forward.recompile()

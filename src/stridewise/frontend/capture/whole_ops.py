@@ -18,6 +18,7 @@ from stridewise.frontend.eager_layout.table import Call, rule
 from stridewise.layout import Layout, suggested_format
 
 Tensor = torch.Tensor
+_SMOOTH_CUBIC = "cubic-antialias"
 _library = torch.library.Library("stridewise", "FRAGMENT")
 _library.define("upsample(Tensor input, str mode, SymInt[] size, bool align_corners, float[] scales) -> Tensor")
 _library.define(
@@ -50,7 +51,8 @@ def _upsample_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _aten_gradient(grad: Any, mode: str, size: Any, shape: Any, *rest: Any) -> tuple[Any, tuple[Any, ...]]:
-    op = getattr(torch.ops.aten, f"{upsampling_name(mode, len(size))}_backward").default
+    name = "_upsample_bicubic2d_aa" if mode == _SMOOTH_CUBIC else upsampling_name(mode, len(size))
+    op = getattr(torch.ops.aten, f"{name}_backward").default
     return op, (grad, size, shape, *_settings(mode, *rest))
 
 
@@ -60,7 +62,7 @@ def _upsample_gradient(*args: Any) -> Tensor:
 
 
 def _upsample_gradient_fake(grad: Tensor, mode: str, size: Sequence[int], shape: Sequence[int], *_: Any) -> Tensor:
-    follows = mode != "cubic" and len(size) > 1 and (mode == "linear" or len(size) == 2)
+    follows = mode != "cubic" if len(size) == 2 else mode == "linear" and len(size) == 3
     return _upsample_fake(grad, mode, shape[2:]) if follows else grad.new_empty(shape)
 
 
@@ -115,6 +117,19 @@ for _name, _fake, _backward in (
 UPSAMPLE, CIRCULAR_PAD = torch.ops.stridewise.upsample.default, torch.ops.stridewise.circular_pad.default
 
 
+class _SmoothCubic(torch.autograd.Function):
+    """Antialiased resizing stays whole by itself, but the bicubic kind's gradient needs the stand-in too."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, size: Sequence[int], align_corners: bool, scales: Sequence[float]) -> Tensor:
+        ctx.shape, ctx.settings = x.shape, (_SMOOTH_CUBIC, size, align_corners, scales)
+        return torch.ops.aten._upsample_bicubic2d_aa.default(x, size, *_settings("cubic", align_corners, scales))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return _upsample_backward(ctx, *grads)[:4]
+
+
 def interpolate(
     input: Tensor,
     size: Any = None,
@@ -126,7 +141,11 @@ def interpolate(
 ) -> Tensor:
     args = (size, scale_factor, mode, align_corners, recompute_scale_factor)
     numbers = [item for given in args[:2] for item in (given if isinstance(given, list | tuple) else [given])]
-    if antialias or mode == "area" or any(isinstance(number, Tensor) for number in numbers):
+    from_tensors = any(isinstance(number, Tensor) for number in numbers)
+    if antialias and mode == "bicubic" and input.requires_grad and not from_tensors:
+        _, size, align_corners, scales = interpolation(input.shape, *args)
+        return _SmoothCubic.apply(input, size, align_corners, [scale or 0.0 for scale in scales])
+    if antialias or mode == "area" or from_tensors:
         return F.interpolate(input, *args, antialias)
     return _whole(input, *interpolation(input.shape, *args))
 

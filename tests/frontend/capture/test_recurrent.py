@@ -58,7 +58,7 @@ def test_inference_is_one_graph_for_any_length(make):
         assert "convolution" not in aten_calls(fast, x)
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("kind", [nn.LSTM, pytest.param(nn.GRU, marks=pytest.mark.slow)])
 def test_training(kind):
     model, x = Speech(kind(8, 8, 2, batch_first=True, dropout=0.5)), noise(2, 4, 12)
     assert_trains_like_eager(model, (x,))
@@ -67,8 +67,25 @@ def test_training(kind):
     assert not {"convolution", "convolution_backward"} & aten_calls(lambda: fast(x)[0].sum().backward())
 
 
+@pytest.mark.slow
 def test_training_where_no_graph_break_is_allowed():
     assert_trains_like_eager(Speech(nn.GRU(8, 8, batch_first=True)), (noise(2, 4, 5),), fullgraph=True)
+
+
+def test_training_with_the_loop_in_a_method_of_its_own():
+    class Apart(Stack):
+        def recur(self, x):
+            for layer in self.layers:
+                x = layer(x)[0]
+            return x
+
+        def forward(self, x):
+            return self.recur(self.conv(x).permute(2, 0, 1))
+
+    model, x = Apart(), noise(2, 4, 12)
+    fast = sw.compile(model)
+    torch.testing.assert_close(fast(x), model(x))
+    assert "convolution" not in aten_calls(fast, x)
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ pytestmark = needs_kernels
 LINEAR = {1: ["linear"], 2: ["bilinear", "bicubic"], 3: ["trilinear"]}
 
 
-@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("rank", [1, 2, pytest.param(3, marks=pytest.mark.slow)])
 def test_every_mode_trains_with_changing_batch_and_resolution(rank):
     def resize(x):
         modes, size = ["nearest", "nearest-exact", *LINEAR[rank]], [n + 3 for n in x.shape[2:]]

@@ -161,7 +161,7 @@ def _spelled_as_aten(mode: str, rank: int) -> Callable[..., Tensor]:
     """As exported graphs spell it: the scales are one list in place of the size, or one each."""
 
     def interpolate(input: Tensor, size: Any, *rest: Any) -> Tensor:
-        align_corners, *scales = (False, *rest) if mode.startswith("nearest") else rest
+        align_corners, scales = (False, rest) if mode.startswith("nearest") else (rest[0], rest[1:])
         if size is None:
             return _whole(input, mode, scaled(input.shape[2:], scales[0]), align_corners, scales[0])
         return _whole(input, mode, size, align_corners, [*scales, *[None] * rank][:rank])

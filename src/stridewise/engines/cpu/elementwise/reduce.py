@@ -1,7 +1,7 @@
 """Sums, means and extrema of a formula.
 
 A launch reduces one dimension, in chunks. What is left is reduced by the next, so the order of the additions is fixed
-by the shape alone. Sums of float32 are kept in float64, so that they do not drift and the mean of a constant is that
+by the shape alone. Long sums of float32 are kept in float64, so that they do not drift and the mean of a constant is that
 constant. Four terms are first added in pairs, which spares most conversions and is exact if they are equal.
 """
 
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stridewise.codegen import F32, F64, Index, Int, Kernel, Pointer, Real, Type, Value, maths
+from stridewise.codegen import F32, Index, Int, Kernel, Pointer, Real, Type, Value, maths
 from stridewise.engines.arrays import TYPES, Array, Axis, axes_of, ceil_div
 from stridewise.engines.cpu import loops
 from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, even_block
@@ -22,6 +22,7 @@ from stridewise.ir.types import DType
 from stridewise.layout import Layout, broadcast_shapes
 
 _TERMS = 256  # for one accumulator
+_SHORT = 16  # terms that a sum, but not a mean, may add up in float32
 _COMBINE = {"sum": (Value.__add__, 0.0), "max": (maths.maximum, -math.inf), "min": (maths.minimum, math.inf)}
 
 
@@ -46,6 +47,7 @@ class Reduction:
 
     how: str
     compute: Type
+    kept: Type  # of the accumulators
     lanes: int
     along: bool
     types: tuple[Type, ...]  # of the inputs, then of the results
@@ -76,8 +78,7 @@ class Reduction:
         stop: Value,
     ) -> list[Value]:
         combine, neutral = _COMBINE[self.how]
-        kept = F64 if self.how == "sum" and self.compute is F32 else self.compute
-        in_pairs = kept is not self.compute and not is_heavy(self.formula)
+        kept, in_pairs = self.kept, self.kept is not self.compute and not is_heavy(self.formula)
 
         def accumulate(first: Value, last: Value, lanes: int, step: int, spacing: Sequence[Index]) -> list[Value]:
             totals = [k.var(k.constant(neutral, kept, lanes)) for _ in self.formula.results]
@@ -130,8 +131,10 @@ def add_reduce(
     chunk = even_block(terms.size, _TERMS * lanes, lanes) if along else even_block(terms.size, _TERMS)
     chunks = max(ceil_div(terms.size, chunk), 1)
 
-    results, partial = list(outputs), DType.float64 if how == "sum" and compute is F32 else op.compute
+    results = list(outputs)
     final = chunks == 1 and all(axis.strides[arity] for axis in (*outer, *[columns] * (columns is not none)))
+    is_short = final and divisor is None and terms.size <= _SHORT * (lanes if along else 1)
+    partial = DType.float64 if how == "sum" and compute is F32 and not is_short else op.compute
     if not final:  # partial results, dense in the order (outer axes, chunk, column)
         sizes = [*(axis.size for axis in outer), chunks, columns.size]
         dense = [math.prod(sizes[index + 1 :]) for index in range(len(sizes))]
@@ -155,7 +158,7 @@ def add_reduce(
         float(divisor) if final and divisor is not None else None,
     )
     types = tuple(array.type for array in (*inputs, *results))
-    kernel = Reduction(how, compute, lanes, along, types, op.formula)
+    kernel = Reduction(how, compute, TYPES[partial], lanes, along, types, op.formula)
     b.launch(kernel, arguments, ceil_div(units, per_item), ahead=outputs[0].constant)
     if not final:
         same = Pointwise(Formula.trace(lambda *totals: totals, len(results)), op.dtypes, partial)

@@ -6,6 +6,7 @@ The planner adds what a convolution's own padding shows.
 """
 
 import enum
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -56,8 +57,8 @@ class _Demand(NamedTuple):
 
 def _name(node: Node) -> str:
     if isinstance(node.target, Operator):
-        return operator_name(node.target).rpartition(":")[2].partition(".")[0]
-    return getattr(node.target, "__name__", "")
+        return operator_name(node.target).removeprefix("stridewise::").partition(".")[0]
+    return "getitem" if node.target is operator.getitem else ""
 
 
 def _is_floating(item: Any) -> bool:
@@ -190,7 +191,10 @@ def _origin(node: Any) -> Node:
 
 def _is_cropped(conv: Node) -> bool:
     def crops(user: Node) -> bool:
-        return _name(user) == "slice" and fake((*user.args, 0)[1]) % fake(conv).ndim > 1 and not is_backward(user)
+        if _name(user) != "slice" or is_backward(user):
+            return False
+        sizes = zip(fake(user).shape[2:], fake(conv).shape[2:], strict=True)
+        return not all(statically_known_true(kept == whole) for kept, whole in sizes)
 
     return any(map(crops, conv.users))
 

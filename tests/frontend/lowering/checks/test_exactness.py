@@ -106,6 +106,25 @@ def test_no_gradient_reaches_the_future():
     assert x.grad[:, :, :11].all() and not x.grad[:, :, 11:].any()
 
 
+def test_a_relu_passes_no_gradient_at_exact_zeros():
+    def function(x, w):
+        return F.conv2d(x, w, padding=1).relu()
+
+    x, w = normal(1, 64, 24, 24), normal(64, 64, 3, 3)
+    x[:, :, 6:16, 6:16] = 0
+    (dx,) = torch.autograd.grad(sw.compile(function)(x.requires_grad_(), w).sum(), x)
+    assert not dx[:, :, 8:14, 8:14].any()
+
+
+def test_an_ordinary_net_keeps_winograd_in_training():
+    def layer(bias):
+        return [nn.Conv2d(32, 32, 3, padding=1, bias=bias), *[nn.BatchNorm2d(32)] * (not bias), nn.ReLU(inplace=True)]
+
+    net = nn.Sequential(*layer(True), nn.MaxPool2d(2), *layer(False))
+    report = sw.explain(lambda x: F.normalize(net(x).mean((2, 3))), normal(4, 32, 48, 48), train=True)
+    assert "spread" not in str(report) and "cpu.winograd" in {step.engine for step in report.steps}
+
+
 def test_the_graph_api_and_the_way_out():
     def notes(padding, divides, **policy):
         g = sw.Graph()

@@ -1,8 +1,8 @@
 """Sums, means and extrema of a formula.
 
 A launch reduces one dimension, in chunks. What is left is reduced by the next, so the order of the additions is fixed
-by the shape alone. Long sums of float32 are kept in float64, so that they do not drift and the mean of a constant is that
-constant. Four terms are first added in pairs, which spares most conversions and is exact if they are equal.
+by the shape alone. Long sums of float32 are kept in float64, so that they do not drift and the mean of a constant is
+that constant. Four terms are first added in pairs, which spares most conversions and is exact if they are equal.
 """
 
 import math

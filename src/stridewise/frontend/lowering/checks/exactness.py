@@ -33,6 +33,7 @@ _JUMPS = _names(
 )
 _POLES = _names("sqrt rsqrt reciprocal log log2 log10 logit lgamma digamma acos asin acosh atanh atan2 angle")
 _POLES_IN_SECOND = _names("div xlogy copysign")
+_KINKS = _names("relu leaky_relu _prelu_kernel hardtanh abs clamp clamp_min")
 _NEVER_ZERO = _names("exp exp2 sigmoid hardsigmoid softplus cos cosh")
 _REDUCTIONS = _names("sum mean var std var_mean std_mean linalg_vector_norm norm")
 _STEADYING = ("_norm", "softmax", "attention", "_loss", "cross_entropy", "addmm", "_like", "new_", "sym_")
@@ -232,15 +233,32 @@ def _is_sized(node: Node) -> bool:
     return isinstance(tensor := fake(node), torch.Tensor) and tensor.ndim > 0
 
 
+def _kink(conv: Node) -> str | None:
+    """At an exact zero, noise would pick the slope. That changes only the gradient of the zeros in the window, which
+    goes no further if a ReLU made them.
+    """
+    source = _origin(conv.args[0])
+    while _name(source) == "getitem" or "pool" in _name(source):
+        source = _origin(source.args[0])
+    readers = [user for reader in conv.users for user in (reader.users if _name(reader) == "clone" else [reader])]
+    kinks = [name for name in map(_name, readers) if name in _KINKS]
+    if conv.args[2] is not None or not kinks or _name(source) == "relu":
+        return None
+    return f"it has no bias, and the gradient of {kinks[0]} tells an exact zero from a near one"
+
+
 def mark_exact(graph: fx.Graph) -> None:
     """Note each convolution's reason. In a joint graph its gradients get the same."""
     calls = [node for node in graph.nodes if node.op == "call_function"]
     nodes = [node for node in calls if not is_backward(node)]
     demands, causal, wide = _demands(nodes), _causal(nodes), _wide(nodes)
+    backward: list[Any] = [node.args for node in calls if _name(node) == "convolution_backward"]
+    differentiated = {args[1:3] for args in backward if args[-1][0]}  # with respect to the input
     by_operands: dict[Any, str | None] = {}
     for node in calls:
         if _name(node) == "convolution":
-            reason = node.meta.setdefault(_KEY, _reason(node, demands.get(node), causal, wide))
+            kink = _kink(node) if node.args[:2] in differentiated else None
+            reason = node.meta.setdefault(_KEY, _reason(node, demands.get(node), causal, wide) or kink)
             by_operands[node.args[:2]] = by_operands.get(node.args[:2]) or reason
         elif _name(node) == "convolution_backward":
             node.meta.setdefault(_KEY, by_operands.get(node.args[1:3]))

@@ -1,6 +1,7 @@
 """The table from ATen operators to the functions that add them to a graph."""
 
 import functools
+import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -108,9 +109,21 @@ def fake(argument: Any) -> Any:
     return argument.meta.get("val") if isinstance(argument, Node) else argument
 
 
+def _is_unread(node: Node, position: int) -> bool:
+    return all(user.target is operator.getitem and not (user.args[1] == position and user.users) for user in node.users)
+
+
 def fake_results(node: Node) -> list[Any]:
+    """Some operators also return state, such as a length or a random generator's. Unless it is read, it is None."""
     result = fake(node)
-    return list(result) if isinstance(result, list | tuple) else [result]
+    if not isinstance(result, list | tuple):
+        return [result]
+    results = list(result)
+    for position, item in enumerate(results[1:], 1):
+        is_ours = isinstance(item, torch.Tensor) and item.dtype in FROM_TORCH
+        if not (is_ours and item.device == getattr(results[0], "device", item.device)) and _is_unread(node, position):
+            results[position] = None
+    return results
 
 
 def fake_tensors(node: Node) -> list[torch.Tensor]:

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from stridewise.codegen.permission import was_denied
 from stridewise.engines import Candidate, Problem, aten
 from stridewise.ir.ops import Convolution, Linear
 from stridewise.native.arena import aligned
@@ -19,16 +20,17 @@ class Settings(NamedTuple):
     cudnn_enabled: bool = True
     cudnn_deterministic: bool = False
     cudnn_benchmark: bool = False
+    kernels_denied: bool = False  # the process has given up the right to load code, so old plans cannot pack again
 
 
 def settings() -> Settings:
     """The process-wide state that a plan depends on. It is read at every call."""
     general = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
     if not torch.cuda.is_initialized():  # the other switches are slow to read, and concern only a GPU
-        return Settings(*general, False, False)
+        return Settings(*general, False, False, kernels_denied=was_denied())
     cudnn: Any = torch.backends.cudnn
     tf32 = cudnn.conv.fp32_precision == "tf32", torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return Settings(*general, *tf32, cudnn.enabled, cudnn.deterministic, cudnn.benchmark)
+    return Settings(*general, *tf32, cudnn.enabled, cudnn.deterministic, cudnn.benchmark, was_denied())
 
 
 class Filters:

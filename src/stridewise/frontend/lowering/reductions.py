@@ -26,9 +26,10 @@ lowers("sum", "sum.dim_IntList", unless=_not_summable)(functools.partial(_reduct
 lowers("mean", "mean.dim", unless=not_floating)(functools.partial(_reduction, "mean"))
 lowers("amax", "max", unless=not_floating)(functools.partial(_reduction, "max"))
 lowers("amin", "min", unless=not_floating)(functools.partial(_reduction, "min"))
+_std_mean = functools.partial(var_mean, root=True)
 lowers("var_mean.correction", unless=not_floating)(var_mean)
 lowers("var.correction", unless=not_floating)(lambda *args, **kwargs: var_mean(*args, **kwargs)[0])
-lowers("std.correction", unless=not_floating)(lambda *args, **kwargs: var_mean(*args, **kwargs, root=True)[0])
+lowers("std.correction", unless=not_floating)(lambda *args, **kwargs: _std_mean(*args, **kwargs)[0])
 
 
 @lowers("linalg_vector_norm", unless=not_floating)

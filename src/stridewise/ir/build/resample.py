@@ -18,7 +18,7 @@ def upsample(
     size: Sequence[int],
     align_corners: bool = False,
     scales: Sequence[float | None] | None = None,
-    **rounding: bool,
+    **rounding: Any,
 ) -> Value:
     """The arguments are the attributes of `Upsample`. Without scales, the sizes place the samples."""
     return g.apply(Upsample(mode, tuple(size), align_corners, tuple(scales or [None] * len(size)), **rounding), x)

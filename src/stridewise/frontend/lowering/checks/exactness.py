@@ -109,8 +109,9 @@ def _passed_on(node: Node, name: str, demand: _Demand) -> _Demand | None:
         return demand._replace(need=_Need.NORM) if demand.need is _Need.POLE else demand
     if any(part in name for part in _STEADYING):
         return None
-    lifts = name in ("add", "clamp", "clamp_min") and isinstance(floor := (*node.args, 0)[1], int | float)
-    if demand.need < _Need.JUMP and (name in _NEVER_ZERO or (lifts and floor >= _CLEAR_OF_ZERO)):
+    floor = node.args[1] if name in ("add", "clamp", "clamp_min") and len(node.args) > 1 else 0
+    lifts = isinstance(floor, int | float) and floor >= _CLEAR_OF_ZERO
+    if demand.need < _Need.JUMP and (name in _NEVER_ZERO or lifts):
         return None
     return demand
 

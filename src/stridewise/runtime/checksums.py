@@ -18,6 +18,7 @@ from stridewise.runtime.openmp import OpenMP
 TURNS = 100  # calls of `Checksums.next_slice_agrees` that cover everything
 _PIECE, _BLOCK = 16 << 10, 64  # bytes
 _BYTES_PER_THREAD = 512 << 10  # fewer would not pay for waking it
+_AHEAD = 96  # words
 _CLAIM = 8  # pieces that a thread takes at once
 _KEYS = np.frombuffer(hashlib.shake_128(b"stridewise").digest(_PIECE + _BLOCK), np.int64)
 _NEXT, _STOP, _PIECES, _KEY, _STORE, _DIFFERS = range(6)  # the words of one call of `_Sum`
@@ -44,6 +45,7 @@ class _Compare:
         with k.forever() as leave_if:
             leave_if(done.value >= total)
             pair = pairs + 2 * done.value
+            (pair + 2 * _AHEAD).load_pointer(U8).prefetch()  # a model has run since, so nearly every word is cold
             word = pair.load_pointer(U8) + k.select(done.value < relative, k.item, 0)
             leave_if(word.cast(I64).load().ne((pair + 1).load()))
             done.value += 1
@@ -58,6 +60,7 @@ class Words:
         self._table = array("q", [len(offsets), len(offsets) + len(addresses)])
         for start, places in ((id(base), offsets), (0, addresses)):
             self._table.extend([word for place in places for word in (place, read(start + place).value)])
+        self._table.extend([0] * 2 * _AHEAD)
         self._address, self._code = self._table.buffer_info()[0], _compiled(_Compare())
         self._compare = _CompareCall(self._code.address)
 

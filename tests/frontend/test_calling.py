@@ -13,9 +13,11 @@ pytestmark = needs_kernels
 
 
 @pytest.fixture(autouse=True)
-def _no_grad():
+def _no_grad_and_no_earlier_graphs():
+    torch.compiler.reset()
     with torch.no_grad():
         yield
+    torch.compiler.reset()  # a graph without guards would serve other tests' models
 
 
 def functions_called(fast, *inputs):
@@ -101,6 +103,19 @@ def test_a_graph_that_turns_gradients_off_records_none():
     fast = sw.compile(torch.no_grad()(lambda x: model(x) + model.bias.cumsum(0)))
     with torch.enable_grad():
         assert not fast(torch.ones(2, 4)).requires_grad
+
+
+def test_without_dynamos_guards_on_modules_weights_are_still_followed():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.ReLU()).eval(), torch.randn(2, 4)
+    options = {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe}
+    fast = torch.compile(model, backend="stridewise", options=options)
+    for change in (
+        lambda: None,
+        lambda: model[0].weight.mul_(2),
+        lambda: setattr(model[0], "weight", nn.Parameter(torch.randn(4, 4).t())),
+    ):
+        change()
+        torch.testing.assert_close(fast(x), model(x))
 
 
 def test_a_swapped_module_or_parameter_is_followed():

@@ -174,6 +174,14 @@ def test_a_set_goes_with_its_memory_and_a_lease_holds_that():
     assert watched() is None
 
 
+def test_replacing_a_small_weight_again_and_again_leaves_no_sets_behind():
+    weights, cache, sets = large_weights(), WeightCache(), weakref.WeakSet()
+    for _ in range(5):
+        weights[1] = torch.randn(LARGE)
+        sets.add(cache.current(weights))
+    assert len(sets) == 1
+
+
 def test_with_no_kernels_nothing_is_kept_unless_frozen(monkeypatch):
     monkeypatch.setenv("STRIDEWISE_TARGET", "none")
     assert host_target() is None

@@ -6,6 +6,7 @@ import torch
 from torch.autograd import profiler
 
 version_of = operator.attrgetter("_version")
+empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]  # without the dispatcher
 
 
 def has_version(tensor: torch.Tensor) -> bool:
@@ -23,6 +24,11 @@ def borrowed(tensor: torch.Tensor, size: int) -> torch.Tensor:
     storage = torch._C._construct_storage_from_data_pointer(tensor.data_ptr(), tensor.device, size)
     with torch.inference_mode(False):
         return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage, 0, tensor.shape, tensor.stride())
+
+
+def is_orphan(storage: torch.UntypedStorage) -> bool:
+    """Whether no tensor uses the storage any more."""
+    return torch._C._storage_Use_Count(storage._cdata) <= 1
 
 
 def is_profiling() -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import torch
 
+from stridewise.compat.tensors import empty_strided_cpu, is_profiling
 from stridewise.errors import AllocationError, ShapeError
 from stridewise.native.arena import aligned
 
@@ -41,7 +42,10 @@ def addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
 
 def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: str) -> torch.Tensor:
     try:
-        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        if device == "cpu" and not is_profiling():  # the profiler should show who allocates
+            tensor = empty_strided_cpu(shape, strides, dtype)
+        else:
+            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
     except RuntimeError as error:
         raise AllocationError(f"cannot allocate a {dtype} tensor of shape {list(shape)} on {device}: {error}") from None
     advise_huge_pages(tensor)

@@ -11,7 +11,7 @@ full read would cost a tenth of a call. So a call looks at these, the cheapest f
 | every byte of the small weights | any write to them |
 | the next slice of the large weights | any other write, late |
 
-No weight is referred to, even weakly, which `torch.utils.swap_tensors` forbids. Their storages are, weakly.
+No weight is referred to, even weakly, which `torch.utils.swap_tensors` forbids. Their storages are.
 """
 
 import ctypes
@@ -29,7 +29,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from stridewise import layout
 from stridewise.codegen import host_target
 from stridewise.compat.tensor_memory import TUPLE_ITEMS, state_words
-from stridewise.compat.tensors import borrowed, has_version, version_of
+from stridewise.compat.tensors import borrowed, has_version, is_orphan, version_of
 from stridewise.errors import StridewiseWarning
 from stridewise.layout import Layout
 from stridewise.native.image import WORD
@@ -112,7 +112,10 @@ class _Watch:
         self.key: Hashable = None  # its owner's
         weights = [arguments[position] for position in positions]
         self._positions, self._frozen = positions, mode == "frozen"
-        self.storages = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
+        # A call must hold the storages that are referred to weakly, so the many small ones are held here for good.
+        storages = sorted((weight.untyped_storage() for weight in weights), key=torch.UntypedStorage.nbytes)
+        self.held = [storage for storage in storages[:-1] if storage.nbytes() <= _SMALL]
+        self.storages = [weakref.ref(storage, forget) for storage in storages[len(self.held) :]]
         # Marks and versions are read before values, so that a write that is under way shows at the next call.
         self.refresh, self._step = _marks.refresh, _marks.step
         self._state: list[Any] | None = self._read_state(arguments)
@@ -169,7 +172,7 @@ class _Watch:
 
 
 class WeightCache:
-    """The current weight set of each model that one graph serves. An entry goes when any of its storages does.
+    """The current weight set of each model that one graph serves. An entry goes when its weights do.
 
     `mode` is `Policy.weights`. `positions` say which arguments of a call are the weights; by default all are.
     """
@@ -198,6 +201,9 @@ class WeightCache:
             watch = _Watch(arguments, positions, self._mode, functools.partial(_forget, weakref.ref(self), key))
             if old and old.refresh is watch.refresh and old.set.tokens == watch.set.tokens and not old.set.outdated:
                 old.set.checksums, watch.set = watch.set.checksums, old.set  # the same values need no new packing
+            for other in self._watches.copy().values():
+                if any(map(is_orphan, other.held)):
+                    self._drop(other.key)
             self._drop(key)
             watch.key, self._watches[key] = key, watch
         self._likely[id(arguments[self._first])] = watch

@@ -80,7 +80,7 @@ def warmup(compiled: Callable[..., Any], *inputs: Any, **keywords: Any) -> None:
 
 
 def refresh(compiled: Callable[..., Any]) -> None:
-    """Pack weights anew at the next call. Only a partial write through `.data` or NumPy needs this.
+    """Read all weights at the next call: for `weights="frozen"`, or after a partial write through `.data` or NumPy.
 
     A function's weights cannot be listed, so it applies to every compiled model in the process.
     """

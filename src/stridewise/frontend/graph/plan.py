@@ -111,7 +111,7 @@ class Plan:
             Slot.of(f"execute: out[{index}]", y._layout, y.dtype, device) for index, y in enumerate(frozen.outputs)
         ]
         self._frugal: Plan | None = None
-        self._weights, self._no_weights = WeightCache(), WeightSet(())
+        self._weights, self._no_weights = WeightCache(executable.policy.weights), WeightSet(())
         self._borrowed: dict[Tensor, tuple[Any, torch.Tensor]] = {}
 
     @property

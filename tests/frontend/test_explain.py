@@ -27,8 +27,9 @@ def test_both_passes_are_reported_and_no_gradient_is_left():
 def test_a_function_with_a_fallback_leaves_its_inputs_graph_whole():
     x = torch.randn(4, 5, requires_grad=True)
     y = x.exp()
-    report = sw.explain(lambda y: {"sum": y.sin().cumsum(0)}, y, train=True)
-    assert {step.stage for step in report.steps if step.ops == ["aten.cumsum.default"]} == {"forward", "backward"}
+    report = sw.explain(lambda y: {"result": (y + 1).lgamma()}, y, train=True)
+    on_aten = [(step.stage, *step.ops) for step in report.steps if step.engine == "aten"]
+    assert on_aten == [("forward", "aten.lgamma.default"), ("backward", "aten.digamma.default")]
     y.sum().backward()
     assert torch.equal(x.grad, y)
 

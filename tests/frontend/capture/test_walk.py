@@ -26,7 +26,7 @@ def views(x):
     y = x.exp()
     for _ in range(LENGTH // 2):
         y = y.t()[None][0]
-    return y.sin(), y.cumsum(0)
+    return y.sin(), y.lgamma()
 
 
 def activations(x):

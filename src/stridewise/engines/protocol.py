@@ -103,8 +103,9 @@ class Candidate:
 class Engine(Protocol):
     """A source of candidates. It is asked only about problems on one of `devices` whose anchor is one of `ops`.
 
-    Three attributes are optional. A new `version` or `revision` voids its stored times and rejections, and errata match
+    Four attributes are optional. A new `version` or `revision` voids its stored times and rejections, and errata match
     the first. `knob_defaults` gives, for each knob added since a release, the value that keeps the old behaviour.
+    Another package's engine is asked about quantised products only if it sets `takes_zero_point`.
     """
 
     name: str

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from stridewise import Policy
+from stridewise import Policy, engines
 from stridewise.codegen import TARGETS
 from stridewise.compat.quantized import operators as qd
 from stridewise.compat.tracing import trace
@@ -14,6 +14,7 @@ from stridewise.frontend.backend import compile_aten_graph
 from stridewise.frontend.reporting.recording import Recorder
 from stridewise.testing import Make
 from tests.engines.harness import needs_kernels
+from tests.planning.planted import Planted
 
 pytestmark = needs_kernels
 U8, I8 = torch.uint8, torch.int8
@@ -55,14 +56,15 @@ def layer(op, x, w, **settings):
     return op(x, qd.dequantize_per_channel(*w[:3], 0, *whole(w[0].dtype)), w[3], **settings)
 
 
-def compiled(function, inputs, *layers):
+def compiled(function, inputs, *layers, **options):
     """`function(*inputs, *layers)` as a callable of no arguments that gives the first result and the steps."""
     tensors, count = [*inputs, *(tensor for w in layers for tensor in w)], len(inputs)
 
     def flat(*flat):
         return [function(*flat[:count], *(flat[i : i + 4] for i in range(count, len(flat), 4)))]
 
-    run = compile_aten_graph(trace(flat, tensors), Policy(fallback=False), frozenset(range(count, len(tensors))))
+    policy = Policy(fallback=False, **options)
+    run = compile_aten_graph(trace(flat, tensors), policy, frozenset(range(count, len(tensors))))
 
     def call():
         with (recorder := Recorder(timed=True, strict=False)).recording():
@@ -264,6 +266,37 @@ def test_a_sum_that_could_overflow_stays_in_float(make):
     got, (*_, step) = compiled(lambda x, w: layer(F.linear, dq(x, 0.021, 0), w), [x], w)()
     assert "overflow" in step.ops[0]
     torch.testing.assert_close(got[0], 70_000 * 255 * 0.021 * -128 * w[1] + w[3], rtol=1e-3, atol=0)
+
+
+def test_a_round_trip_through_half_precision_still_rounds(make):
+    x = steps(make, 99)
+    assert torch.equal(compiled(lambda x: dq(x, 0.021, 97).half().float(), [x])()[0], dq(x, 0.021, 97).half().float())
+
+
+def residual(x, w):
+    return q((layer(F.conv2d, dq(x, 0.021, 97), w, padding=1) + dq(x, 0.021, 97)).relu(), 0.053, 9)
+
+
+def test_the_tuner_accepts_every_candidate(make, tmp_path, monkeypatch):
+    """It would warn of one that failed its check."""
+    monkeypatch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path))
+    x, w = steps(make, 2, 32, 14, 14), weights(make, 32, 32, 3, 3)
+    got, (step,) = compiled(residual, [x], w, tune=True)()
+    assert_near(got, residual(x, w))
+    assert step.source == "tuned"
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_an_outside_engine_sees_a_zero_point_only_if_it_asks_to(make, declared):
+    x, w, engine = steps(make, 2, 8, 5, 5), weights(make, 8, 8, 3, 3), Planted()
+    if declared:
+        engine.takes_zero_point = True
+    engines.register(engine)
+    try:
+        assert_near(compiled(residual, [x], w)()[0], residual(x, w))
+    finally:
+        engines.unregister(engine.name)
+    assert bool(engine.ran) == declared
 
 
 STEPS = [

@@ -238,8 +238,8 @@ class _Rewriter:
             return None
         if any(value.dtype not in FLOATS for value in (result, *node.inputs)):
             return None
-        if _is_cast(op):
-            return waiting[0]
+        if _is_cast(op):  # autocast narrows a product's operands; to widen again is to ask for the rounding
+            return None if result.dtype is F32 else waiting[0]
         if len(op.formula.terms) != 1 or op.formula.results != (op.formula.arity,) or waiting[0].is_clamped:
             return None
 
@@ -289,7 +289,9 @@ class _Rewriter:
         def reading(*arguments: Any) -> list[Any]:
             remaining = iter(arguments)
             found = {i: next(remaining) for i in floats}
-            found |= {i: next(remaining).dequantize(next(remaining), next(remaining)) for i in terms}
+            for i in terms:
+                real, dtype = next(remaining).dequantize(next(remaining), next(remaining)), node.inputs[i].dtype
+                found[i] = real if dtype is F32 else real.to(dtype)
             return inner.formula(*(found[i] for i in range(len(found))))
 
         reader = replace(inner, formula=Formula.trace(reading, len(inputs)))

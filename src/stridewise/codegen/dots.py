@@ -7,8 +7,8 @@ _INSTRUCTIONS: dict[tuple[Type, int], list[tuple[str, str]]] = {
     (U8, 16): [("avx512vnni", "x86.avx512.vpdpbusd.512")],
     (U8, 8): [(feature, "x86.avx512.vpdpbusd.256") for feature in ("avx512vnni", "avxvnni")],
     (I8, 4): [("dotprod", "aarch64.neon.sdot.v4i32.v16i8")],
-    (I16, 16): [("avx512bw", "x86.avx512.pmaddw.d.512")],
-    (I16, 8): [("avx2", "x86.avx2.pmadd.wd")],
+    (I16, 16): [("avx512vnni", "x86.avx512.vpdpwssd.512"), ("avx512bw", "x86.avx512.pmaddw.d.512")],
+    (I16, 8): [("avxvnni", "x86.avx512.vpdpwssd.256"), ("avx2", "x86.avx2.pmadd.wd")],
     (BF16, 16): [("avx512bf16", "x86.avx512bf16.dpbf16ps.512")],
     (BF16, 8): [("avx512bf16", "x86.avx512bf16.dpbf16ps.256")],
     (BF16, 4): [("bf16", "aarch64.neon.bfdot.v4f32.v8bf16")],
@@ -22,7 +22,7 @@ def dot(total: Value, a: Value, b: Value, element: Type) -> Value:
         if feature in k.target.machine.features:
             passed = BFLOAT if element is BF16 else I16 if element is I16 else I8
             operands = a.bitcast(passed), b.bitcast(passed)
-            if element is I16:
+            if "pmadd" in name:
                 return total + k.call(f"llvm.{name}", I32, *operands, lanes=lanes)
             return k.call(f"llvm.{name}", total.type, total, *operands, lanes=lanes)
     if element is BF16:

@@ -141,6 +141,10 @@ class Value:
     def __rshift__(self, other: Any) -> Value:
         return self._binary("", "lshr", other)
 
+    def signed_shift(self, bits: int) -> Value:
+        """`>>` that keeps the sign."""
+        return self._binary("", "ashr", bits)
+
     __radd__, __rmul__, __rand__, __ror__ = __add__, __mul__, __and__, __or__
 
     def __neg__(self) -> Value:

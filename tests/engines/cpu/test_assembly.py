@@ -1,17 +1,20 @@
 """Every target's own machine code can be emitted on any host, and its inner loops stay in registers."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 
 from stridewise.codegen import TARGETS, assembly
+from stridewise.engines.dtypes import FROM_TORCH
 from stridewise.ir.ops import Linear
+from stridewise.ir.types import DType
 from tests.engines.cpu.conv.test_convolution import conv, fused
 from tests.engines.harness import needs_kernels, offers, problem_of
 
 pytestmark = needs_kernels
-MULTIPLY_ADD = re.compile(r"\b(vfmadd\w+|fmla|vpmaddwd|vpdpbusd|sdot)\b")
+MULTIPLY_ADD = re.compile(r"\b(vfmadd\w+|fmla|vpmaddwd|vpdpbusd|vpdpwssd|sdot|smlal2?|vdpbf16ps|bfdot)\b")
 VECTOR_ON_STACK = re.compile(r"%[xyz]mm.*\(%rsp\)|\(%rsp\).*%[xyz]mm|\b(ldr|str|ldp|stp|ldur|stur)\s+q\d+.*\[sp")
 CASES = {
     "1x1": ("cpu.direct", conv(), (1, 256, 28, 28), (192, 256, 1, 1)),
@@ -36,11 +39,16 @@ def product_loops(text):
 def emitted(name, case, dtype, monkeypatch):
     monkeypatch.setenv("STRIDEWISE_TARGET", name)
     engine, op, x, w = CASES[case]
-    inputs = [torch.empty(x, dtype=dtype), torch.empty(w, dtype=dtype)]
+    inputs = [torch.empty(x, dtype=dtype), torch.empty(w, dtype=dtype if dtype.is_floating_point else torch.int8)]
     if len(x) == 4:
         inputs[0] = inputs[0].contiguous(memory_format=torch.channels_last)
     activation = (lambda y: y.gelu()) if case == "linear" else (lambda y: y.relu())
-    problem = problem_of(fused(op, 2, activation, 0), inputs, last=len(x) == 4, constant=(1,))
+    if dtype.is_floating_point:
+        op = fused(op, 2, activation, 0, FROM_TORCH[dtype])
+    else:
+        op = fused(replace(op, zero_point=True), 3, lambda y: activation(y).quantize(0, 0, 255), 0, DType.uint8)
+        inputs.append(torch.empty((), dtype=dtype))
+    problem = problem_of(op, inputs, last=len(x) == 4, constant=(1, 2))
     launch = min(offers(problem, engine), key=lambda candidate: candidate.cost).procedure.run[-1]
     return assembly(launch.kernel, launch.signature, TARGETS[name])
 
@@ -55,12 +63,25 @@ def test_inner_loops_do_not_spill(name, register, case, monkeypatch):
         assert not VECTOR_ON_STACK.search(loop), loop
 
 
+LOW_PRECISION = [
+    ("avx2", torch.uint8, "vpmaddwd", ("1x1", "winograd")),
+    ("avx2-vnni", torch.int8, "vpdpbusd", ("1x1", "stem")),
+    ("avx2-vnni", torch.uint8, "vpdpwssd", ("winograd",)),
+    ("avx512", torch.uint8, "vpmaddwd", ("strided",)),
+    ("avx512-vnni", torch.uint8, "vpdpbusd", ("1x1", "strided", "stem", "depthwise3")),
+    ("avx512-vnni", torch.uint8, "vpdpwssd", ("winograd",)),
+    ("avx512-bf16", torch.bfloat16, "vdpbf16ps", ("strided", "linear", "depthwise7")),
+    ("neon", torch.uint8, "smlal", ("1x1",)),
+    ("neon-dot", torch.int8, "sdot", ("1x1", "strided", "depthwise3")),
+    ("neon-bf16", torch.bfloat16, "bfdot", ("1x1", "strided", "depthwise7")),
+]
+
+
 @pytest.mark.parametrize(
-    ("name", "instruction"),
-    [("avx2", "vpmaddwd"), ("avx2-vnni", "vpdpbusd"), ("avx512-vnni", "vpdpbusd"), ("neon-dot", "sdot")],
+    ("name", "dtype", "instruction", "case"), [(*row, case) for *row, cases in LOW_PRECISION for case in cases]
 )
-def test_int8_uses_the_dot_product_instruction(name, instruction, monkeypatch):
-    loops = list(product_loops(emitted(name, "1x1", torch.int8, monkeypatch)))
+def test_low_precision_uses_the_dot_product_instruction(name, dtype, instruction, case, monkeypatch):
+    loops = list(product_loops(emitted(name, case, dtype, monkeypatch)))
     assert loops
     for loop in loops:
         assert instruction in loop

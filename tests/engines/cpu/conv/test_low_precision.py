@@ -57,6 +57,25 @@ def test_a_stem_and_a_depthwise_layer_are_padded_with_the_zero_point(target, dty
     check(op, depthwise, "cpu.depthwise", exact=True, constant=(1, 2), pick=best_of_each)
 
 
+@pytest.mark.parametrize(
+    ("target", "dtype", "x", "taps", "tiles"),
+    [
+        ("avx512-vnni", torch.uint8, (1, 227, 9, 6), (3, 3), {"4x4", "4x2", "2x4", "2x2"}),
+        ("avx2", torch.int8, (2, 228, 5, 7), (3, 3), {"4x2", "2x4", "2x2"}),
+        ("avx2-vnni", torch.uint8, (4, 32, 30, 30), (1, 3), {"1x4", "1x2"}),
+        ("neon", torch.uint8, (1, 13, 4, 5, 6), (3, 3, 3), {"2x2x2", "4x2x2", "2x4x2", "2x2x4"}),
+    ],
+)
+def test_integer_winograd_is_exact_at_the_ends_of_its_range(target, dtype, x, taps, tiles, monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_TARGET", target)
+    x, w, low = pixels(*x, dtype=dtype), make(19, x[1], *taps, dtype=torch.int8), torch.iinfo(dtype).min
+    x[0, ..., :4], w[0], w[1] = low, -128, 127
+    op, inputs = replace(conv(len(taps), pad=1), zero_point=True), [x, w, torch.tensor(low + 250, dtype=dtype)]
+    assert {c.knobs["tile"] for c in offers(problem_of(op, inputs), "cpu.winograd")} == tiles
+    constant = () if target == "avx2" else (1, 2)
+    check(op, inputs, "cpu.winograd", exact=True, constant=constant, pick=lambda c: [c[0], c[-1]])
+
+
 @pytest.mark.parametrize("dtype", BYTES)
 def test_requantisation_rounds_ties_to_even_and_saturates(dtype):
     info, x, w = torch.iinfo(dtype), pixels(9, 6, dtype=dtype, last=False), make(70, 6, dtype=torch.int8) // 32

@@ -142,7 +142,7 @@ def add_direct(b: Builder, rows: int, vectors: int, merge: bool, pairs: bool = F
             panels=panels.ref,
             starts=starts,
             depth=Fixed(whole) if special and whole < 32 else whole,
-            depth_rest=Fixed(whole % arithmetic.unroll),
+            depth_rest=Fixed(whole % arithmetic.unroll(b.target)),
             short=Fixed(short),
             columns=form.outputs,
             group_panels=group_panels if form.groups > 1 else None,
@@ -170,6 +170,7 @@ def _cost(problem: Problem, form: Form, arithmetic: Arithmetic, rows: int, vecto
     cycles, weights = 0.0, 0
     whole, rest = divmod(ceil_div(form.outputs, target_of(problem).lanes(arithmetic.word)), vectors)
     per_word = whole * tile_cycles(rows, vectors) + (tile_cycles(rows, rest) if rest else 0)
+    per_word *= arithmetic.slowness(target_of(problem))
     for sweeps in form.parts:
         taps, count = tap_count(sweeps), form.rows(sweeps)
         runs = taps // sweeps[-1].taps if merge else taps

@@ -191,8 +191,9 @@ class Direct:
                 ahead.advance(count)
                 tile.accumulate(lambda r, c: pixels[r] + start + c, weights + start * self.width, self.width, count)
 
-            with carry.steps(stored, depth - rest, self.arithmetic.unroll) as start:
-                accumulate(start, self.arithmetic.unroll)
+            unroll = self.arithmetic.unroll(k.target)
+            with carry.steps(stored, depth - rest, unroll) as start:
+                accumulate(start, unroll)
             accumulate(depth - rest, rest)
             if a.short:
                 tile.accumulate_short(lambda r: pixels[r] + depth, weights + depth * self.width, a.short)

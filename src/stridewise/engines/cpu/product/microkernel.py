@@ -31,7 +31,7 @@ class Arithmetic:
         if dtype in FLOATS:
             return Arithmetic(F64 if dtype is DType.float64 else F32, dtype.accumulator, dtype.accumulator)
         if target.byte_dot is None:  # the byte multiply-add saturates, so widen to pairs of int16
-            return Arithmetic(I32, DType.int16, DType.int16)
+            return INT16_PAIRS
         return Arithmetic(I32, DType.uint8 if target.byte_dot == "unsigned" else DType.int8, DType.int8)
 
     @staticmethod
@@ -66,10 +66,17 @@ class Arithmetic:
         """A dtype to copy words as."""
         return DType.float64 if self.word is F64 else DType.float32
 
-    @property
-    def unroll(self) -> int:
+    def _adds_apart(self, target: Target) -> bool:
+        """Only VNNI multiplies pairs of int16 and adds them to a sum in one instruction."""
+        return self.pixel is DType.int16 and target.byte_dot != "unsigned"
+
+    def unroll(self, target: Target) -> int:
         """LLVM regroups an unrolled chain of integer additions, and then runs out of registers."""
-        return 1 if self.pixel is DType.int16 else 4
+        return 1 if self._adds_apart(target) else 4
+
+    def slowness(self, target: Target) -> float:
+        """The time of a word's multiply-add, where that of floats is 1. NEON takes two multiplications for a pair."""
+        return 1.0 if not self._adds_apart(target) else 1.25 if target.machine.is_x86 else 2.0
 
     def registers(self, rows: int, vectors: int) -> int:
         """The sums, a row of the panel and a pixel; pairs of int16 multiply and add in two steps, and need one more."""
@@ -92,6 +99,9 @@ class Arithmetic:
 
     def __repr__(self) -> str:
         return str(self.pixel)
+
+
+INT16_PAIRS = Arithmetic(I32, DType.int16, DType.int16)
 
 
 class Tile:

@@ -1,26 +1,25 @@
 """Winograd convolution: fewer multiplications for filters of 3 or 5 taps, at the price of larger weights.
 
 One infinity would turn a whole tile into NaN, so the kernel reports non-finite results and the run is redone directly.
+8-bit operands give exact sums.
 """
 
 import itertools
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from stridewise import layout
-from stridewise.codegen import F32, F64, Fixed, Target
-from stridewise.engines.arrays import Array, ceil_div
+from stridewise.codegen import F32, F64, I16, Fixed, Target
+from stridewise.engines.arrays import TYPES, Array, ceil_div
 from stridewise.engines.cpu import costs
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
 from stridewise.engines.cpu.elementwise.copy import add_pad
 from stridewise.engines.cpu.elementwise.epilogue import bind_epilogue
 from stridewise.engines.cpu.elementwise.pointwise import with_inner_channels
 from stridewise.engines.cpu.product import packing
-from stridewise.engines.cpu.product.form import Form, form_of, operands, walk_of
+from stridewise.engines.cpu.product.form import Form, form_of, operands, walk_of, zero_point
 from stridewise.engines.cpu.product.long_sums import bound_of
-from stridewise.engines.cpu.product.microkernel import Lookahead, tile_cycles
+from stridewise.engines.cpu.product.microkernel import INT16_PAIRS, Arithmetic, Lookahead, tile_cycles
 from stridewise.engines.cpu.winograd.kernels import (
     CHUNK,
     SPAN,
@@ -33,21 +32,24 @@ from stridewise.engines.cpu.winograd.kernels import (
     Tiles,
 )
 from stridewise.engines.cpu.winograd.matrices import Filtering
-from stridewise.engines.procedure import STATUS, Ref, Table
+from stridewise.engines.procedure import STATUS
 from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Conv, ConvDgrad
-from stridewise.ir.types import DType
+from stridewise.ir.types import FLOATS, DType
 
 _MIN_CHANNELS = 12
 _MAX_POSITIONS = 144  # F(4, 3) in all three dimensions would lose too many digits
 _SKEW = 16  # floats between positions, so that they do not all fall into one cache set
 
 
-def _scheme(target: Target, form: Form, tile: str, rows: int) -> Scheme:
+def _scheme(problem: Problem, form: Form, tile: str, rows: int) -> Scheme:
+    target, dtype, (sweeps,) = target_of(problem), problem.inputs[0].dtype, form.parts
+    whole = dtype not in FLOATS
     width = min(target.tiles[0][1], ceil_div(form.outputs, target.lanes(F32))) * target.lanes(F32)
-    axes = (Filtering(int(m), sweep.taps, sweep.step) for m, sweep in zip(tile.split("x"), form.parts[0], strict=True))
-    return Scheme(tuple(axes), rows, width, width * max(32 // width, 1))
+    axes = (Filtering(int(m), s.taps, s.step, whole) for m, s in zip(tile.split("x"), sweeps, strict=True))
+    arithmetic = INT16_PAIRS if whole else Arithmetic.of(dtype, target)
+    return Scheme(tuple(axes), rows, width, width * max(32 // width, 1), TYPES[dtype], arithmetic)
 
 
 def _tile_counts(form: Form, scheme: Scheme) -> list[int]:
@@ -65,9 +67,10 @@ def _weights(
 
     Those that change, and that one item alone reads, are left to that item, so that they never go out to memory.
     """
-    _, outputs, channels, *_ = w.shape
-    kernel = FilterTransform(scheme.axes, scheme.width, flipped, F64 if w.constant else F32)
-    panels, stride = packing.panels(b, w, scheme.width, DType.float32), scheme.columns * channels + _SKEW
+    outputs, channels = w.shape[1], scheme.words(w.shape[2])
+    compute = I16 if w.dtype not in FLOATS else F64 if w.constant else F32
+    kernel = FilterTransform(scheme.axes, scheme.width, flipped, scheme.arithmetic, compute)
+    panels, stride = packing.word_panels(b, w, scheme.width, scheme.arithmetic), scheme.columns * channels + _SKEW
     if read_once and not w.constant:
         return kernel, FilterArguments(panels.ref, channels, None, stride, None, None)
     shape = (ceil_div(outputs, scheme.columns), scheme.positions, stride)
@@ -79,10 +82,10 @@ def _weights(
     return None, FilterArguments(None, None, result, stride, None, None)
 
 
-def _whole_chunks(b: Builder, x: Array) -> Array:
-    if x.shape[1] % CHUNK == 0:
-        return with_inner_channels(b, x, DType.float32)
-    copy = b.temp(layout.channels_last((x.shape[0], ceil_div(x.shape[1], CHUNK) * CHUNK, *x.shape[2:])), DType.float32)
+def _whole_chunks(b: Builder, x: Array, chunk: int) -> Array:
+    if x.shape[1] % chunk == 0:
+        return with_inner_channels(b, x)
+    copy = b.temp(layout.channels_last((x.shape[0], ceil_div(x.shape[1], chunk) * chunk, *x.shape[2:])), x.dtype)
     add_pad(b, x, copy, [0] * len(x.shape), 0)
     return copy
 
@@ -93,8 +96,8 @@ def _block(target: Target, form: Form, scheme: Scheme, threads: int) -> tuple[in
     Every block reads all the weights, so few tiles with large weights are better shared out by columns.
     """
     count = form.batch * math.prod(_tile_counts(form, scheme))
-    weights = scheme.positions * form.inputs * form.outputs * F32.size
-    fitting = target.l2_bytes * 5 // 8 // (scheme.positions * (form.inputs + scheme.columns) * F32.size)
+    weights = scheme.positions * scheme.words(form.inputs) * form.outputs * F32.size
+    fitting = target.l2_bytes * 5 // 8 // (scheme.positions * (scheme.words(form.inputs) + scheme.columns) * F32.size)
     limit = max(fitting, 4 * scheme.rows)
     if weights <= 8 * target.l2_bytes and count >= 4 * threads * limit * (weights > target.l2_bytes):
         return even_block(count, min(limit, ceil_div(count, 4 * threads)), scheme.rows), True
@@ -105,40 +108,42 @@ def _block(target: Target, form: Form, scheme: Scheme, threads: int) -> tuple[in
 
 def add_winograd(b: Builder, tile: str, rows: int) -> None:
     form = form_of(b.problem)
-    scheme, (x, w, bias) = _scheme(b.target, form, tile, rows), operands(b, form)
+    scheme, (x, w, bias), zero = _scheme(b.problem, form, tile, rows), operands(b, form), zero_point(b)
     flipped = isinstance(b.problem.anchor, ConvDgrad)
     sweeps = [s._replace(origin=s.origin + (s.taps - 1) * s.gap, gap=-s.gap) if flipped else s for s in form.parts[0]]
-    x, counts = _whole_chunks(b, x), _tile_counts(form, scheme)
+    x, counts = _whole_chunks(b, x, CHUNK * scheme.arithmetic.per_word), _tile_counts(form, scheme)
+    words = scheme.words(form.inputs)
     epilogue, matrices = bind_epilogue(b, 1, bias)
     count, (block, local) = form.batch * math.prod(counts), _block(b.target, form, scheme, b.threads)
     blocks, block_stride, product_stride = (
         ceil_div(count, block),
-        block * x.shape[1] + _SKEW,
+        block * scheme.words(x.shape[1]) + _SKEW,
         block * scheme.columns + _SKEW,
     )
     filters, weights = _weights(b, w, scheme, flipped, read_once=blocks == 1 and not local)
     walk = walk_of(x, sweeps, form)
     if len(sweeps) > 1:  # it spares the inner loops of the transforms some arithmetic
         walk = walk._replace(axes=tuple(axis._replace(gap=Fixed(1)) if axis.gap == 1 else axis for axis in walk.axes))
-    zeros = Ref(Table(np.zeros(x.shape[1], np.float32)))
+    zeros = packing.padding(b, x.shape[1], x.dtype, zero)
     transformed = (
         None if local else b.temp(layout.contiguous((blocks, scheme.positions, block_stride)), DType.float32).ref
     )
-    tiles = Tiles(walk, zeros, form.inputs, tuple(counts), count, block, block_stride, transformed)
+    tiles = Tiles(walk, zeros, words, tuple(counts), count, block, block_stride, transformed)
     if not local:
         b.launch(DataTransform(scheme), tiles, ceil_div(count, rows) * rows)
     column_blocks = ceil_div(form.outputs, scheme.columns)
     arguments = ProductArguments(
         tiles=tiles,
         filters=weights,
-        channel_rest=Fixed(form.inputs % CHUNK),
+        channel_rest=Fixed(words % CHUNK),
         columns=form.outputs,
         run=column_blocks if local else 1,
         blocks=blocks,
         product_stride=product_stride,
-        lookahead=max(form.inputs * scheme.width, 2048),
+        lookahead=max(words * scheme.width, 2048),
         sparsity=Fixed(Lookahead.sparsity(1 if b.problem.dynamic else block // rows)),
-        status=STATUS,
+        status=None if zero else STATUS,
+        starts=zero and packing.first_sums(b, w, zero, DType.int8, 1).ref,
         epilogue=matrices,
     )
     own = weights.weight_stride if filters else local * block_stride
@@ -150,15 +155,16 @@ def add_winograd(b: Builder, tile: str, rows: int) -> None:
 def _cost(problem: Problem, target: Target, form: Form, scheme: Scheme) -> float:
     count, lanes = form.batch * math.prod(_tile_counts(form, scheme)), target.lanes(F32)
     groups = count / scheme.rows + 0.5 if problem.dynamic else ceil_div(count, scheme.rows)
+    words = scheme.words(form.inputs)
     product = (
         groups
         * ceil_div(form.outputs, scheme.width)
-        * (form.inputs + 4)
+        * (words * scheme.arithmetic.slowness(target) + 4)
         * tile_cycles(scheme.rows, scheme.width // lanes)
     )
-    transforms = count * (form.inputs + form.outputs) / lanes * (2 * len(scheme.axes) + 1)
-    weights, x = scheme.positions * form.inputs * form.outputs * F32.size, problem.inputs[0]
-    copied = (x.layout.strides[1] != 1 or form.inputs % CHUNK != 0) * x.layout.numel * F32.size
+    transforms = count * (words + form.outputs) / lanes * (2 * len(scheme.axes) + 1)
+    weights, x = scheme.positions * words * form.outputs * F32.size, problem.inputs[0]
+    copied = (x.layout.strides[1] != 1 or words % CHUNK != 0) * x.layout.numel * x.dtype.size
     if not problem.inputs[1].constant and weights > 8 * target.l2_bytes:  # each further block reads them from memory
         copied += weights * (ceil_div(count, _block(target, form, scheme, problem.threads)[0]) - 1)
     return costs.seconds(problem, scheme.positions * (product + transforms), weights, copied)
@@ -181,8 +187,11 @@ class WinogradEngine(CpuEngine):
             raise Declined("it takes a stride or a dilation, but not both")
         if isinstance(op, ConvDgrad) and max(op.stride) > 1:
             raise Declined("it needs a transposed convolution to have stride 1")
-        if problem.inputs[0].dtype not in (DType.float32, DType.float16, DType.bfloat16):
+        if problem.inputs[0].dtype is DType.float64:
             raise Declined("it computes in float32")
+        whole = problem.inputs[0].dtype not in FLOATS
+        if whole and max(op.stride) > 1:
+            raise Declined("it needs integers to have stride 1")
         if min(form.inputs, form.outputs) < _MIN_CHANNELS:
             raise Declined(f"it needs at least {_MIN_CHANNELS} channels")
         if problem.inputs[0].constant:
@@ -194,8 +203,10 @@ class WinogradEngine(CpuEngine):
         offers = []
         for axes, rows in schedules:
             tile = "x".join(str(axis.outputs) for axis in axes)
-            scheme = _scheme(target, form, tile, rows)
-            if scheme.positions <= _MAX_POSITIONS:
+            scheme = _scheme(problem, form, tile, rows)
+            if scheme.positions <= _MAX_POSITIONS and (not whole or scheme.is_exact(form.inputs)):
                 knobs, cost = {"tile": tile, "rows": rows}, _cost(problem, target, form, scheme)
                 offers.append(candidate(problem, add_winograd, knobs, cost=cost, notes=frozenset({"winograd"})))
+        if whole and not offers:
+            raise Declined("its integer sums could overflow")
         return offers

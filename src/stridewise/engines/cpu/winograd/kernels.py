@@ -6,6 +6,10 @@ With a dilation of `gap`, a tile's inputs and outputs lie that far apart, and th
 
 Transformed pixels are [position][rows of tiles][channels / 16][row][16], and transformed weights
 [column block][position][panel][channel][width], so that the product reads each as one forward stream.
+Channels are counted in words here.
+
+8-bit operands are transformed into int16, two channels to a word. Products and their transform wrap around in int32,
+which leaves a known multiple of the exact sum modulo 2**32. `Scheme.is_exact` says when that determines the sum.
 """
 
 import contextlib
@@ -16,18 +20,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from stridewise.codegen import F32, I64, Address, Index, Int, Kernel, Pointer, Type, Value
-from stridewise.engines.arrays import ceil_div
+from stridewise.codegen import I32, I64, U8, Address, Index, Int, Kernel, Pointer, Type, Value
+from stridewise.engines.arrays import TYPES, ceil_div
 from stridewise.engines.cpu.elementwise.epilogue import Epilogue, Matrices, whole_or_ragged
 from stridewise.engines.cpu.product.form import Walk
 from stridewise.engines.cpu.product.long_sums import Bound, Carry
 from stridewise.engines.cpu.product.microkernel import Arithmetic, Lookahead, Tile
 from stridewise.engines.cpu.winograd.matrices import Filtering
-from stridewise.ir.types import DType
 
 CHUNK = 16  # channels that lie together in transformed pixels: a cache line
 SPAN = 64  # channels that one pass of a transform covers, so that a tile's values stay in L1
-_FLOAT = Arithmetic(F32, DType.float32, DType.float32)
+_BYTE = 128  # the largest magnitude of a weight, and of a pixel once it is signed
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,29 @@ class Scheme:
     rows: int
     width: int
     columns: int
+    element: Type  # of x
+    arithmetic: Arithmetic
+
+    def words(self, channels: int) -> int:
+        return ceil_div(channels, self.arithmetic.per_word)
+
+    @property
+    def _scale(self) -> tuple[int, int]:
+        """The multiple of the sums that the transforms give, as an odd factor and an exponent of two."""
+        scale = math.prod(axis.scale for axis in self.axes)
+        twos = (scale & -scale).bit_length() - 1
+        return scale >> twos, twos
+
+    def is_exact(self, channels: int) -> bool:
+        """For any 8-bit operands: do their transforms fit 16 bits, and their sums the bits that the scale leaves?"""
+        growth = max(map(math.prod, zip(*(axis.growth for axis in self.axes), strict=True)))
+        largest = channels * math.prod(axis.taps for axis in self.axes) * _BYTE**2
+        return growth * _BYTE < 2**15 and largest << self._scale[1] < 2**31
+
+    def unscaled(self, multiple: Value) -> Value:
+        """An odd factor has an inverse modulo 2**32."""
+        odd, twos = self._scale
+        return (multiple * pow(odd, -1, 2**32)).signed_shift(twos)
 
     @property
     def outputs(self) -> tuple[int, ...]:
@@ -93,7 +119,8 @@ class ProductArguments(NamedTuple):
     product_stride: Int
     lookahead: Int
     sparsity: Int
-    status: Address
+    status: Address  # for floats; else None
+    starts: Address | None  # of integer sums
     epilogue: Matrices
 
 
@@ -104,6 +131,7 @@ class FilterTransform:
     axes: tuple[Filtering, ...]
     width: int
     flipped: bool
+    arithmetic: Arithmetic
     compute: Type
 
     @property
@@ -114,7 +142,7 @@ class FilterTransform:
         a = k.read(FilterArguments)
         panel, part = k.unravel(k.item, [ceil_div(a.channels, SPAN)])
         block, within = k.unravel(panel, [a.block_panels])
-        destination = a.weights.cast(F32) + block * a.weight_block_stride
+        destination = a.weights.cast(self.arithmetic.word) + block * a.weight_block_stride
         stop = k.min((part + 1) * SPAN, a.channels)
         self.transform(k, a, panel, destination + within * a.channels * self.width, part * SPAN, stop)
 
@@ -123,11 +151,12 @@ class FilterTransform:
     ) -> None:
         """Those channels of one panel."""
         size, lanes = a.channels * self.width, k.target.lanes(self.compute)
-        source = a.panels.cast(F32) + panel * size * math.prod(self.taps)
-        with k.loop(first * self.width, stop * self.width, lanes) as at:
+        stored = TYPES[self.arithmetic.weight]
+        source = a.panels.cast(self.arithmetic.word) + panel * size * math.prod(self.taps)
+        with k.loop(first * self.width, stop * self.width, lanes // self.arithmetic.per_word) as at:
             order = list(itertools.product(*map(range, self.taps)))
             values = {
-                tap: (source + at + size * index).load(lanes).to(self.compute)
+                tap: (source + at + size * index).cast(stored).load(lanes).to(self.compute)
                 for index, tap in enumerate(order[::-1] if self.flipped else order)
             }
             self._transform(k, a, values, destination + at, 0, 0)
@@ -136,7 +165,7 @@ class FilterTransform:
         self, k: Kernel, a: FilterArguments, values: dict[Any, Value], destination: Pointer, position: int, axis: int
     ) -> None:
         if axis == len(self.taps):
-            (destination + a.weight_stride * position).store(values[()])
+            (destination + a.weight_stride * position).cast(TYPES[self.arithmetic.weight]).store(values[()])
             return
         size = self.axes[axis].size
         lines = {
@@ -179,9 +208,10 @@ def _locate(k: Kernel, a: Tiles, scheme: Scheme, tile: Index) -> tuple[Any, list
 
 def transform_tile(k: Kernel, a: Tiles, scheme: Scheme, tile: Index, block: Pointer, row: Index) -> None:
     """Transform a tile's inputs into that row of a block. Channels come in whole chunks."""
-    channels, last, lanes = a.channels, len(scheme.axes) - 1, k.target.lanes(F32)
+    word, per_word, element = scheme.arithmetic.word, scheme.arithmetic.per_word, TYPES[scheme.arithmetic.pixel]
+    channels, last, lanes = a.channels, len(scheme.axes) - 1, k.target.lanes(word)
     sample, corner = _locate(k, a, scheme, k.min(tile, a.tile_count - 1))
-    image, staged = a.walk.x.cast(F32) + sample * a.walk.x_sample, k.stack(F32, scheme.positions * SPAN)
+    image, staged = a.walk.x.cast(scheme.element) + sample * a.walk.x_sample, k.stack(word, scheme.positions * SPAN)
     group, within = k.unravel(row, [scheme.rows])
     destination = block + group * (scheme.rows * ceil_div(channels, CHUNK) * CHUNK) + within * CHUNK
 
@@ -193,7 +223,13 @@ def transform_tile(k: Kernel, a: Tiles, scheme: Scheme, tile: Index, block: Poin
                 source + position * a.walk.axes[axis].x_stride,
                 position.within(a.walk.axes[axis].extent) & inside,
             )
-        return k.select(inside, source, a.zeros.cast(F32))
+        return k.select(inside, source, a.zeros)
+
+    def read(source: Pointer, offset: Index, is_x: bool) -> Value:
+        if not is_x:
+            return (source + offset).cast(element).load(lanes * per_word)
+        value = (source + offset * per_word).load(lanes * per_word).to(element)
+        return value - _BYTE if scheme.element is U8 else value
 
     with k.loop(0, channels, SPAN) as first:
         count = k.min(SPAN, channels - first)
@@ -202,15 +238,18 @@ def transform_tile(k: Kernel, a: Tiles, scheme: Scheme, tile: Index, block: Poin
                 points = [position + point * scheme.stride(axis) for point in range(scheme.sizes[axis])]
                 slots = [staged + point * SPAN for point in points]
                 sources = (
-                    [pixel([*at[:last], point]) + first for point in range(len(points))] if axis == last else slots
+                    [pixel([*at[:last], point]) + first * per_word for point in range(len(points))]
+                    if axis == last
+                    else slots
                 )
                 targets = [destination + point * a.block_stride + first * scheme.rows for point in points]
                 with k.loop(0, count, CHUNK) as chunk:
                     for lane in range(0, CHUNK, lanes):
-                        values = [(source + chunk + lane).load(lanes) for source in sources]
+                        values = [read(source, chunk + lane, axis == last) for source in sources]
                         results = scheme.axes[axis].data(values)
                         for slot, target, result in zip(slots, targets, results, strict=True):
-                            (slot + chunk + lane if axis else target + chunk * scheme.rows + lane).store(result)
+                            place = slot + chunk + lane if axis else target + chunk * scheme.rows + lane
+                            place.cast(element).store(result)
 
 
 @dataclass(frozen=True)
@@ -222,7 +261,7 @@ class DataTransform:
     def emit(self, k: Kernel) -> None:
         a = k.read(Tiles)
         block, row = k.unravel(k.item, [a.block])
-        transformed = a.transformed.cast(F32) + block * a.block_stride * self.scheme.positions
+        transformed = a.transformed.cast(self.scheme.arithmetic.word) + block * a.block_stride * self.scheme.positions
         transform_tile(k, a, self.scheme, k.item, transformed, row)
 
 
@@ -247,9 +286,10 @@ class Product:
         column_part, part = k.unravel(k.item, [a.blocks])
         first = part * block
         count = k.min(block, a.tiles.tile_count - first)
-        products, size = k.scratch(F32), a.tiles.block_stride * scheme.positions
+        word = scheme.arithmetic.word
+        products, size = k.scratch(word), a.tiles.block_stride * scheme.positions
         if (transformed := a.tiles.transformed) is not None:
-            pixels = transformed.cast(F32) + part * size
+            pixels = transformed.cast(word) + part * size
         else:
             pixels = products + a.product_stride * scheme.positions
             with k.loop(ceil_div(count, scheme.rows) * scheme.rows) as row:
@@ -265,7 +305,7 @@ class Product:
                         k, a.filters, panel, weights + within * a.tiles.channels, 0, a.tiles.channels
                     )
             else:
-                weights = a.filters.weights.cast(F32) + index * a.filters.weight_stride * scheme.positions
+                weights = a.filters.weights.cast(word) + index * a.filters.weight_stride * scheme.positions
             self._multiply(k, a, pixels, weights, products, ceil_div(count, scheme.rows), k.min(left, scheme.columns))
             for columns in whole_or_ragged(k, left, scheme.columns, self.ragged):
                 with k.loop(count) as row:
@@ -285,12 +325,18 @@ class Product:
         rows, width = scheme.rows, scheme.width
         with k.loop(scheme.positions) as position, k.loop(0, columns, width) as column:
             panel = weights + position * a.filters.weight_stride + column * channels
-            ahead = Lookahead(k, panel + a.lookahead, width * F32.size, groups, a.sparsity)
+            ahead = Lookahead(k, panel + a.lookahead, width * panel.type.size, groups, a.sparsity)
             with k.loop(groups) as group:
                 source = pixels + position * a.tiles.block_stride + group * (rows * ceil_div(channels, CHUNK) * CHUNK)
-                tile = Tile(k, _FLOAT, rows, width)
+                tile = Tile(k, scheme.arithmetic, rows, width)
 
                 def accumulate(start: Index, depth: int) -> None:
+                    if scheme.arithmetic.unroll(k.target) == 1:
+                        with k.loop(depth) as at:
+                            ahead.advance(1)
+                            pixel = functools.partial(_in_chunk, source + start * rows + at)
+                            tile.accumulate(pixel, panel + (start + at) * width, width, 1)
+                        return
                     for c in range(0, depth, 4):
                         ahead.advance(min(4, depth - c))
                         pixel = functools.partial(_in_chunk, source + start * rows + c)
@@ -310,9 +356,12 @@ class Product:
     ) -> None:
         """Transform one tile back, and put it through the epilogue."""
         scheme, last = self.scheme, len(self.scheme.axes) - 1
-        lanes = min(k.target.lanes(F32), columns)
+        lanes = min(k.target.lanes(products.type), columns)
         sample, corner = _locate(k, a.tiles, scheme, tile)
-        staged, checksum = k.stack(F32, scheme.positions * scheme.columns), k.var(k.constant(0, F32, lanes))
+        staged, checksum = (
+            k.stack(products.type, scheme.positions * scheme.columns),
+            k.var(k.constant(0, products.type, lanes)),
+        )
         gaps = [a.tiles.walk.axes[axis].gap for axis in range(last + 1)]
         inside = [
             k.min(m, ceil_div(a.tiles.walk.axes[axis].outputs - at, gaps[axis]))
@@ -336,9 +385,14 @@ class Product:
                             (slot + offset).store(result)
                         continue
                     finish = self.epilogue.at(k, a.epilogue, column + offset, lanes)
-                    checksum.value += sum(results[1:], results[0])
+                    if (starts := a.starts) is None:
+                        checksum.value += sum(results[1:], results[0])
+                    else:
+                        first_sums = (starts.cast(I32) + column + offset).load(lanes)
+                        results = [(scheme.unscaled(r) + first_sums).to(self.epilogue.compute) for r in results]
                     for index, result in enumerate(results):
                         with k.when(inside[last] > index if index else True):
                             finish(result, row + index * gaps[last])
-        with k.when((checksum.value * 0.0).is_nan().any()):
-            a.status.cast(I64).store(1)
+        if (status := a.status) is not None:
+            with k.when((checksum.value * 0.0).is_nan().any()):
+                status.cast(I64).store(1)

@@ -2,6 +2,8 @@
 
 y = A (G w ⊙ B x) gives m outputs of an r-tap correlation from m + r - 1 products: polynomials evaluated at finite
 points and at infinity, multiplied, and interpolated. The points come in ± pairs, which halves the additions.
+
+For integers the points are whole, and G is scaled until it is whole too. The result is then a known multiple of y.
 """
 
 import functools
@@ -17,6 +19,7 @@ from stridewise.codegen import Value
 Matrix = tuple[tuple[float, ...], ...]
 # ±√2 and ±1/√2 give half the error of the usual ±1 and ±2.
 _POINTS = {1: (), 4: (0, 1, -1), 6: (0, math.sqrt(2), -math.sqrt(2), math.sqrt(0.5), -math.sqrt(0.5))}
+_WHOLE_POINTS = {1: (), 4: (0, 1, -1), 6: (0, 1, -1, 2, -2)}
 _UNPAIRED_POINTS = {3: (0, 1), 5: (0, 1, -1, 2)}  # for the two-tap phase of a strided filter
 
 
@@ -24,6 +27,7 @@ class Transforms(NamedTuple):
     data: Matrix  # B
     filter: Matrix  # G
     output: Matrix  # A
+    scale: int  # of the result
 
 
 def output_counts(taps: int) -> list[int]:
@@ -32,18 +36,20 @@ def output_counts(taps: int) -> list[int]:
 
 
 @functools.cache
-def transforms(outputs: int, taps: int) -> Transforms:
-    points = (_POINTS | _UNPAIRED_POINTS)[outputs + taps - 1]
+def transforms(outputs: int, taps: int, whole: bool = False) -> Transforms:
+    points = (_WHOLE_POINTS if whole else _POINTS | _UNPAIRED_POINTS)[outputs + taps - 1]
     others = [points[:index] + points[index + 1 :] for index in range(len(points))]
     data = [[*np.atleast_1d(np.poly(roots))[::-1], 0] for roots in others] + [np.atleast_1d(np.poly(points))[::-1]]
-    filters = [
-        [p**t / math.prod(p - q for q in rest) for t in range(taps)] for p, rest in zip(points, others, strict=True)
-    ]
-    output = [[*(p**row for p in points), row == outputs - 1] for row in range(outputs)]
-    matrices: Any = (data, [*filters, [0] * (taps - 1) + [1]], output)
-    return Transforms(
-        *(tuple(tuple(round(float(entry), 14) for entry in row) for row in matrix) for matrix in matrices)
-    )
+    divisors = [math.prod(p - q for q in rest) for p, rest in zip(points, others, strict=True)]
+    scale = math.lcm(*map(int, divisors)) if whole else 1
+    filters = [[scale * p**t / divisor for t in range(taps)] for p, divisor in zip(points, divisors, strict=True)]
+    # The point at infinity takes its scale in A, which works in wider integers than G.
+    output = [[*(p**row for p in points), scale * (row == outputs - 1)] for row in range(outputs)]
+
+    def tidy(matrix: Any) -> Matrix:
+        return tuple(tuple(round(float(entry), 14) for entry in row) for row in matrix)
+
+    return Transforms(tidy(data), tidy([*filters, [0] * (taps - 1) + [1]]), tidy(output), scale)
 
 
 def _combination(coefficients: Sequence[float], values: Sequence[Value]) -> Value:
@@ -90,11 +96,24 @@ class Filtering(NamedTuple):
     outputs: int
     taps: int
     step: int = 1
+    whole: bool = False  # for integers; only at stride 1
 
     @staticmethod
     def choices(taps: int, step: int) -> list["Filtering"]:
         counts = output_counts(taps) if step == 1 else {(3, 2): [2, 4]}.get((taps, step), [])
         return [Filtering(outputs, taps, step) for outputs in counts]
+
+    @property
+    def scale(self) -> int:
+        """The multiple of the result that it gives."""
+        return transforms(self.outputs, self.taps, True).scale if self.whole else 1
+
+    @property
+    def growth(self) -> tuple[float, float]:
+        """How much larger than their inputs the transformed data and the transformed filter can be, at stride 1."""
+        found = transforms(self.outputs, self.taps, self.whole)
+        data, filters = (max(sum(map(abs, row)) for row in matrix) for matrix in (found.data, found.filter))
+        return data, filters
 
     @property
     def size(self) -> int:
@@ -104,7 +123,7 @@ class Filtering(NamedTuple):
     def _phases(self) -> list[Transforms | None]:
         """None for a phase of one tap, which needs no transform."""
         lengths = (len(range(phase, self.taps, self.step)) for phase in range(self.step))
-        return [transforms(self.outputs, taps) if taps > 1 else None for taps in lengths]
+        return [transforms(self.outputs, taps, self.whole) if taps > 1 else None for taps in lengths]
 
     def data(self, values: Sequence[Value]) -> list[Value]:
         parts = ((phase, values[index :: self.step]) for index, phase in enumerate(self._phases()))

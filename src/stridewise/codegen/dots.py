@@ -22,6 +22,8 @@ def dot(total: Value, a: Value, b: Value, element: Type) -> Value:
         if feature in k.target.machine.features:
             passed = BFLOAT if element is BF16 else I16 if element is I16 else I8
             operands = a.bitcast(passed), b.bitcast(passed)
+            if "vpdpwssd" in name:  # or LLVM splits it in two, for a latency that a tile has no need of
+                k.tunings.add("fast-dpwssd")
             if "pmadd" in name:
                 return total + k.call(f"llvm.{name}", I32, *operands, lanes=lanes)
             return k.call(f"llvm.{name}", total.type, total, *operands, lanes=lanes)

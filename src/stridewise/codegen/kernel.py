@@ -113,11 +113,17 @@ class Kernel:
         self._body: list[str] = []
         self._declarations: dict[str, str] = {}
         self._count = 0
+        self.tunings: set[str] = set()  # features of LLVM's that steer its choice of instructions
 
     def module(self, symbol: str) -> str:
         """The finished LLVM IR."""
         header = f"define void @{symbol}(ptr %arguments, i64 %item, ptr %scratch) #0 {{"
-        attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }'
+        settings = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+        if self.tunings:  # a function's features replace the machine's
+            names = sorted(self.target.machine.features | self.tunings)
+            features = ",".join(name if name.startswith("-") else f"+{name}" for name in names)
+            settings += f' "target-features"="{features}"'
+        attributes = f"attributes #0 = {{ {settings} }}"
         # C functions are called through the GOT (nonlazybind too): the loader reserves no room for PLT stubs.
         flags = ["!llvm.module.flags = !{!0}", '!0 = !{i32 7, !"RtLibUseGOT", i32 1}']
         function = [header, *self._entry, *self._body, "ret void", "}"]
@@ -269,6 +275,15 @@ class Kernel:
         in int32. bfloat16 sums in float32, and a processor's own instruction takes subnormal numbers for zero.
         """
         return dot(total, a, b, element)
+
+    def pinned(self, vector: Value) -> Value:
+        """The same vector, computed by now. LLVM would put its arithmetic off until its use, and spill the operands."""
+        machine, size = self.target.machine, vector.lanes * vector.type.size
+        wide = "avx512vl" in machine.features
+        if size not in ((16, 32, 64) if wide else (16, 32) if machine.is_x86 else (16,)):
+            return vector
+        register = "v" if wide else "x" if machine.is_x86 else "w"
+        return self.emit(f'call {vector.llvm} asm sideeffect "", "={register},0"({vector})', vector.type, vector.lanes)
 
     def pause(self) -> None:
         """A hint that this thread is spinning."""

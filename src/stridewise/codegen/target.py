@@ -40,6 +40,7 @@ class Target:
     l2_bytes: int
     machine: Machine
     byte_dot: str | None = None  # four-way int8 dot product: "unsigned" (VNNI: u8 × i8) or "signed" (Arm: i8 × i8)
+    pair_dot: bool = True  # two-way int16 dot product; NEON multiplies the two halves apart
     half_dot: bool = False  # two-way bfloat16 dot product into float32 (AVX512-BF16, Arm's BFDOT)
 
     def lanes(self, element: Type) -> int:
@@ -61,7 +62,9 @@ _avx2 = Target("avx2", 32, 16, ((6, 2), (5, 2), (4, 3)), 512 << 10, _machine("x8
 _avx512 = Target(
     "avx512", 64, 32, ((6, 4), (5, 4), (12, 2), (10, 2)), 1 << 20, _machine("x86_64", "skylake-avx512", _AVX512)
 )
-_neon = Target("neon", 16, 32, ((5, 4), (4, 4), (8, 2)), 1 << 20, _machine("aarch64", "generic", "neon"))
+_neon = Target(
+    "neon", 16, 32, ((5, 4), (4, 4), (8, 2)), 1 << 20, _machine("aarch64", "generic", "neon"), pair_dot=False
+)
 
 # The host takes the last one whose features it has.
 TARGETS = {

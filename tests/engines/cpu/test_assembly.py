@@ -29,10 +29,11 @@ CASES = {
 
 def product_loops(text):
     """The loops of one basic block that are mostly multiply-adds on a tile of accumulators."""
+    text = re.sub(r"\t(#|//)(NO_)?APP\n", "", text)  # what `Kernel.pinned` leaves
     for label, body in re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)+)", text, re.MULTILINE):
         closing = re.search(rf"{re.escape(label)}\n", body)
         loop = body[: closing.end()] if closing else ""
-        if len(MULTIPLY_ADD.findall(loop)) >= 12 and not re.search(r"vpslld|\bshl\s+v", loop):  # not an exponential
+        if len(MULTIPLY_ADD.findall(loop)) >= 10 and not re.search(r"vpslld|\bshl\s+v", loop):  # not an exponential
             yield loop
 
 

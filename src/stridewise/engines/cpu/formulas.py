@@ -38,11 +38,15 @@ def _fits_16_bits(bound: Any) -> bool:
 
 
 def _quantized(steps: Value, zero: Value | None, low: Value, high: Value) -> Value:
-    """Clamped first, so that one addition rounds. LLVM drops the way back to float32 if an integer is stored."""
+    """One addition rounds, and leaves bits that are ordered like the numbers: so integer units can do the clamping.
+
+    LLVM drops the way back to float32 if an integer is stored.
+    """
     k = steps.k
     if zero is not None:
         low, high = low - zero, high - zero
-    whole = (k.min(k.max(steps, low), high) + _ROUNDER).bitcast(I32)
+    whole, low, high = ((value + _ROUNDER).bitcast(I32) for value in (steps, low, high))
+    whole = k.min(k.max(whole, low), high)
     return (whole if zero is None else whole + zero.to(I32)).to(I16).to(F32)
 
 

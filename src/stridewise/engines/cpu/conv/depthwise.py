@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from stridewise import layout
-from stridewise.codegen import I16, I32, I64, Address, Fixed, Index, Int, Kernel, Pointer, Type, Value
+from stridewise.codegen import I8, I16, I32, I64, Address, Fixed, Index, Int, Kernel, Pointer, Type, Value
 from stridewise.engines.arrays import TYPES, Array, ceil_div
 from stridewise.engines.cpu import costs, loops
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
@@ -19,6 +19,7 @@ from stridewise.engines.cpu.elementwise.epilogue import (
     CHAINS,
     Epilogue,
     Matrices,
+    Near,
     bind_epilogue,
     with_fixed_strides,
 )
@@ -102,10 +103,11 @@ class Depthwise:
             with k.loop(k.max(part * block, a.bounds[index]), k.min((part + 1) * block, a.bounds[index + 1])) as tile:
                 first = k.min(tile * self.pixels, a.walk.axes[last].outputs - self.pixels)
                 offset = (first * self.step + a.walk.axes[last].origin) * a.walk.axes[last].x_stride
-                rows = [row + (first + r) * a.walk.axes[last].row_stride for r in range(self.pixels)]
+                corner = row + first * a.walk.axes[last].row_stride
+                rows = [Near(corner, r * a.walk.axes[last].row_stride) for r in range(self.pixels)]
                 with k.loop(0, channels, self.lanes) as start:
                     channel = k.min(start, channels - self.lanes) if channels % self.lanes else start
-                    self._prefetch(k, a, table, lines, offset, rows[0], start)
+                    self._prefetch(k, a, table, lines, offset, corner, start)
                     sums = self._sums(k, a, table, lines, offset, channel, start, edge)
                     finish = self.epilogue.together(k, a.epilogue, channel, self.lanes)
                     size = even_block(self.pixels, CHAINS) if self.epilogue.is_heavy else 1
@@ -162,7 +164,11 @@ class Depthwise:
         parts = [source.load(self.lanes) for source in sources]
         if arithmetic.per_word == 2:
             return parts[0].k.interleave(parts).to(I16).bitcast(I32) if len(parts) > 1 else parts[0].to(I32)
-        words = arithmetic.words(parts)
+        if self.lanes == 4:  # NEON would widen a vector of 4 bytes, only to narrow it again
+            lines = sources[0].k.vector([source.cast(I32).load() for source in (*sources, *sources * 3)[:4]])
+            words = lines.bitcast(I8).shuffle(4 * line + lane for lane in range(4) for line in range(4)).bitcast(I32)
+        else:
+            words = arithmetic.words(parts)
         return words if self.element is TYPES[arithmetic.pixel] else words ^ 0x80808080
 
     def _sums(

@@ -163,7 +163,7 @@ def _tiles(target: Target, form: Form, arithmetic: Arithmetic, lanes: int) -> li
     tiles = [(rows, min(vectors, needed)) for rows, vectors in target.tiles]
     tiles += [(8, 1)] if needed == 1 or (needed % 2 and needed < 6) else []
     tiles += [(count, vectors) for vectors in {tiles[0][1], min(needed, 2 * tiles[0][1])}] if count <= 2 else []
-    return [tile for tile in dict.fromkeys(tiles) if arithmetic.registers(*tile) <= target.registers]
+    return [tile for tile in dict.fromkeys(tiles) if arithmetic.fits(target, *tile)]
 
 
 def _cost(problem: Problem, form: Form, arithmetic: Arithmetic, rows: int, vectors: int, merge: bool) -> float:

@@ -14,7 +14,16 @@ from typing import Any, NamedTuple
 from stridewise.codegen import I32, I64, U8, Address, Index, Int, Kernel, Pointer, Value
 from stridewise.engines.arrays import TYPES, ceil_div
 from stridewise.engines.cpu.builder import even_block
-from stridewise.engines.cpu.elementwise.epilogue import CHAINS, Epilogue, Matrices, channel_blocks, whole_or_ragged
+from stridewise.engines.cpu.elementwise.epilogue import (
+    CHAINS,
+    Epilogue,
+    Matrices,
+    Near,
+    Row,
+    at_row,
+    channel_blocks,
+    whole_or_ragged,
+)
 from stridewise.engines.cpu.product.form import Walk
 from stridewise.engines.cpu.product.long_sums import Bound, Carry
 from stridewise.engines.cpu.product.microkernel import Arithmetic, Lookahead, Tile
@@ -142,17 +151,17 @@ class Direct:
     def _entries(self, a: DirectArguments, table: Pointer, entry: Value) -> list[Pointer]:
         return [table + (entry + index) * (a.tap_count + 1) for index in range(self.rows // self.span)]
 
-    def _result_rows(self, a: DirectArguments, table: Pointer, first: Value, entry: Value) -> list[Value]:
+    def _result_rows(self, a: DirectArguments, table: Pointer, first: Value, entry: Value) -> list[Row]:
         if a.scattered:
             return [place.load() for place in self._entries(a, table, entry)]
         row = self._entries(a, table, entry)[0].load() if self.rank else first + entry
-        return [row + r for r in range(self.rows)]
+        return [Near(row, r) for r in range(self.rows)]
 
-    def _prefetch(self, a: DirectArguments, rows: Sequence[Value], column: Value, columns: int) -> None:
+    def _prefetch(self, a: DirectArguments, rows: Sequence[Row], column: Value, columns: int) -> None:
         """The lines that the next tile's epilogue will read and write."""
         for start, stride in self.epilogue.streams(a.epilogue, column):
             for row, lane in itertools.product(rows, range(0, columns, 64 // start.type.size)):
-                (start + (row + self.rows) * stride + lane).prefetch()
+                (at_row(start, row, stride) + self.rows * stride + lane).prefetch()
 
     def _is_needed(self, a: DirectArguments, table: Pointer, entry: Value, tap: Value) -> Any:
         """Whether any pixel of the tile has this tap outside the padding."""
@@ -189,7 +198,11 @@ class Direct:
 
             def accumulate(start: Index, count: int) -> None:
                 ahead.advance(count)
-                tile.accumulate(lambda r, c: pixels[r] + start + c, weights + start * self.width, self.width, count)
+                # Neighbouring pixels of a few bytes share words, which LLVM would hold on to, and spill.
+                for at, size in [(c, 1) for c in range(count)] if self.span > 1 and word is I32 else [(0, count)]:
+                    panel_row = weights + start * self.width + at * self.width
+                    tile.accumulate(lambda r, c: pixels[r] + start + (at + c), panel_row, self.width, size)  # noqa: B023
+                    tile.pin()
 
             unroll = self.arithmetic.unroll(k.target)
             with carry.steps(stored, depth - rest, unroll) as start:
@@ -197,10 +210,11 @@ class Direct:
             accumulate(depth - rest, rest)
             if a.short:
                 tile.accumulate_short(lambda r: pixels[r] + depth, weights + depth * self.width, a.short)
+                tile.pin()
         carry.finish()
 
     def _finish(
-        self, k: Kernel, a: DirectArguments, tile: Tile, rows: Sequence[Value], column: Value, columns: int
+        self, k: Kernel, a: DirectArguments, tile: Tile, rows: Sequence[Row], column: Value, columns: int
     ) -> None:
         compute = self.epilogue.compute
         if not self.epilogue.is_heavy:

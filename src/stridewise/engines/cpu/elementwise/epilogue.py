@@ -68,6 +68,20 @@ def as_matrix(b: Builder, array: Array, channel: int, written: bool = False) -> 
     return Rows(stand_in.ref, array.shape[channel])
 
 
+class Near(NamedTuple):
+    """The row `distance` after `row`. Rows that are given so share the arithmetic of their addresses."""
+
+    row: Index
+    distance: Index
+
+
+Row = Index | Near
+
+
+def at_row(start: Pointer, row: Row, stride: Index) -> Pointer:
+    return start + row.row * stride + row.distance * stride if isinstance(row, Near) else start + row * stride
+
+
 def _is_zero(stride: Index) -> bool:
     return isinstance(stride, int) and stride == 0
 
@@ -88,29 +102,29 @@ class Epilogue:
             down, across = matrix.down, matrix.across
             yield matrix.start.cast(element) + column * across, down, across
 
-    def at(self, k: Kernel, matrices: Matrices, column: Index, lanes: int) -> Callable[[Value, Index], None]:
+    def at(self, k: Kernel, matrices: Matrices, column: Index, lanes: int) -> Callable[[Value, Row], None]:
         """`finish(value, row)` for `lanes` channels from `column`. What does not vary by row is loaded now."""
         finish = self.together(k, matrices, column, lanes)
         return lambda value, row: finish([value], [row])
 
     def together(
         self, k: Kernel, matrices: Matrices, column: Index, lanes: int
-    ) -> Callable[[Sequence[Value], Sequence[Index]], None]:
+    ) -> Callable[[Sequence[Value], Sequence[Row]], None]:
         """Like `at`, for several rows as one long vector. That interleaves the chains of a long formula."""
         arrays = list(self._starts(matrices, column))
         operands, results = arrays[: self.formula.arity - 1], arrays[self.formula.arity - 1 :]
         steady = [start.load(lanes, across) if _is_zero(down) else None for start, down, across in operands]
 
-        def finish(values: Sequence[Value], rows: Sequence[Index]) -> None:
+        def finish(values: Sequence[Value], rows: Sequence[Row]) -> None:
             others = [
-                k.join([(start + row * down).load(lanes, across) if loaded is None else loaded for row in rows])
+                k.join([at_row(start, row, down).load(lanes, across) if loaded is None else loaded for row in rows])
                 for loaded, (start, down, across) in zip(steady, operands, strict=True)
             ]
             computed = evaluate(k, self.formula, self.compute, [k.join(values), *others], lanes * len(rows))
             for (start, down, _), result in zip(results, computed, strict=True):
                 for index, row in enumerate(rows):
                     part = result.shuffle(range(index * lanes, (index + 1) * lanes))
-                    (start + row * down).store(part, flush=self.flush)
+                    at_row(start, row, down).store(part, flush=self.flush)
 
         return finish
 

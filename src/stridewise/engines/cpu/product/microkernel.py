@@ -76,11 +76,16 @@ class Arithmetic:
 
     def slowness(self, target: Target) -> float:
         """The time of a word's multiply-add, where that of floats is 1. NEON takes two multiplications for a pair."""
-        return 1.0 if not self._adds_apart(target) else 1.25 if target.machine.is_x86 else 2.0
+        return 1.0 if not self._adds_apart(target) else 1.25 if target.pair_dot else 2.0
 
     def registers(self, rows: int, vectors: int) -> int:
         """The sums, a row of the panel and a pixel; pairs of int16 multiply and add in two steps, and need one more."""
         return rows * vectors + vectors + 1 + (self.pixel is DType.int16)
+
+    def fits(self, target: Target, rows: int, vectors: int) -> bool:
+        """NEON keeps the two halves of each pair of int16 in registers of their own."""
+        halves = 2 * vectors if self.pixel is DType.int16 and not target.pair_dot else 0
+        return self.registers(rows, vectors) + halves <= target.registers
 
     def multiply_add(self, total: Value, pixels: Value, weights: Value) -> Value:
         """For vectors of words."""
@@ -133,16 +138,21 @@ class Tile:
 
     def accumulate_short(self, pixel: Callable[[int], Pointer], panel: Pointer, parts: int) -> None:
         """The same for one word, of which only the first `parts` may be read. The panel has zeros for the others."""
-        bits = self.arithmetic.bits
+        size = self.arithmetic.bits.size * parts
 
         def word(r: int) -> Value:
             start = pixel(r).cast(U8)
-            if bits.size * parts == 1:
-                return start.load().to(I32)
-            low = start.cast(I16).load().convert("zext", I32)
-            return low | (start + 2).load().to(I32) << 16 if parts == 3 else low
+            if size == 3:
+                return start.cast(I16).load().convert("zext", I32) | (start + 2).load().to(I32) << 16
+            repeated = start.cast(I8 if size == 1 else I16).broadcast(self.lanes * I32.size // size).bitcast(I32)
+            return repeated >> 16 if self.arithmetic.total is F32 else repeated
 
         self._add(word, panel)
+
+    def pin(self) -> None:
+        """Have the sums so far computed here, and not mixed into the code that follows."""
+        for total in self.sums:
+            total.value = self.k.pinned(total.value)
 
     def _add(self, pixel: Callable[[int], Value], panel: Pointer) -> None:
         weights = [(panel + v).load(self.lanes) for v in self.offsets]

@@ -163,6 +163,7 @@ def _cost(problem: Problem, target: Target, form: Form, scheme: Scheme) -> float
         * tile_cycles(scheme.rows, scheme.width // lanes)
     )
     transforms = count * (words + form.outputs) / lanes * (2 * len(scheme.axes) + 1)
+    transforms *= 1 if scheme.element.is_float else 1.7  # integers have no fused multiply-add, and bytes are widened
     weights, x = scheme.positions * words * form.outputs * F32.size, problem.inputs[0]
     copied = (x.layout.strides[1] != 1 or words % CHUNK != 0) * x.layout.numel * x.dtype.size
     if not problem.inputs[1].constant and weights > 8 * target.l2_bytes:  # each further block reads them from memory
@@ -204,9 +205,10 @@ class WinogradEngine(CpuEngine):
         for axes, rows in schedules:
             tile = "x".join(str(axis.outputs) for axis in axes)
             scheme = _scheme(problem, form, tile, rows)
-            if scheme.positions <= _MAX_POSITIONS and (not whole or scheme.is_exact(form.inputs)):
+            fits = scheme.arithmetic.fits(target, rows, scheme.width // target.lanes(F32))
+            if scheme.positions <= _MAX_POSITIONS and (not whole or (fits and scheme.is_exact(form.inputs))):
                 knobs, cost = {"tile": tile, "rows": rows}, _cost(problem, target, form, scheme)
                 offers.append(candidate(problem, add_winograd, knobs, cost=cost, notes=frozenset({"winograd"})))
         if whole and not offers:
-            raise Declined("its integer sums could overflow")
+            raise Declined("its integer sums could overflow, or its tile the registers")
         return offers

@@ -4,6 +4,7 @@ Each function checks its arguments and becomes the ATen calls that eager would m
 call, `autograd` records it, and `gradients` differentiates it.
 """
 
+from stridewise.functional.attention import scaled_dot_product_attention
 from stridewise.functional.convolutions import (
     conv1d,
     conv2d,
@@ -59,5 +60,6 @@ __all__ = [
     "pixel_shuffle",
     "pixel_unshuffle",
     "prelu",
+    "scaled_dot_product_attention",
     "weight_norm",
 ]

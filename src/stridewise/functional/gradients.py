@@ -31,7 +31,7 @@ _MASKED = {
 }
 
 
-def _needs_aten(*args: Any) -> bool:
+def needs_aten(*args: Any) -> bool:
     """For a higher derivative, or for a gradient that is no ordinary tensor: batched, sparse, or of a subclass."""
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
@@ -48,7 +48,7 @@ def _lower_backward(g: Lowering, op: Operator, dtype: torch.dtype, *args: Any) -
 
 def run_backward(op: Operator, *args: Any) -> Any:
     """Run one operator of a backward pass, as ATen would: one tensor, or several with None for those not wanted."""
-    if _needs_aten(*args):
+    if needs_aten(*args):
         return op(*args)
     dtype = torch.result_type(*args) if op in _PROMOTING else args[0].dtype
     results = execute(_lower_backward, op, dtype, *[tuple(arg) if isinstance(arg, list) else arg for arg in args])
@@ -148,7 +148,7 @@ def _summed_to(grad: Tensor, shape: Sequence[int]) -> Tensor:
 
 @gradient(CIRCULAR_PAD, reads_inputs=False)
 def _circular_pad(grad: Tensor, needed: Any, rest: Any, x: Shaped, pad: Sequence[int]) -> Grads:
-    if _needs_aten(grad) or grad.numel() == 0:
+    if needs_aten(grad) or grad.numel() == 0:
         return [circular_pad_backward(grad, pad)]
     return execute(_lower_circular_pad, grad, tuple(x.shape), tuple(pad))
 

@@ -10,7 +10,7 @@ from stridewise.engines import Problem, TensorSpec
 from stridewise.engines.dtypes import TO_TORCH
 from stridewise.errors import NoPlanError
 from stridewise.ir.graph import Graph, Node, Value
-from stridewise.ir.ops import Cat, Op, Pointwise, Slice, View
+from stridewise.ir.ops import Attention, AttentionGrad, Cat, Fused, MatMul, Op, Permute, Pointwise, Reshape, Slice, View
 from stridewise.ir.ops.base import ordered_like
 from stridewise.ir.passes.parts import parts_of
 from stridewise.layout import Layout
@@ -51,6 +51,21 @@ def _sliced(whole: Placed, view: Slice) -> Placed:
     return whole._replace(layout=sliced, offset=whole.offset + offset)
 
 
+def _is_same(a: Placed, b: Placed) -> bool:
+    return a._replace(layout=layout.canonical(a.layout)) == b._replace(layout=layout.canonical(b.layout))
+
+
+def _copy_layout(op: View, source: Layout) -> Layout:
+    """For a source that a view cannot take as it is. Patches joined into a map keep their channels innermost."""
+    if isinstance(op, Reshape) and len(op.shape) > 3:
+        last = layout.try_view(layout.channels_last(op.shape), source.shape)
+        if last and any(
+            n > 1 and a == b == 1 for n, a, b in zip(source.shape, source.strides, last.strides, strict=True)
+        ):
+            return last
+    return op.source_layout(source.shape)
+
+
 class Schedule:
     """The steps of a fused graph. Live inputs and weights are each numbered in the graph's order."""
 
@@ -78,6 +93,7 @@ class Schedule:
         for node in graph.nodes:
             if isinstance(node.op, Cat) and graph.device == "cpu":
                 self._homes.update({part: (node.outputs[0], view) for part, view in _pieces(node, node.op)})
+        self._readers = graph.readers()
         self._plan(graph.nodes)
         for value, result in copies:
             self._copy(self._placed[value], result)
@@ -122,6 +138,40 @@ class Schedule:
             self._placed[part] = _sliced(self._placed[whole], view)
         return self._placed[value]
 
+    def _as_read(self, value: Value) -> Layout | None:
+        """The layout in which the views that follow a value cost no copy, if it keeps the last dimension innermost."""
+        views: list[Node] = []
+        while reader := next(
+            (n for n in self._readers.get(value, ()) if n and isinstance(n.op, Permute | Reshape)), None
+        ):
+            views.append(reader)
+            (value,) = reader.outputs
+        while views and not isinstance(views[-1].op, Reshape):
+            views.pop()
+        found = layout.contiguous(views[-1].outputs[0].shape) if views else None
+        for view in reversed(views):
+            assert isinstance(view.op, View)
+            inverse = view.op.inverse(view.inputs[0].shape)
+            back = inverse.view(found) if inverse and found else None
+            found = back and back[0]
+        return found if found and found.strides[-1:] == (1,) else None
+
+    def _stacked(self, value: Value) -> Placed | None:
+        """Where a value lies within the stack that takes it, as the gradients of a joint projection's parts do."""
+        for reader in self._readers.get(value, ()):
+            if reader and reader.outputs[0] in self._homes and reader.op == Reshape((1, *value.shape)):
+                whole, view = self._homes[reader.outputs[0]]
+                if view.dim == 0 and (whole in self._placed or (dense := self._as_read(whole))):
+                    part = _sliced(self._placed.get(whole) or self._destination(whole, dense), view)  # type: ignore[arg-type]
+                    return part._replace(layout=layout.select(part.layout, 0))
+        return None
+
+    def _preferred(self, op: Op, layouts: Sequence[Layout], value: Value) -> Layout:
+        """Attention and batched products write each row anywhere at no cost."""
+        is_free = isinstance(op.anchor if isinstance(op, Fused) else op, Attention | AttentionGrad | MatMul)
+        as_read = self._as_read(value) if is_free and self._graph.device == "cpu" else None
+        return as_read or op.preferred_layout(layouts, value.shape)
+
     def _cat(self, node: Node, op: Cat) -> None:
         """Copy only the parts that were not written in place."""
         (result,), parts = node.outputs, [(self._placed[part], view) for part, view in _pieces(node, op) if part.numel]
@@ -132,9 +182,9 @@ class Schedule:
             if all(part == _sliced(whole, view) for part, view in parts):
                 self._placed[result] = whole
                 return
-        elif whole is not None and any(part == _sliced(whole, view) for part, view in parts):
+        elif whole is not None and any(_is_same(part, _sliced(whole, view)) for part, view in parts):
             for part, view in parts:
-                if part != _sliced(whole, view):
+                if not _is_same(part, _sliced(whole, view)):
                     self._copy(part, _sliced(whole, view))
             return
         self._compute(node)
@@ -143,7 +193,7 @@ class Schedule:
         (value,), source = node.inputs, self._placed[node.inputs[0]]
         viewed = op.view(source.layout)
         if viewed is None:
-            copy = self._fresh(value, op.source_layout(value.shape), source.storage.constant)
+            copy = self._fresh(value, _copy_layout(op, source.layout), source.storage.constant)
             self._copy(source, copy)
             source, viewed = copy, op.view(copy.layout)
         assert viewed is not None
@@ -196,7 +246,9 @@ class Schedule:
             v in self._placed for v in node.outputs
         )
         layouts = [placed.layout for placed in inputs]
-        preferred = {value: node.op.preferred_layout(layouts, value.shape) for value in node.outputs}
+        preferred = {value: self._preferred(node.op, layouts, value) for value in node.outputs}
+        if isinstance(node.op, AttentionGrad) and not constant:
+            self._placed |= {v: home for v in node.outputs if v not in self._placed and (home := self._stacked(v))}
         outputs = tuple(
             self._fresh(v, dense, True) if constant else self._destination(v, dense) for v, dense in preferred.items()
         )

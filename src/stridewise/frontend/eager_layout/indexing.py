@@ -13,7 +13,7 @@ def _index_put(call: Call) -> Layout:
     return preserve(call[0].layout)
 
 
-@rule("index.Tensor _unsafe_index.Tensor")
+@rule("index.Tensor")
 def _index(call: Call) -> Layout | list[Layout]:
     """One elementwise pass over the input, with strides of 0 where it is indexed, and the indices."""
     x, given = call[0].layout, {dim: index for dim, index in enumerate(call[1]) if index is not None}

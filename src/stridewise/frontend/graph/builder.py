@@ -15,19 +15,24 @@ from stridewise.frontend.graph import read
 from stridewise.frontend.graph.arrays import as_tensor
 from stridewise.frontend.graph.plan import Frozen, Plan, Tensor, all_plans
 from stridewise.ir import graph as ir
-from stridewise.ir.build import conv, pools, products
+from stridewise.ir.build import conv, pools
+from stridewise.ir.build.attention import attention, attention_gradients
 from stridewise.ir.build.axes import Ints
 from stridewise.ir.build.conv import Padding
+from stridewise.ir.build.matmul import matmul
 from stridewise.ir.formula import Expr
 from stridewise.ir.ops import (
+    Attention,
     AvgPool,
     Conv,
     ConvDgrad,
     Convolution,
     Linear,
+    MatMul,
     MaxPool,
     Pointwise,
     Pool,
+    Reshape,
 )
 from stridewise.ir.passes.pipeline import optimized
 from stridewise.ir.types import FLOATS, DType
@@ -45,6 +50,10 @@ def _activation(name: str) -> Callable[["Graph", Tensor], Tensor]:
 
     activation.__name__, activation.__doc__ = name, f"`torch.nn.functional.{name}`."
     return activation
+
+
+def _like(x: Tensor, y: ir.Value) -> Layout:
+    return layout.preserve(x._layout) if x.shape == y.shape else layout.contiguous(y.shape)
 
 
 class Graph:
@@ -154,9 +163,55 @@ class Graph:
         return self._result("conv_wgrad", dw, (layout.channels_last if last else layout.contiguous)(dw.shape))
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        """[..., m, k] times [k, n]. int8 gives float32."""
-        y = products.matmul(self._ir, *self._own("matmul", a, b))
+        """[..., m, k] times [..., k, n], as `torch.matmul`. int8, which needs b to be one matrix, gives float32."""
+        y = matmul(self._ir, *self._own("matmul", a, b))
         return self._result("matmul", y, layout.contiguous(y.shape))
+
+    def sdpa(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        attn_scale: float | None = None,
+        bias: Tensor | None = None,
+        use_causal_mask: bool = False,
+        generate_stats: bool = False,
+    ) -> Any:
+        """softmax(attn_scale q kᵀ + bias) v on [batch, heads, tokens, width]. k and v may have fewer heads.
+
+        With `generate_stats` it gives a pair: the result, and the log-sum-exp that `sdpa_backward` needs.
+        """
+        operands = self._own("sdpa", q, k, v, *[] if bias is None else [bias])
+        y, stats = attention(self._ir, *operands, **read.attention("sdpa", operands, attn_scale, use_causal_mask))
+        result = self._result("sdpa", y, _like(q, y))
+        if not flag("sdpa", "generate_stats", generate_stats):
+            return result
+        stats = self._ir.reshape(stats, (*stats.shape, 1))
+        return result, self._result("sdpa", stats, layout.contiguous(stats.shape))
+
+    def sdpa_backward(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        o: Tensor,
+        dO: Tensor,
+        stats: Tensor,
+        *,
+        attn_scale: float | None = None,
+        bias: Tensor | None = None,
+        use_causal_mask: bool = False,
+    ) -> tuple[Tensor, ...]:
+        """The gradients of `sdpa` for q, k and v, from its two results and the gradient of the first."""
+        name = "sdpa_backward"
+        operands = self._own(name, dO, q, k, v, o, stats, *[] if bias is None else [bias])
+        if stats.shape != (*o.shape[:-1], 1):
+            raise ShapeError(f"{name}: o {list(o.shape)} needs stats of {[*o.shape[:-1], 1]}, not {list(stats.shape)}")
+        operands[5] = self._ir.reshape(operands[5], o.shape[:-1])
+        settings = read.attention(name, operands[1:], attn_scale, use_causal_mask)
+        gradients = attention_gradients(self._ir, *operands, **settings)
+        return tuple(self._result(name, dx, _like(x, dx)) for x, dx in zip((q, k, v), gradients, strict=True))
 
     # Pooling
 
@@ -354,9 +409,10 @@ class Graph:
     def _channel_dim(self, input: Tensor) -> int:
         """Dimension 1; but the last for a matrix product, and for what is computed from one elementwise."""
         value = input._value
-        while value.node is not None and isinstance(value.node.op, Pointwise):
+        while value.node is not None and isinstance(value.node.op, Pointwise | Reshape):
             value = max(value.node.inputs, key=lambda operand: operand.numel)
-        return len(input.shape) - 1 if value.ndim < 2 or (value.node and isinstance(value.node.op, Linear)) else 1
+        is_product = value.node is not None and isinstance(value.node.op, Linear | MatMul | Attention)
+        return len(input.shape) - 1 if len(input.shape) < 2 or is_product else 1
 
     def _per_channel(self, name: str, primitive: str, input: Tensor, operand: Tensor | float) -> Tensor:
         x, dim = self._floating(name, input), self._channel_dim(input)

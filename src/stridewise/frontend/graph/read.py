@@ -7,7 +7,7 @@ import torch
 
 from stridewise.engines.dtypes import FROM_TORCH
 from stridewise.errors import ArgumentTypeError, DTypeError, ShapeError
-from stridewise.frontend.arguments import flag, integer, integers
+from stridewise.frontend.arguments import flag, integer, integers, real
 from stridewise.ir.build import pools
 from stridewise.ir.build.axes import Ints, spatial_rank
 from stridewise.ir.build.conv import Padding
@@ -73,3 +73,13 @@ def windows(
 
 def cover(name: str, x: Value, size: Ints) -> tuple[Adaptive, ...]:
     return tuple(map(Adaptive, integers(name, "output_size", size, spatial_rank(name, x.shape))))
+
+
+def attention(name: str, operands: Sequence[Value], scale: Any, causal: Any) -> dict[str, Any]:
+    """The settings of `ir.build.attention`. Heads are shared wherever q, the first operand, has more than k or v."""
+    q, k, v = operands[:3]
+    return {
+        "scale": None if scale is None else real(name, "attn_scale", scale),
+        "causal": flag(name, "use_causal_mask", causal),
+        "grouped": min(q.ndim, k.ndim, v.ndim) > 2 and q.shape[-3] > min(k.shape[-3], v.shape[-3]),
+    }

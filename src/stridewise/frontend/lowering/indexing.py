@@ -65,7 +65,7 @@ def _has_masks(node: Node) -> str | None:
     return None
 
 
-lowers("index.Tensor", "_unsafe_index.Tensor", unless=_has_masks)(indexing.index)
+lowers("index.Tensor", unless=_has_masks)(indexing.index)
 
 
 def _added(g: Lowering, x: Value, sums: Value, alpha: float = 1) -> Value:

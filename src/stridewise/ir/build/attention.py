@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from stridewise.errors import DTypeError, ShapeError
 from stridewise.ir.build.axes import wrap
-from stridewise.ir.build.matmul import with_rank
+from stridewise.ir.build.matmul import matmul, transposed, with_rank
 from stridewise.ir.build.reductions import reduce
 from stridewise.ir.formula import IDENTITY
 from stridewise.ir.graph import Graph, Value
@@ -134,6 +134,21 @@ def attention_gradients(
         return summed_to(g, dx, x.shape)
 
     return list(map(gathered, gradients, (q, k, v)))
+
+
+def mask_gradient(g: Graph, *operands: Value, scale: float | None = None, grouped: bool = False) -> Value:
+    """For an additive mask, given the operands of `attention_gradients`. This one writes the scores out."""
+    dy, q, k, v, y, statistics, mask = operands
+    groups, factor, wide = _shared_heads(q, k, v) if grouped else 0, scale_of(q, scale), q.dtype.accumulator
+
+    def product(a: Value, b: Value) -> Value:
+        a, b = (_in_groups(g, g.cast(x, wide), groups) for x in (a, b))
+        return _ungrouped(g, matmul(g, a, transposed(g, b)), groups)
+
+    (mean,) = reduce(g, "sum", [y.ndim - 1], lambda a, b: a * b, dy, y, dtype=wide)
+    terms = (product(q, k), mask, g.reshape(statistics, mean.shape), product(dy, v), mean)
+    slopes = g.map(lambda score, bias, top, loss, m: (score * factor + bias - top).exp() * (loss - m), *terms)
+    return g.cast(summed_to(g, slopes, mask.shape), mask.dtype)
 
 
 def rms_norm(g: Graph, x: Value, shape: Sequence[int], weight: Value | None, eps: float) -> list[Value]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from stridewise import layout
-from stridewise.errors import ShapeError
+from stridewise.errors import DTypeError, ShapeError
 from stridewise.ir.formula import IDENTITY, Formula
 from stridewise.ir.ops.base import Op
 from stridewise.ir.ops.matmul import batch_shape
@@ -101,6 +101,11 @@ class AttentionGrad(Scored):
             raise ShapeError(
                 f"attention_grad: query {list(q.shape)} and value {list(v.shape)} do not fit gradient "
                 f"{list(dy.shape)}, result {list(y.shape)} and log-sum-exp {list(statistics.shape[:-1])}"
+            )
+        if (dy.dtype, y.dtype, statistics.dtype) != (q.dtype, q.dtype, q.dtype.accumulator):
+            raise DTypeError(
+                f"attention_grad: expected a {q.dtype} gradient and result and a {q.dtype.accumulator} log-sum-exp, "
+                f"but got {dy.dtype}, {y.dtype} and {statistics.dtype}"
             )
         return tuple(TensorType((*batch, *x.shape[-2:]), q.dtype) for x in (q, k, v))
 

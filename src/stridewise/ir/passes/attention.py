@@ -4,9 +4,7 @@ It runs before any other pass, on the nodes as the builders left them.
 """
 
 import functools
-import itertools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +17,8 @@ from stridewise.ir.formula import IDENTITY, Formula
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Attention, Expand, Linear, MatMul, Op, Permute, Pointwise, Reduce, Reshape, Slice
 from stridewise.ir.passes.simplify import live
-from stridewise.ir.types import FLOATS, DType, Shape
+from stridewise.ir.passes.views import refinement
+from stridewise.ir.types import FLOATS, DType
 
 Readers = dict[Value, list[Node | None]]
 
@@ -92,7 +91,7 @@ class _Match:
     def build(self, g: Graph, last: Node, renamed: dict[Value, Value]) -> Value | None:
         """Add the attention that stands for `last`, if its operands allow one."""
         stages = [self.product.outputs[0], *(scores for _, scores in self.chain), last.inputs[0], last.outputs[0]]
-        batch, dtype = _refinement([x.shape[:-2] for x in stages]), self.product.inputs[0].dtype
+        batch, dtype = refinement([x.shape[:-2] for x in stages]), self.product.inputs[0].dtype
         if batch is None or last.inputs[1].dtype is not dtype:
             return None
         if any(node.op.compute is not dtype.accumulator for node, _ in self.chain):  # type: ignore[attr-defined]
@@ -149,15 +148,6 @@ def _from_product(scores: Value, readers: Readers, safe: bool) -> _Match | None:
             match.chain += [(node, source)] * (isinstance(node.op, Pointwise) and not _is_cast(node))
             return match
     return None
-
-
-def _refinement(shapes: Sequence[Shape]) -> Shape | None:
-    """The coarsest shape that only splits the dimensions of each of these, so that reshaping to it never copies."""
-    if len(set(shapes)) == 1:
-        return shapes[0]
-    bounds = sorted({1, *(n for shape in shapes for n in itertools.accumulate(shape, operator.mul))})
-    pairs = list(itertools.pairwise(bounds))
-    return None if any(b % a for a, b in pairs) else tuple(b // a for a, b in pairs)
 
 
 def _composed(chain: Sequence[tuple[Node, Value]], count: int) -> Formula:

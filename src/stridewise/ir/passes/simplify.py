@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Conv, Linear, Pad, Permute, Pointwise, Reshape, View
+from stridewise.ir.passes.views import follows_linear, merged_once, rows_first, splits
 
 
 def simplify(graph: Graph) -> Graph:
@@ -11,13 +12,15 @@ def simplify(graph: Graph) -> Graph:
     result = Graph(graph.device, graph.dynamic)
     result.inputs, result.literals = graph.inputs, graph.literals
     nodes, needed = live(graph)
+    readers = graph.readers()
     renamed: dict[Value, Value] = {}
     for node in nodes:
         result.label = node.labels[0]
         op = node.op.first_only() if needed.isdisjoint(node.outputs[1:]) else node.op
         inputs = [renamed.get(value, value) for value in node.inputs]
         if isinstance(op, Reshape):
-            outputs: tuple[Value, ...] = (result.reshape(inputs[0], op.shape),)
+            y = merged_once(result, inputs[0], op.shape)
+            outputs: tuple[Value, ...] = (rows_first(result, y) if follows_linear(node, readers) else y,)
         elif isinstance(op, Permute):
             outputs = (result.permute(inputs[0], op.dims),)
         elif isinstance(op, Pointwise):
@@ -81,4 +84,17 @@ def _pointwise(graph: Graph, op: Pointwise, inputs: list[Value]) -> tuple[Value,
         if all(z is value or z.numel == 1 or (squeezes and z.numel == value.numel) for z in inputs):
             moved = [graph.reshape(z, source.shape if z.numel == value.numel else ()) for z in inputs]
             return tuple(graph.reshape(y, shape) for y in graph.add(op, *moved))
+        if _joins_windows(value, source, inputs):
+            moved = [graph.reshape(z, source.shape if z.shape == shape else (z.numel,)) for z in inputs]
+            return tuple(graph.reshape(y, shape) for y in graph.add(op, *moved))
     return graph.add(op, *inputs)
+
+
+def _joins_windows(value: Value, source: Value, operands: list[Value]) -> bool:
+    """Whether a reshape only merges a linear layer's rows, which the other operands can be split into for nothing."""
+    if source.node is None or not isinstance(source.node.op, Linear) or source.shape[-1:] != value.shape[-1:]:
+        return False
+    others = [z for z in operands if z is not value]
+    if any(z.node is not None and z.node.op.takes_epilogue for z in others):
+        return False
+    return splits(value.shape, source.shape) and all(z.shape in (value.shape, value.shape[-1:], ()) for z in others)

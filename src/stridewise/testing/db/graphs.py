@@ -12,6 +12,7 @@ from torch.nn import grad
 from stridewise.frontend.graph.builder import Graph
 from stridewise.ir.formula import ACTIVATIONS
 from stridewise.layout import Format, Layout, suggested_format
+from stridewise.testing.compare import accumulator
 from stridewise.testing.db.entries import Samples
 from stridewise.testing.native import Native
 from stridewise.testing.opinfo import OpInfo, skip
@@ -21,11 +22,14 @@ _SHAPE = (2, 19, 5, 7)
 _NOT_TRACED = skip("a plan runs on real tensors, and is not captured", check=("meta", "compiled"))
 
 
-def _planned(method: str, /, *args: Any, **kwargs: Any) -> Tensor:
+def _planned(method: str, /, *args: Any, **kwargs: Any) -> Any:
     graph, sample = Graph(), Sample(*args, **kwargs)
     declared: list[Any] = [graph.tensor_like(x) for x in sample.tensors]
-    graph.output(sample.with_tensors(declared)(getattr(graph, method)))
-    return graph.build().execute(dict(zip(declared, sample.tensors, strict=True)))[0]
+    made = sample.with_tensors(declared)(getattr(graph, method))
+    for result in made if isinstance(made, tuple) else [made]:
+        graph.output(result)
+    results = graph.build().execute(dict(zip(declared, sample.tensors, strict=True)))
+    return results if isinstance(made, tuple) else results[0]
 
 
 def _entry(method: str, ref: Callable[..., Any], samples: Samples, **fields: Any) -> OpInfo:
@@ -72,6 +76,40 @@ def _convolutions(kind: str, make: Make) -> Iterator[Sample]:
             yield Sample(make(*image), make(*loss), filter_shape=weight, **options)
 
 
+def _products(make: Make) -> list[Sample]:
+    shapes = (((2, 7, 19), (19, 33)), ((1, 5), (5, 3)), ((2, 3, 7, 19), (3, 19, 33)))
+    return [Sample(make(*a), make(*b)) for a, b in shapes]
+
+
+def _scores(q: Tensor, k: Tensor, attn_scale: float = 0.25, bias: Any = 0, use_causal_mask: bool = False) -> Tensor:
+    scores = q @ k.repeat_interleave(q.shape[1] // k.shape[1], 1).mT * attn_scale + bias
+    return scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1) & use_causal_mask, -torch.inf)
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    return torch.empty_like(q).copy_(_scores(q, k, **options).softmax(-1) @ v.repeat_interleave(4 // v.shape[1], 1))
+
+
+def _sdpa_backward(q: Tensor, k: Tensor, v: Tensor, o: Tensor, do: Tensor, stats: Tensor, **options: Any) -> Any:
+    weights = (_scores(q, k, **options) - stats).exp().to(q.dtype)
+    keys, values = (x.repeat_interleave(4 // x.shape[1], 1) for x in (k, v))
+    slopes = weights * (do @ values.mT - (do * o).sum(-1, keepdim=True)) * options.get("attn_scale", 0.25)
+    pairs = ((q, slopes @ keys), (k, slopes.mT @ q), (v, weights.mT @ do))
+    return [torch.empty_like(x).copy_(dx.unflatten(1, (x.shape[1], -1)).sum(2)) for x, dx in pairs]
+
+
+def _heads(make: Make) -> Iterator[Sample]:
+    yield Sample(make(2, 4, 19, 16), make(2, 4, 21, 16), make(2, 4, 21, 16), attn_scale=0.5, bias=make(4, 19, 21))
+    yield Sample(make(1, 4, 7, 16), make(1, 2, 7, 16), make(1, 2, 7, 16), use_causal_mask=True)
+
+
+def _heads_and_results(make: Make) -> Iterator[Sample]:
+    for sample in _heads(make):
+        q, k, _ = sample.args
+        stats = _scores(q, k, **sample.kwargs).logsumexp(-1, keepdim=True).to(accumulator(q.dtype))
+        yield Sample(*sample.args, sample(_sdpa), make(*q.shape), stats, **sample.kwargs)
+
+
 def _pools(make: Make) -> list[Sample]:
     return [Sample(make(*shape), 3) for shape in (_SHAPE, (2, 3, 20), (1, 4, 5, 6, 7))]
 
@@ -96,7 +134,9 @@ ENTRIES = [
     _entry("conv_fprop", partial(_by_rank, "conv"), partial(_convolutions, "fprop"), finite=(1,)),
     _entry("conv_dgrad", _dgrad, partial(_convolutions, "dgrad"), finite=(1,)),
     _entry("conv_wgrad", _wgrad, partial(_convolutions, "wgrad"), finite=(1,)),
-    _entry("matmul", torch.matmul, lambda make: [Sample(make(2, 7, 19), make(19, 33)), Sample(make(1, 5), make(5, 3))]),
+    _entry("matmul", torch.matmul, _products),
+    _entry("sdpa", _sdpa, _heads),
+    _entry("sdpa_backward", _sdpa_backward, _heads_and_results),
     *(
         _entry(f"{kind}_pool", partial(_by_rank, f"{kind}_pool"), _pools)
         for kind in ("max", "avg", "adaptive_max", "adaptive_avg")

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stridewise.codegen import Index, Int, Kernel, Real, Type, Value
+from stridewise.codegen import Index, Int, Kernel, Real, Type, Value, maths
+from stridewise.engines.arrays import ceil_div
 from stridewise.engines.cpu import costs
 from stridewise.engines.cpu.attention.blocks import (
     Batch,
@@ -20,7 +21,7 @@ from stridewise.engines.cpu.attention.blocks import (
     pack,
     storing,
 )
-from stridewise.engines.cpu.attention.scores import Scoring, along_queries, key_block, weight_of
+from stridewise.engines.cpu.attention.scores import Scoring, along_queries, key_block
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, target_of
 from stridewise.engines.protocol import Candidate, Problem
 from stridewise.engines.registry import register
@@ -115,7 +116,7 @@ class AttentionBackward:
                     mean.value = k.fma(losses.at(row, v).load(t.lanes), results.at(row, v).load(t.lanes), mean.value)
                 rows.at(1, v).store(mean.value)
 
-            seen = self.scoring.keys_seen(k, a.keys, first + count)
+            seen = self.scoring.keys_seen(k, a.keys, ceil_div(first + count, t.rows) * t.rows)  # in whole tiles
             with k.loop(0, seen, a.key_block) as start:
                 size = k.min(a.key_block, seen - start)
                 for offsets in t.branches(k, count):
@@ -125,7 +126,7 @@ class AttentionBackward:
                 with k.loop(size) as row, k.loop(0, count, t.lanes) as v:
                     scaled = weights.at(row, v).load(t.lanes) * scale
                     score = self.scoring.score(k, scaled, operands, first + v, start + row)
-                    weight = weight_of(score - rows.at(0, v).load(t.lanes))
+                    weight = maths.decay(score - rows.at(0, v).load(t.lanes))
                     slope = (slopes.at(row, v).load(t.lanes) - rows.at(1, v).load(t.lanes)) * scale * weight
                     weights.at(row, v).store(weight)
                     slopes.at(row, v).store(slope)

@@ -23,7 +23,7 @@ from stridewise.engines.cpu.attention.blocks import (
     pack,
     storing,
 )
-from stridewise.engines.cpu.attention.scores import Scoring, along_queries, key_block, weight_of
+from stridewise.engines.cpu.attention.scores import Scoring, along_queries, key_block
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, target_of
 from stridewise.engines.protocol import Candidate, Problem
 from stridewise.engines.registry import register
@@ -77,7 +77,7 @@ class AttentionForward:
                         peaks[v].value = k.max(peaks[v].value, score)  # a NaN shows in the total instead
                 bounds = {v: _finite(k, peaks[v].value) for v in offsets}
                 added = self._exponentiate(k, scores, size, bounds, values.shifted(start), keys.shifted(start + size))
-                fades = {v: weight_of(before[v] - bounds[v]) for v in offsets}
+                fades = {v: maths.decay(before[v] - bounds[v]) for v in offsets}
                 for v in offsets:
                     totals[v].value = k.fma(totals[v].value, fades[v], added[v])
                 self._accumulate(k, values.shifted(start), scores, sums, (a.width, size, offsets), fades)
@@ -105,7 +105,7 @@ class AttentionForward:
                 for line in range(_PREFETCHED_LINES):
                     (block.at(row) + line * 64 // t.element.size).prefetch(2)
             for v, bound in bounds.items():
-                weight = weight_of(scores.at(row, v).load(t.lanes) - bound)
+                weight = maths.decay(scores.at(row, v).load(t.lanes) - bound)
                 scores.at(row, v).store(weight)
                 totals[v].value += weight
         return {v: total.value for v, total in totals.items()}

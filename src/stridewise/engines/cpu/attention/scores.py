@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stridewise import layout
-from stridewise.codegen import F64, I32, Index, Kernel, Value, maths
+from stridewise.codegen import I32, Index, Kernel, Value
 from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu.attention.blocks import Block, Tiling, unexpanded
 from stridewise.engines.cpu.builder import Builder, even_block
@@ -30,14 +30,6 @@ class Scoring:
         if not self.causal:
             return score
         return k.select(k.iota(I32, lanes) < k.max(key - query, 0).to(I32), -math.inf, score)
-
-
-def weight_of(difference: Value) -> Value:
-    """e to the power of a score less an upper bound of it."""
-    if difference.type is F64:
-        return maths.exp(difference)
-    power, scale = maths._exp2_parts(difference.k.max(difference * (1 / math.log(2)), -127.0))
-    return power * scale
 
 
 def along_queries(b: Builder, operand: Array, tiling: Tiling) -> Array:

@@ -85,6 +85,9 @@ def test_every_lowered_operator_is_reached_by_an_entry():
     missing = set(RULES) - {"batch_norm_elemt.default", "detach.default", "lift_fresh.default", "reshape.default"}
     # Capture decomposes these; the entry `interpolate` reaches them through `sw.functional`.
     missing = {name for name in missing if not ("upsample_" in name and "backward" not in name)}
+    # Only a GPU gives these; tests/frontend/lowering/test_attention.py lowers them.
+    missing -= {f"_scaled_dot_product_{kernel}_attention.default" for kernel in ("flash", "efficient", "cudnn")}
+    missing -= {"_fused_rms_norm.default", "_fused_rms_norm_backward.default"}
     for info in filter(is_captured, op_db):
         dtype = info.dtypes_on("cpu")[0]
         samples = list(info.samples(Make(dtype)))
@@ -98,6 +101,6 @@ def test_every_lowered_operator_is_reached_by_an_entry():
 def test_an_entry_cannot_pass_on_aten():
     x = torch.eye(3)
     with pytest.raises(sw.NoPlanError, match="fallback=False"):
-        Native(torch.cumsum, captured=True)(x, 0)
+        Native(torch.cumprod, captured=True)(x, 0)
     with pytest.raises(sw.NoPlanError, match="fallback=False"):
         Native(sw.functional.avg_pool2d)(x.long()[None], 2)

@@ -1,11 +1,11 @@
 """Attention, and what it is made of."""
 
 from stridewise.frontend.eager_layout.table import Call, all_contiguous, rule
-from stridewise.layout import Layout, contiguous, elementwise, preserve, transpose
+from stridewise.layout import Layout, contiguous, preserve, transpose
 
 rule(
     "mv dot _addmm_activation _safe_softmax _native_multi_head_attention _transformer_encoder_layer_fwd "
-    "_fused_rms_norm_backward"
+    "_fused_rms_norm _fused_rms_norm_backward"
 )(all_contiguous)
 
 
@@ -32,14 +32,3 @@ def _efficient(call: Call) -> list[Layout]:
 @rule("_scaled_dot_product_flash_attention _scaled_dot_product_cudnn_attention")
 def _like_query(call: Call) -> list[Layout]:
     return [preserve(Layout(call.shape, call[0].layout.strides))]
-
-
-@rule("_fused_rms_norm")
-def _rms_norm(call: Call) -> list[Layout]:
-    """On a CPU it is made of elementwise operators."""
-    x, weight = call[0], call["weight"]
-    if x.device.type != "cpu":
-        return all_contiguous(call)
-    wide = x.layout if x.dtype.itemsize > 2 else preserve(x.layout)
-    y = elementwise(wide, contiguous(call.shapes[1]))
-    return [y if weight is None else elementwise(y, weight.layout)]

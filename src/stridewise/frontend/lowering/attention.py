@@ -172,7 +172,7 @@ def _encoder_layer(g: Lowering, x: Value, width: int, heads: int, *rest: Any) ->
 
 
 @lowers("_fused_rms_norm", unless=not_floating)
-def fused_rms_norm(g: Lowering, x: Value, shape: Sequence[int], weight: Value | None, eps: float | None) -> list[Value]:
+def _rms_norm(g: Lowering, x: Value, shape: Sequence[int], weight: Value | None, eps: float | None) -> list[Value]:
     return rms_norm(g, x, shape, weight, torch.finfo(TO_TORCH[x.dtype.accumulator]).eps if eps is None else eps)
 
 

@@ -57,6 +57,16 @@ def _attention(make: Make) -> Iterator[Sample]:
     yield Sample(*_heads(make, 0, 3))
 
 
+def unsettled(sample: Sample) -> tuple[int, ...]:
+    """The arguments in which eager's own kernels disagree about a NaN or an infinity.
+
+    They skip different blocks behind a causal mask. With few keys, the flash kernel turns a query of NaN into zeros.
+    """
+    if sample.kwargs.get("is_causal") or sample.kwargs.get("use_causal_mask") or any(sample.args[5:6]):
+        return 0, 1, 2
+    return (0,) if sample.args[1].shape[-2] < 16 else ()
+
+
 def _attention_errors(make: Make) -> Iterator[Sample]:
     q, k, v = _heads(make)
     yield Sample(q, k[..., 1:], v)
@@ -117,7 +127,7 @@ ENTRIES = [
     backend("bmm", torch.bmm, _bmm),
     backend("baddbmm", torch.baddbmm, _baddbmm),
     backend("matmul.batched", torch.matmul, _broadcast),
-    *both("scaled_dot_product_attention", _attention, error_inputs=_attention_errors),
+    *both("scaled_dot_product_attention", _attention, error_inputs=_attention_errors, finite=unsettled),
     backend("attention.written_out", _written_out, _biases),
     backend("multi_head_attention", _multi_head, _multi_head_samples, weights=True, differentiable=False),
     backend("transformer_encoder_layer", aten._transformer_encoder_layer_fwd, _encoder_layer, differentiable=False),

@@ -13,6 +13,7 @@ from stridewise.frontend.graph.builder import Graph
 from stridewise.ir.formula import ACTIVATIONS
 from stridewise.layout import Format, Layout, suggested_format
 from stridewise.testing.compare import accumulator
+from stridewise.testing.db.attention import unsettled
 from stridewise.testing.db.entries import Samples
 from stridewise.testing.native import Native
 from stridewise.testing.opinfo import OpInfo, skip
@@ -135,8 +136,9 @@ ENTRIES = [
     _entry("conv_dgrad", _dgrad, partial(_convolutions, "dgrad"), finite=(1,)),
     _entry("conv_wgrad", _wgrad, partial(_convolutions, "wgrad"), finite=(1,)),
     _entry("matmul", torch.matmul, _products),
-    _entry("sdpa", _sdpa, _heads),
-    _entry("sdpa_backward", _sdpa_backward, _heads_and_results),
+    _entry("sdpa", _sdpa, _heads, finite=unsettled),
+    # The statistics must be those of the scores, so neither may be changed alone.
+    _entry("sdpa_backward", _sdpa_backward, _heads_and_results, finite=(0, 1, 5, "bias")),
     *(
         _entry(f"{kind}_pool", partial(_by_rank, f"{kind}_pool"), _pools)
         for kind in ("max", "avg", "adaptive_max", "adaptive_avg")

@@ -50,6 +50,17 @@ def test_other_schedules(target, monkeypatch):
     check_both_ways(heads(37, 300, 36, 20))
 
 
+def test_bfloat16_in_pairs(monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_TARGET", "avx512-bf16")
+
+    def in_pairs(candidates):
+        return best_of_each([c for c in candidates if c.knobs["pairs"]]) or pytest.fail("none is offered")
+
+    q, k, v = heads(65, 131, 36, 21, torch.bfloat16)
+    check(Attention(0.2), [q, k, v], last=False, pick=in_pairs)
+    check(Attention(0.2, True), [q.mT.contiguous().mT, k, v], last=False, pick=in_pairs)
+
+
 def test_every_block_size():
     check(Attention(0.2), heads(70, 600, 16, 16), last=False)
 

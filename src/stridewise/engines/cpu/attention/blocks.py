@@ -9,6 +9,7 @@ from stridewise.codegen import Fixed, Index, Int, Kernel, Pointer, Target, Type,
 from stridewise.engines.arrays import Array, axes_of, broadcast_strides, ceil_div
 from stridewise.engines.cpu import loops
 from stridewise.engines.cpu.builder import Builder
+from stridewise.engines.cpu.elementwise.copy import add_pad
 from stridewise.engines.cpu.elementwise.pointwise import copied, transposed
 from stridewise.engines.cpu.product.microkernel import Arithmetic, Tile, tile_cycles
 from stridewise.ir.types import DType, Shape
@@ -53,10 +54,12 @@ def blocks_at(k: Kernel, batch: Batch, types: Sequence[Type], position: Index) -
     return [Block(start, *strides) for start, strides in zip(starts, batch.strides, strict=True)]
 
 
-def unexpanded(array: Array) -> Array:
-    """With size 1 in each dimension along which it repeats."""
-    shape = [size if stride else min(size, 1) for size, stride in zip(array.shape, array.strides, strict=True)]
-    return array.at(0, shape, array.strides)
+def unexpanded(array: Array, rank: int | None = None) -> Array:
+    """With size 1 in each dimension along which it repeats, or in each such of the first `rank`."""
+    repeats = {dim for dim, stride in enumerate(array.strides[:rank]) if stride == 0}
+    return array.at(
+        0, [min(size, 1) if dim in repeats else size for dim, size in enumerate(array.shape)], array.strides
+    )
 
 
 def in_dtype(b: Builder, array: Array, dtype: DType) -> Array:
@@ -65,6 +68,27 @@ def in_dtype(b: Builder, array: Array, dtype: DType) -> Array:
         return array
     compact = unexpanded(array)
     return copied(b, compact, layout.contiguous(compact.shape), dtype)
+
+
+def transposed_copy(b: Builder, array: Array, multiple: int) -> Array:
+    """With each matrix stored by columns, which zeros fill up to a `multiple`. A constant is copied only once."""
+    *batch, rows, columns = array.shape
+    dense = layout.contiguous((*batch, columns, ceil_div(rows, multiple) * multiple))
+    result = b.temp(layout.transpose(dense, -2, -1), array.dtype, array.constant)
+    add_pad(b, array, result, [0] * len(array.shape), 0)
+    return result
+
+
+def in_pairs(b: Builder, array: Array, dim: int) -> Array:
+    """bfloat16 as words of two neighbours along `dim`: -1, which must be of even size, or -2."""
+    array = unexpanded(array, array.layout.ndim - 2)
+    if dim == -2:
+        array = transposed_copy(b, array, 2)
+    elif array.strides[-1] != 1 or any(n > 1 and s % 2 for n, s in zip(array.shape[:-1], array.strides, strict=False)):
+        array = copied(b, array, layout.contiguous(array.shape))
+    shape, strides = list(array.shape), [stride // 2 for stride in array.strides]
+    shape[dim], strides[dim] = shape[dim] // 2, 1
+    return array.at(0, shape, strides)._replace(dtype=DType.float32)
 
 
 def _is_unit(stride: Index) -> bool:
@@ -119,8 +143,8 @@ class Tiling:
     vectors: int
 
     @staticmethod
-    def of(dtype: DType, target: Target) -> "Tiling":
-        arithmetic = Arithmetic.of(dtype.accumulator, target)
+    def of(dtype: DType, target: Target, pairs: bool = False) -> "Tiling":
+        arithmetic = Arithmetic.of(dtype, target, pairs)
         return Tiling(arithmetic, target.lanes(arithmetic.word), *target.tiles[0])
 
     @property
@@ -129,7 +153,8 @@ class Tiling:
 
     @property
     def element(self) -> Type:
-        return self.arithmetic.word
+        """Of the sums. Words of two bfloat16 are moved about as this type too."""
+        return self.arithmetic.total
 
     def rows_for(self, extent: int) -> int:
         """The height of tile that wastes least on an extent that does not change with the input."""
@@ -137,7 +162,7 @@ class Tiling:
 
     def cycles(self, count: int) -> float:
         """For so many multiply-adds."""
-        return count / (self.rows * self.width) * tile_cycles(self.rows, self.vectors)
+        return count / (self.rows * self.width * self.arithmetic.per_word) * tile_cycles(self.rows, self.vectors)
 
     def parts(self, columns: Any) -> Any:
         """Into how many panels so many columns are cut."""
@@ -185,7 +210,8 @@ class Tiling:
             tile = Tile(k, self.arithmetic, height, len(offsets) * self.lanes)
             lines = [left.at(k.min(top + r, rows - 1)) for r in range(height)]
             with k.loop(depth) as c:
-                tile.accumulate(lambda r, _: lines[r] + c * left.across, panel.at(c), self.width, 1)
+                words = panel.at(c).cast(self.arithmetic.word)
+                tile.accumulate(lambda r, _: lines[r] + c * left.across, words, self.width, 1)
             for r in range(height):
                 for offset in offsets:
                     finish(tile[r, offset], top + r, offset)

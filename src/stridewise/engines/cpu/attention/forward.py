@@ -2,14 +2,19 @@
 
 It works on the transposes, scoresᵀ = k qᵀ and yᵀ = vᵀ weightsᵀ. So keys and values are read where they lie, one
 element at a time, and the softmax runs down the lanes, with no shuffle. Only q and y are transposed.
+Where bfloat16 is multiplied in pairs, v is transposed beforehand too, and the weights are rounded, as in eager.
 """
 
+import functools
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stridewise.codegen import Index, Int, Kernel, Real, Type, Value, maths
+from stridewise.codegen import I32, Index, Int, Kernel, Real, Type, Value, maths
+from stridewise.engines.arrays import ceil_div
 from stridewise.engines.cpu import costs
 from stridewise.engines.cpu.attention.blocks import (
     Batch,
@@ -20,21 +25,25 @@ from stridewise.engines.cpu.attention.blocks import (
     clear,
     copy,
     in_dtype,
+    in_pairs,
     pack,
     storing,
 )
 from stridewise.engines.cpu.attention.scores import Scoring, along_queries, key_block
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, target_of
+from stridewise.engines.cpu.product.microkernel import Arithmetic
 from stridewise.engines.protocol import Candidate, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Attention
+
+_PREFETCHED_LINES = 4  # a head of 64 floats
 
 
 class ForwardArguments(NamedTuple):
     batch: Batch  # q, k, v, the operands of the scores, the log-sum-exp if it is wanted, and y
     queries: Int
     keys: Int
-    depth: Int
+    depth: Int  # in words
     width: Int
     key_block: Int
     scale: Real
@@ -60,7 +69,7 @@ class AttentionForward:
         queries, scores, sums, logs = t.panels(k, a.depth, a.key_block, a.width, 1)
         pack(k, q.shifted(first).transposed, queries, a.depth, count)
         clear(k, sums.start, (a.width + t.rows) * t.width)
-        seen = self.scoring.keys_seen(k, a.keys, first + count)
+        seen, per_word = self.scoring.keys_seen(k, a.keys, first + count), t.arithmetic.per_word
 
         for offsets in t.branches(k, count):
             peaks = {v: k.var(k.constant(-math.inf, t.element, t.lanes)) for v in offsets}
@@ -76,11 +85,14 @@ class AttentionForward:
                         scores.at(row, v).store(score)
                         peaks[v].value = k.max(peaks[v].value, score)  # a NaN shows in the total instead
                 bounds = {v: _finite(k, peaks[v].value) for v in offsets}
-                added = self._exponentiate(k, scores, size, bounds, values.shifted(start), keys.shifted(start + size))
+                block, words = values.shifted(start // per_word), ceil_div(size, per_word)
+                added = self._exponentiate(
+                    k, scores, size, bounds, [block, keys.shifted(start + size)] * (per_word == 1)
+                )
                 fades = {v: maths.decay(before[v] - bounds[v]) for v in offsets}
                 for v in offsets:
                     totals[v].value = k.fma(totals[v].value, fades[v], added[v])
-                self._accumulate(k, values.shifted(start), scores, sums, (a.width, size, offsets), fades)
+                self._accumulate(k, block, scores, sums, (a.width, words, offsets), fades)
 
             hidden = {v: totals[v].value.eq(0) for v in offsets}
             factors = {v: k.select(hidden[v], a.hidden.to(t.element), 1.0 / totals[v].value) for v in offsets}
@@ -95,19 +107,20 @@ class AttentionForward:
             copy(k, logs, statistics.shifted(first).transposed, 1, count)
 
     def _exponentiate(
-        self, k: Kernel, scores: Block, size: Value, bounds: dict[int, Value], *upcoming: Block
+        self, k: Kernel, scores: Block, size: Value, bounds: dict[int, Value], upcoming: Sequence[Block]
     ) -> dict[int, Value]:
-        """Turn scores into weights, and give their sums. The rows of `upcoming` are fetched meanwhile."""
-        t = self.tiling
+        """Turn scores into words of weights, and give their sums. The rows of `upcoming` are fetched meanwhile."""
+        t, per_word = self.tiling, self.tiling.arithmetic.per_word
         totals = {v: k.var(k.constant(0, t.element, t.lanes)) for v in bounds}
-        with k.loop(size) as row:
-            for block in upcoming:
-                for line in range(_PREFETCHED_LINES):
-                    (block.at(row) + line * 64 // t.element.size).prefetch(2)
+        for v in bounds if per_word > 1 else ():  # an odd last key is paired with one of no weight
+            scores.at(size, v).store(k.constant(-math.inf, t.element, t.lanes))
+        with k.loop(ceil_div(size, per_word)) as row:
+            for block, line in itertools.product(upcoming, range(_PREFETCHED_LINES)):
+                (block.at(row) + line * 64 // t.element.size).prefetch(2)
             for v, bound in bounds.items():
-                weight = maths.decay(scores.at(row, v).load(t.lanes) - bound)
-                scores.at(row, v).store(weight)
-                totals[v].value += weight
+                weights = [maths.decay(scores.at(row * per_word + i, v).load(t.lanes) - bound) for i in range(per_word)]
+                scores.at(row, v).store(weights[0] if per_word == 1 else _paired(*weights))
+                totals[v].value += functools.reduce(operator.add, weights)
         return {v: total.value for v, total in totals.items()}
 
     def _accumulate(
@@ -131,7 +144,10 @@ class AttentionForward:
         self.tiling.multiply(k, values.transposed, weights, extents, finish, self.height)
 
 
-_PREFETCHED_LINES = 4  # a head of 64 floats
+def _paired(low: Value, high: Value) -> Value:
+    """The bits of two bfloat16, each the nearest. A NaN need not survive, since it is in the total."""
+    first, second = (x.bitcast(I32) + 0x8000 for x in (low, high))
+    return (first >> 16 | second & 0xFFFF0000).bitcast(low.type)
 
 
 def _finite(k: Kernel, peak: Value) -> Value:
@@ -139,12 +155,15 @@ def _finite(k: Kernel, peak: Value) -> Value:
     return k.select(peak.eq(-math.inf), 0.0, peak)
 
 
-def _add_attention(b: Builder, kilobytes: int) -> None:
+def _add_attention(b: Builder, kilobytes: int, pairs: bool) -> None:
     op, (q, k, v, *operands), (y, *statistics) = b.problem.op, b.inputs, b.outputs
     assert isinstance(op, Attention)
-    tiling, (*batch, queries, width), (keys, depth) = Tiling.of(q.dtype, b.target), y.shape, k.shape[-2:]
-    tables = [in_dtype(b, x, q.dtype.accumulator) for x in (k, v)]
-    arrays = [q, *tables, *(along_queries(b, x, tiling) for x in operands), *statistics, y]
+    tiling, (*batch, queries, width), keys = Tiling.of(q.dtype, b.target, pairs), y.shape, k.shape[-2]
+    if pairs:
+        factors = [in_pairs(b, q, -1), in_pairs(b, k, -1), in_pairs(b, v, -2)]
+    else:
+        factors = [q, *(in_dtype(b, x, q.dtype.accumulator) for x in (k, v))]
+    arrays, depth = [*factors, *(along_queries(b, x, tiling) for x in operands), *statistics, y], factors[0].shape[-1]
     block, hidden = key_block(keys, tiling, kilobytes << 10), 0.0 if op.safe else math.nan
     arguments = ForwardArguments(batch_of(arrays, tuple(batch)), queries, keys, depth, width, block, op.scale, hidden)
     types, scoring = tuple(array.type for array in arrays), Scoring(op.causal, op.modifier)
@@ -158,9 +177,14 @@ class AttentionEngine(CpuEngine):
     ops = (Attention,)
 
     def offer(self, problem: Problem) -> Sequence[Candidate]:
-        """The knob is the size of a block of scores."""
-        cycles = Tiling.of(problem.inputs[0].dtype, target_of(problem)).cycles(problem.flops // 2)
-        return [
-            candidate(problem, _add_attention, {"kilobytes": size}, cost=costs.seconds_of(problem, cycles * slowdown))
-            for size, slowdown in ((16, 1.1), (8, 1.12), (32, 1.13), (64, 1.14))
-        ]
+        """`kilobytes` is the size of a block of scores."""
+        q, found = problem.inputs[0], []
+        for pairs in Arithmetic.pair_choices(q.dtype, target_of(problem))[: 2 - q.shape[-1] % 2]:
+            tiling = Tiling.of(q.dtype, target_of(problem), pairs)
+            for size, slowdown in ((16, 1.1), (32, 1.12), (8, 1.13), (64, 1.14)):
+                knobs, cost = {"kilobytes": size, "pairs": pairs}, slowdown * tiling.cycles(problem.flops // 2)
+                notes = tiling.arithmetic.notes
+                found.append(
+                    candidate(problem, _add_attention, knobs, cost=costs.seconds_of(problem, cost), notes=notes)
+                )
+        return found

@@ -4,12 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stridewise import layout
 from stridewise.codegen import I32, Index, Kernel, Value
-from stridewise.engines.arrays import Array, ceil_div
-from stridewise.engines.cpu.attention.blocks import Block, Tiling, unexpanded
+from stridewise.engines.arrays import Array
+from stridewise.engines.cpu.attention.blocks import Block, Tiling, transposed_copy, unexpanded
 from stridewise.engines.cpu.builder import Builder, even_block
-from stridewise.engines.cpu.elementwise.copy import add_pad
 from stridewise.engines.cpu.formulas import evaluate
 from stridewise.ir.formula import Formula
 
@@ -33,18 +31,14 @@ class Scoring:
 
 
 def along_queries(b: Builder, operand: Array, tiling: Tiling) -> Array:
-    """An operand of the scores, such that whole vectors of queries can be read. A constant one is copied only once."""
+    """An operand of the scores, such that whole vectors of queries can be read."""
     operand = unexpanded(operand)
     if len(operand.shape) < 2 or operand.shape[-2] == 1:
         return operand
-    *batch, queries, keys = operand.shape
-    padded = ceil_div(queries, tiling.lanes) * tiling.lanes
-    order = (*range(len(batch)), len(batch) + 1, len(batch))
-    copy = b.temp(layout.permute(layout.contiguous((*batch, keys, padded)), order), operand.dtype, operand.constant)
-    add_pad(b, operand, copy, [0] * len(order), 0)
-    return copy
+    return transposed_copy(b, operand, tiling.lanes)
 
 
 def key_block(keys: int, tiling: Tiling, block_bytes: int) -> int:
     """How many keys a block of scores has."""
-    return even_block(keys, block_bytes // (tiling.width * tiling.element.size), tiling.rows)
+    multiple = math.lcm(tiling.rows, tiling.arithmetic.per_word)
+    return even_block(keys, block_bytes // (tiling.width * tiling.element.size), multiple)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from stridewise.ir.ops import AvgPool, Conv, ConvDgrad, ConvWgrad, Linear, MaxPool, Window
+from stridewise.ir.ops import AvgPool, Conv, ConvDgrad, ConvWgrad, Linear, MaxPool, Pointwise, Window
 from stridewise.ir.types import DType
 from tests.engines.cpu.conv.test_convolution import conv, fused
 from tests.engines.harness import best_of_each, check, make, needs_kernels, offers, problem_of, run
@@ -87,12 +87,24 @@ def test_requantisation_rounds_ties_to_even_and_saturates(dtype):
 
 
 @pytest.mark.parametrize("dtype", BYTES)
-@pytest.mark.parametrize(("channels", "last"), [(70, True), (3, True), (5, False)])
-def test_8_bit_pools(dtype, channels, last):
-    x, windows = pixels(2, channels, 9, 37, dtype=dtype, last=last), (Window(3, 2, 1),) * 2
+@pytest.mark.parametrize(
+    ("shape", "last"), [((70, 9, 37), True), ((3, 9, 37), True), ((5, 9, 37), False), ((150, 4, 4), False)]
+)
+def test_8_bit_pools(dtype, shape, last):
+    x, windows = pixels(2, *shape, dtype=dtype, last=last), (Window(3, 2, 1),) * 2
     x[0] = torch.iinfo(dtype).min
-    check(MaxPool(windows), [x], last=last)
+    check(MaxPool(windows, indices=shape[0] == 70 and dtype is torch.int8), [x], last=last)
     check(AvgPool(windows), [x], last=last)
+
+
+def test_every_float32_near_a_tie_is_rounded_to_bfloat16_as_torch_rounds_it():
+    """Subnormal numbers too, which the processor's own conversion would flush."""
+    lows = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    x = ((torch.arange(2**16)[:, None] << 16) + lows).to(torch.int32).view(torch.float32)
+    problem = problem_of(Pointwise.copy(DType.float32, DType.bfloat16), [x], last=False)
+    (found,), wanted = run(problem, offers(problem)[0], [x]), x.bfloat16()
+    assert torch.equal(found.isnan(), x.isnan())
+    assert torch.equal(found.view(torch.int16)[~x.isnan()], wanted.view(torch.int16)[~x.isnan()])
 
 
 def in_pairs(candidates):

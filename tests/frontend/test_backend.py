@@ -192,7 +192,7 @@ def test_a_tensor_without_memory_raises():
 
 def test_unknown_operators_graph_breaks_and_mutation_fall_back():
     def function(x, total):
-        y = (x * 2).cumsum(1).relu()
+        y = (x * 2).cumprod(1).relu()
         torch._dynamo.graph_break()
         total.add_(y.sum())
         return y[y > 1].sin()
@@ -200,8 +200,8 @@ def test_unknown_operators_graph_breaks_and_mutation_fall_back():
     totals = [torch.ones(()), torch.ones(())]
     torch.testing.assert_close(sw.compile(function)(image(4, 5), totals[0]), function(image(4, 5), totals[1]))
     torch.testing.assert_close(*totals)
-    assert "aten.cumsum.default: stridewise has no kernel" in str(sw.explain(function, image(4, 5), totals[0]))
-    with pytest.raises(sw.NoPlanError, match="cumsum"):
+    assert "aten.cumprod.default: stridewise has no kernel" in str(sw.explain(function, image(4, 5), totals[0]))
+    with pytest.raises(sw.NoPlanError, match="cumprod"):
         sw.compile(function, STRICT)(image(4, 5), totals[0])
 
 

@@ -67,7 +67,7 @@ def turns_gradients_on(x):
 
 
 def has_a_call_of_atens(x):
-    return (x * 2).cumsum(1).exp(), x.shape[0]
+    return (x * 2).cumprod(1).exp(), x.shape[0]
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_autocast_does_not_reach_into_a_graph_that_turned_it_off():
 
 def test_a_graph_that_turns_gradients_off_records_none():
     model = nn.Linear(4, 4)
-    fast = sw.compile(torch.no_grad()(lambda x: model(x) + model.bias.cumsum(0)))
+    fast = sw.compile(torch.no_grad()(lambda x: model(x) + model.bias.cumprod(0)))
     with torch.enable_grad():
         assert not fast(torch.ones(2, 4)).requires_grad
 

@@ -197,7 +197,7 @@ def test_an_output_takes_any_dense_strides():
         (lambda g, x, w: g.add(x, w), RuntimeError, "6"),
         (lambda g, x, w: g.add(x, "1"), TypeError, "str"),
         (lambda g, x, w: g.relu(g.cast(x, torch.int8)), RuntimeError, "floating-point"),
-        (lambda g, x, w: g.matmul(x, w), NotImplementedError, "one matrix"),
+        (lambda g, x, w: g.matmul(x, w), RuntimeError, "cannot be multiplied"),
         (lambda g, x, w: g.max_pool(x, 7), RuntimeError, "larger than"),
         (lambda g, x, w: g.pooling(x, "min", 2), ValueError, "mode"),
         (lambda g, x, w: g.tensor((2,), dtype=torch.complex64), RuntimeError, "complex64"),

@@ -93,6 +93,6 @@ def test_a_window_block_folds_its_position_table_and_copies_only_to_shift():
 def test_a_map_is_cut_into_patches_by_one_copy():
     def patches(x):
         y = x.reshape(2 * 16 * 3, 2, 3, 2).transpose(1, 2).reshape(2, 16, 9, 4).transpose(1, 3)
-        return y.reshape(8, 9, 16)
+        return F.layer_norm(y.reshape(8, 9, 16), (16,))
 
-    assert steps_of(patches, make(2, 16, 6, 6, last=True)) == ["pointwise"]
+    assert steps_of(patches, make(2, 16, 6, 6, last=True)) == ["pointwise", "layer_norm"]

@@ -18,7 +18,7 @@ from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Attention, Expand, Linear, MatMul, Op, Permute, Pointwise, Reduce, Reshape, Slice
 from stridewise.ir.passes.simplify import live
 from stridewise.ir.passes.views import refinement
-from stridewise.ir.types import FLOATS, DType
+from stridewise.ir.types import FLOATS, DType, Shape
 
 Readers = dict[Value, list[Node | None]]
 
@@ -50,8 +50,20 @@ def _is_product(node: Node | None) -> bool:
     return all(x.dtype in FLOATS and x.ndim > 1 and x.numel for x in node.inputs)
 
 
-def _keeps_matrices(node: Node) -> bool:
-    return isinstance(node.op, Reshape) and node.inputs[0].shape[-2:] == node.outputs[0].shape[-2:]
+def _before_reshapes(x: Value, readers: Readers) -> Value:
+    """The same matrices in another batch shape, if x is made of them by views that nothing else reads."""
+    found = source = x
+    while (node := source.node) and (source is x or len(readers[source]) == 1) and _keeps_order(node):
+        (source,) = node.inputs
+        found = source if source.shape[-2:] == x.shape[-2:] else found
+    return found
+
+
+def _keeps_order(node: Node) -> bool:
+    if isinstance(node.op, Permute):  # `einsum` moves dimensions of size 1 about
+        moved = [dim for dim in node.op.dims if node.inputs[0].shape[dim] != 1]
+        return moved == sorted(moved)
+    return isinstance(node.op, Reshape)
 
 
 def _is_cast(node: Node) -> bool:
@@ -85,13 +97,14 @@ def _softmaxes(ndim: int, source: DType, result: DType) -> dict[Any, bool]:
 @dataclass
 class _Match:
     safe: bool
+    batch: Shape  # at the softmax
     product: Node  # of queries and keys
     chain: list[tuple[Node, Value]] = field(default_factory=list)  # each pointwise node, and the scores that it reads
 
     def build(self, g: Graph, last: Node, renamed: dict[Value, Value]) -> Value | None:
         """Add the attention that stands for `last`, if its operands allow one."""
         stages = [self.product.outputs[0], *(scores for _, scores in self.chain), last.inputs[0], last.outputs[0]]
-        batch, dtype = refinement([x.shape[:-2] for x in stages]), self.product.inputs[0].dtype
+        batch, dtype = refinement([self.batch, *(x.shape[:-2] for x in stages)]), self.product.inputs[0].dtype
         if batch is None or last.inputs[1].dtype is not dtype:
             return None
         if any(node.op.compute is not dtype.accumulator for node, _ in self.chain):  # type: ignore[attr-defined]
@@ -114,7 +127,7 @@ class _Match:
         op = Attention(scale, modifier=_composed(chain, len(operands)), safe=self.safe)
         if g.device != "cpu" and not op.is_additive:  # ATen's fused kernels would not take it
             return None
-        factors = [spread(x, stages[0]) for x in (q, transposed(g, right(self.product, k)))]
+        factors = spread(q, stages[0]), transposed(g, spread(right(self.product, k), stages[0]))
         return g.reshape(g.apply(op, *factors, spread(v, stages[-1]), *operands), last.outputs[0].shape)
 
 
@@ -122,8 +135,11 @@ def _match(last: Node, readers: Readers) -> _Match | None:
     if not _is_product(last) or last.inputs[0].shape[:-2] != last.outputs[0].shape[:-2]:
         return None
     weights = last.inputs[0]
-    while (node := weights.node) and len(readers[weights]) == 1 and (_keeps_matrices(node) or _is_cast(node)):
-        weights = node.inputs[0]
+    while (node := weights.node) and len(readers[weights]) == 1:
+        earlier = node.inputs[0] if _is_cast(node) else _before_reshapes(weights, readers)
+        if earlier is weights:
+            break
+        weights = earlier
     if node is None or len(readers[weights]) > 1 or not isinstance(node.op, Pointwise) or len(node.inputs) != 3:
         return None
     scores, *statistics = node.inputs
@@ -131,21 +147,22 @@ def _match(last: Node, readers: Readers) -> _Match | None:
     inside = {node, *(x.node for x in statistics)}
     if safe is None or not all(inside.issuperset(readers[x]) for x in node.inputs):
         return None
-    return _from_product(scores, readers, safe)
+    return _from_product(scores, readers, functools.partial(_Match, safe, scores.shape[:-2]))
 
 
-def _from_product(scores: Value, readers: Readers, safe: bool) -> _Match | None:
+def _from_product(scores: Value, readers: Readers, start: Callable[[Node], _Match]) -> _Match | None:
     node = scores.node
     if node is None or scores.dtype not in FLOATS or len(node.outputs) > 1:
         return None
     if _is_product(node):
-        return _Match(safe, node)
-    if not isinstance(node.op, Pointwise) and not _keeps_matrices(node):
-        return None
+        return start(node)
+    if not isinstance(node.op, Pointwise):
+        source = _before_reshapes(scores, readers)
+        return _from_product(source, readers, start) if source is not scores and len(readers[source]) == 1 else None
     for source in node.inputs:
-        is_whole = source.shape == scores.shape or isinstance(node.op, Reshape)
-        if is_whole and set(readers[source]) == {node} and (match := _from_product(source, readers, safe)):
-            match.chain += [(node, source)] * (isinstance(node.op, Pointwise) and not _is_cast(node))
+        is_own = source.shape == scores.shape and set(readers[source]) == {node}
+        if is_own and (match := _from_product(source, readers, start)):
+            match.chain += [(node, source)] * (not _is_cast(node))
             return match
     return None
 

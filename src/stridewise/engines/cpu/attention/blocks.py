@@ -9,9 +9,9 @@ from stridewise.codegen import Fixed, Index, Int, Kernel, Pointer, Target, Type,
 from stridewise.engines.arrays import Array, axes_of, broadcast_strides, ceil_div
 from stridewise.engines.cpu import loops
 from stridewise.engines.cpu.builder import Builder
-from stridewise.engines.cpu.elementwise.copy import add_pad
-from stridewise.engines.cpu.elementwise.pointwise import copied, transposed
+from stridewise.engines.cpu.elementwise.pointwise import add_copy, add_fill, copied, transposed
 from stridewise.engines.cpu.product.microkernel import Arithmetic, Tile, tile_cycles
+from stridewise.ir.ops import Slice
 from stridewise.ir.types import DType, Shape
 
 
@@ -71,11 +71,16 @@ def in_dtype(b: Builder, array: Array, dtype: DType) -> Array:
 
 
 def transposed_copy(b: Builder, array: Array, multiple: int) -> Array:
-    """With each matrix stored by columns, which zeros fill up to a `multiple`. A constant is copied only once."""
+    """With each matrix stored by columns, whose length is made a `multiple`. What that adds ends in a zero.
+
+    A constant is copied only once.
+    """
     *batch, rows, columns = array.shape
     dense = layout.contiguous((*batch, columns, ceil_div(rows, multiple) * multiple))
     result = b.temp(layout.transpose(dense, -2, -1), array.dtype, array.constant)
-    add_pad(b, array, result, [0] * len(array.shape), 0)
+    if rows:  # whatever the length, so that a new one needs no new kernel
+        add_fill(b, result.viewed(Slice(-2, result.shape[-2] - 1, 1)), 0)
+    add_copy(b, array, result.viewed(Slice(-2, 0, rows)))
     return result
 
 

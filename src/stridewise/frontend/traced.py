@@ -1,0 +1,22 @@
+"""A whole model as a graph: what every reader gives to `export`. It needs no torch."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stridewise.ir.graph import Graph, Value
+
+
+class Traced(NamedTuple):
+    """A model for one set of input shapes, before any pass has run.
+
+    The graph's inputs that are not constant are the caller's, in the order of `inputs`. Those and the outputs are
+    row-major. `weights` has an array for each constant input, with the strides of its layout; bfloat16 may be any
+    type of two bytes. Equal arrays are stored once, whichever graphs they belong to.
+    """
+
+    graph: Graph
+    weights: Mapping[Value, np.ndarray]
+    inputs: Sequence[str]
+    outputs: Sequence[str]

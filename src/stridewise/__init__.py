@@ -1,6 +1,6 @@
 """stridewise: fused, tuned execution plans for conv nets, with eager PyTorch's values and strides.
 
-Exports load on first use, so that `stridewise.layout` and `stridewise.codegen` import without torch.
+Exports load on first use, so that `load`, `stridewise.layout` and `stridewise.codegen` do without torch.
 """
 
 import importlib
@@ -16,6 +16,8 @@ _EXPORTS = {
     "Policy": "stridewise.planning.policy",
     "compile": "stridewise.frontend.api",
     "explain": "stridewise.frontend.explain",
+    "export": "stridewise.frontend.export.api",
+    "load": "stridewise.deploy.model",
     "refresh": "stridewise.frontend.api",
     "use": "stridewise.planning.policy",
     "warmup": "stridewise.frontend.api",

@@ -37,6 +37,19 @@ class FormatError(Error, ValueError):
     """A stored file or state that cannot be read."""
 
 
+class FileError(Error, OSError):
+    """A file that the system cannot open, read or write."""
+
+    @staticmethod
+    def of(error: OSError, verb: str, path: str) -> "FileError":
+        kind = MissingFileError if isinstance(error, FileNotFoundError) else FileError
+        return kind(f"cannot {verb} {path}: {error.strerror or error}")
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """A file or a folder that does not exist."""
+
+
 class NoPlanError(Error, RuntimeError):
     """No engine can run an operator under the policy."""
 

@@ -49,13 +49,15 @@ def generate(generator: Generator, signature: Signature, target: Target) -> Sour
     generator.emit(k)
     machine = target.machine
     # The digest is of the code itself: a `repr` may leave fields out, or differ from one process to the next.
-    identity = f"{machine.triple} {machine.cpu} {sorted(machine.features)}\n{k.module('kernel')}"
+    identity = f"{machine.triple} {machine.cpu}{machine.tuning} {sorted(machine.features)}\n{k.module('kernel')}"
     digest = hashlib.sha256(identity.encode()).hexdigest()[:32]
     symbol = re.sub(r"[^A-Za-z0-9]+", "_", f"{'_'.join(words)[:80]}_{target.name}_{digest}")
     return Source(symbol, f'target triple = "{machine.triple}"\n{k.module(symbol)}', machine)
 
 
 def _translate(symbol: str, text: str, machine: Machine, as_text: bool) -> Any:
+    if machine.tuning:  # LLVM takes it only as an attribute of each function
+        text = text.replace("attributes #0 = {", f'attributes #0 = {{ "tune-cpu"="{machine.tuning}"')
     with llvm_lock:
         emitter = target_machine(machine)
         try:
@@ -76,17 +78,22 @@ def assembly(generator: Generator, signature: Signature, target: Target) -> str:
     return _translate(*generate(generator, signature, target), as_text=True)
 
 
-@functools.lru_cache(maxsize=2048)
-def compile_kernel(generator: Generator, signature: Signature, target: Target) -> Function:
-    """Generate and load a kernel. The disk cache is keyed by the generated IR, the machine and LLVM's version."""
+def object_code(source: Source) -> bytes:
+    """An ELF object. The disk cache is keyed by the generated IR, the machine and LLVM's version."""
     global _compiled
-    symbol, text, machine = generate(generator, signature, target)
-    key = hashlib.sha256(f"{llvm.llvm_version_info} {symbol}".encode()).hexdigest()[:40]
-    debug.show(debug.IR, lambda: text)
-    debug.show(debug.ASSEMBLY, lambda: _translate(symbol, text, machine, as_text=True))
+    key = hashlib.sha256(f"{llvm.llvm_version_info} {source.symbol}".encode()).hexdigest()[:40]
+    debug.show(debug.IR, lambda: source.text)
+    debug.show(debug.ASSEMBLY, lambda: _translate(*source, as_text=True))
     code = kernel_store.get(key)
     if code is None:
-        code = _translate(symbol, text, machine, as_text=False)
+        code = _translate(*source, as_text=False)
         _compiled += 1
         kernel_store.put(key, code)
-    return Function(symbol, code, machine)
+    return code
+
+
+@functools.lru_cache(maxsize=2048)
+def compile_kernel(generator: Generator, signature: Signature, target: Target) -> Function:
+    """Generate and load a kernel."""
+    source = generate(generator, signature, target)
+    return Function(source.symbol, object_code(source), source.machine)

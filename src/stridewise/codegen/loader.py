@@ -13,7 +13,7 @@ from stridewise.codegen.target import Machine
 from stridewise.errors import CodegenError, UnsupportedError
 
 _MATHS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos", "pow", "fmod")
-_C_FUNCTIONS = frozenset(
+C_FUNCTIONS = frozenset(
     {*_MATHS, *(f"{name}f" for name in _MATHS), "memcpy", "memmove", "memset", "sched_yield", "clock_gettime"}
 )
 
@@ -29,7 +29,7 @@ def _initialise() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     libraries = (ctypes.CDLL("libm.so.6"), ctypes.CDLL(None))
-    for name in _C_FUNCTIONS:
+    for name in C_FUNCTIONS:
         function = next(getattr(library, name) for library in libraries if hasattr(library, name))
         llvm.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
 
@@ -61,7 +61,7 @@ class Function:
             raise UnsupportedError(f"a kernel that was planned earlier cannot be loaded: {DENIED}")
         with llvm_lock:
             # LLVM aborts the process on a symbol that it cannot resolve.
-            if unknown := undefined_symbols(code) - _C_FUNCTIONS:
+            if unknown := undefined_symbols(code) - C_FUNCTIONS:
                 raise CodegenError(f"kernel {symbol} refers to unknown symbols: {', '.join(sorted(unknown))}")
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(machine), use_lmm=True)
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))

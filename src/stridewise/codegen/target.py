@@ -20,6 +20,7 @@ class Machine:
     triple: str
     cpu: str
     features: frozenset[str]
+    tuning: str = ""  # a processor to order the instructions for, in place of `cpu`; it allows no more of them
 
     @property
     def is_x86(self) -> bool:

@@ -1,0 +1,77 @@
+"""The kernels that bring weights and literals into memory.
+
+Weights are read, not mapped: a file that is cut while it is mapped kills the process. Each block is checked while it is
+still in the cache, and its place is reused once the weight has been packed.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stridewise.codegen import I64, Address, Int, Kernel
+from stridewise.deploy.format import Status
+
+BLOCK = 128 << 10  # bytes
+DESCRIPTOR, START, STATUS = range(3)  # the words of a source: a file, where its tensors start, and what went wrong
+_GAMMA, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+
+
+def _mixed(word: Any, index: Any) -> Any:
+    """SplitMix64's output function, on a word and its place. It is one-to-one, so a change to one word always shows."""
+    x = word + (index + 1) * _GAMMA
+    x = (x ^ x >> 30) * _FIRST
+    x = (x ^ x >> 27) * _SECOND
+    return x ^ x >> 31
+
+
+def checksums(data: np.ndarray) -> np.ndarray:
+    """For each block of these bytes, the sum of its mixed 64-bit words. The last word is filled up with zeros."""
+    indices = np.arange(BLOCK // I64.size, dtype=np.uint64)
+    blocks = (data[start : start + BLOCK].tobytes() for start in range(0, len(data), BLOCK))
+    words = (np.frombuffer(block + bytes(-len(block) % I64.size), np.uint64) for block in blocks)
+    return np.array([_mixed(block, indices[: len(block)]).sum() for block in words], np.uint64)
+
+
+class ReadArguments(NamedTuple):
+    source: Address
+    destination: Address  # with room up to a whole word
+    sums: Address
+    offset: Int
+    size: Int
+
+
+@dataclass(frozen=True)
+class Read:
+    """An item is a block of one weight."""
+
+    def emit(self, k: Kernel) -> None:
+        a = k.read(ReadArguments)
+        source, first = a.source.cast(I64), k.item * BLOCK
+        block, size = a.destination + first, k.min(a.size - first, BLOCK)
+        words, count = block.cast(I64), (size + I64.size - 1) // I64.size
+        (words + (count - 1)).store(0)
+        done, got = k.var(0), k.var(1)
+        with k.forever() as leave_if:
+            leave_if((done.value >= size) | (got.value <= 0))
+            offset = (source + START).load() + a.offset + first + done.value
+            place = (block + done.value).address
+            got.value = k.call("pread", I64, (source + DESCRIPTOR).load(), place, size - done.value, offset)
+            done.value += got.value
+        total = k.var(0)
+        with k.loop(count) as index:
+            total.value += _mixed((words + index).load(), index)
+        with k.when((got.value <= 0) | total.value.ne((a.sums.cast(I64) + k.item).load())):
+            (source + STATUS).store(k.select(got.value < 0, int(Status.UNREADABLE), int(Status.DAMAGED)))
+
+
+class LiteralArguments(NamedTuple):
+    destination: Address  # with room for a whole word
+    bits: Int
+
+
+@dataclass(frozen=True)
+class Literal:
+    def emit(self, k: Kernel) -> None:
+        a = k.read(LiteralArguments)
+        a.destination.cast(I64).store(a.bits)

@@ -3,6 +3,7 @@ import json
 import pytest
 
 import stridewise as sw
+from stridewise.engines import registered
 from stridewise.planning import cache
 from tests.planning.planted import Case
 
@@ -30,7 +31,9 @@ def test_import_list_and_clear(run, exported):
     assert "Imported 1 choice" in run("cache", "import", exported).out
     cache.forget()
     plan = case.graph.build()
-    assert (plan.source, plan.engine, plan.knobs) == ("cache", winner["engine"], winner["knobs"])
+    assert (plan.source, plan.engine) == ("cache", winner["engine"])
+    (engine,) = (engine for engine in registered() if engine.name == plan.engine)
+    assert plan.knobs == getattr(engine, "knob_defaults", {}) | winner["knobs"]  # a knob at its default is not stored
     assert all(part in run("cache", "list").out for part in ("conv_fprop", plan.engine, "1 choice"))
     assert json.loads(run("cache", "list", "--json").out)["choices"][0]["for_this_machine"]
     assert "Deleted 1 choice" in run("cache", "clear").out

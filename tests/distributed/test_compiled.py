@@ -6,11 +6,16 @@ from tests.distributed.ranks import on_ranks
 from tests.distributed.training import assert_replicas_equal, distributed, flat, from_all_ranks, loss, train
 
 
+class Network(nn.Sequential):
+    def forward(self, x):  # inside DDP, Dynamo skips a `forward` that is torch's own
+        return super().forward(x)
+
+
 def network():
     """Over a megabyte, the smallest bucket at which Dynamo splits a graph."""
     torch.manual_seed(0)
     layers = [nn.Conv2d(3, 16, 3, padding=1), nn.SiLU(), nn.Flatten(), nn.Linear(256, 520), nn.Linear(520, 520)]
-    return nn.Sequential(*layers, nn.Linear(520, 3))
+    return Network(*layers, nn.Linear(520, 3))
 
 
 @on_ranks(2)

@@ -59,6 +59,7 @@ CALLS = [
     ("channel_shuffle", T(2, 6, 3, 4), 2),
     ("pixel_shuffle", T(2, 8, 3, 2), 2),
     ("pixel_unshuffle", T(2, 3, 4, 6), 2),
+    ("scaled_dot_product_attention", T(2, 2, 3, 4), T(2, 2, 5, 4), T(2, 2, 5, 4), T(3, 5)),
 ]
 calls = pytest.mark.parametrize("call", CALLS, ids=[call[0] for call in CALLS])
 

@@ -149,3 +149,44 @@ def movement(d, x):
 def product(d, x):
     rows = f"{x}.flatten(2)"
     return d.pick(f"{rows} @ {d.other(x)}.flatten(2).mT * 0.1", f"({rows}.mT @ {rows} * 0.1).softmax(-1) @ {rows}.mT")
+
+
+@layer(4)
+def attention(d, x):
+    if x.ndim < 3:
+        return None
+    channels, tokens, others = x.shape[1], f"{x}.flatten(2).mT", f"{d.other(x)}.flatten(2).mT"
+    heads = d.pick(*(count for count in (1, 2, 4) if channels % count == 0))
+    q, k = (f"{rows}.unflatten(2, ({heads}, -1)).transpose(1, 2)" for rows in (tokens, others))
+    visible = f"({others}[:, None, None, :, 0] > -0.5)"
+    option = d.pick(
+        *("is_causal=False", "is_causal=True", "scale=0.3"),
+        *(f"attn_mask={visible}", f"attn_mask=({k} @ {k}.mT).tanh()", f"attn_mask={visible}.mT"),
+    )
+    kind = d.pick("fused", "fused", "grouped", "written", "module", "block")
+    if kind == "module":
+        module = d.module(f"nn.MultiheadAttention({channels}, {heads}, batch_first=True)")
+        return f"{module}(*[{tokens}] * 3, need_weights={d.pick(False, True)})[0].mT"
+    if kind == "block":
+        settings = f"{channels}, {heads}, 16, 0.0, {d.pick('relu', 'gelu')!r}, norm_first={d.pick(False, True)}"
+        return f"{d.module(f'nn.TransformerEncoderLayer({settings}, batch_first=True)')}({tokens}).mT"
+    y = {
+        "fused": f"F.scaled_dot_product_attention({q}, {k}, {q}, {option})",
+        "grouped": f"F.scaled_dot_product_attention({q}, {k}[:, :1], {k}[:, -1:], {option}, enable_gqa=True)",
+        "written": f"(({q} * 0.3 @ {k}.mT).masked_fill(~{visible}, -1e4).softmax(-1) @ {k})",
+    }[kind]
+    return f"{y}.mT.reshape({x}.shape)"
+
+
+@layer(3)
+def lookup(d, x):
+    dim = _dim(d, x)
+    places = f"(torch.arange({d.pick(1, 5)}) * 3 % {x}.shape[{dim}])"
+    signs = f"({d.other(x)} > 0).long()"
+    if d.rng.random() < 0.25:
+        module = d.module(f"nn.Embedding(3, {d.pick(*CHANNELS)}, padding_idx={d.pick(None, 0)})")
+        return f"{module}({signs}[:, 0]).movedim(-1, 1)"
+    return d.pick(
+        *(f"{x}.index_select({dim}, {places})", f"{x}.gather({dim}, {signs} * ({x}.shape[{dim}] - 1))"),
+        *(f"{x}[:, torch.tensor([0, -1, 0])]", f"{x}.movedim({dim}, 0)[{places}].movedim(0, {dim})"),
+    )

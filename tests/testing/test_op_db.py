@@ -92,7 +92,8 @@ def test_every_lowered_operator_is_reached_by_an_entry():
         dtype = info.dtypes_on("cpu")[0]
         samples = list(info.samples(Make(dtype)))
         for sample in samples[:1] if info.name.startswith(("conv", "avg_pool", "max_pool")) else samples:
-            graph = Native(both_ways(Case(info, sample, dtype, 0, "given", 0))).graph(sample)
+            case = Case(info, sample, dtype, 0, "given", 0)
+            graph = Native(both_ways(case) if info.differentiable else info.op.function).graph(sample)
             targets = [node.target for node in graph.graph.nodes]
             missing -= {operator_name(target) for target in targets if isinstance(target, Operator)}
     assert not missing, " ".join(sorted(missing))

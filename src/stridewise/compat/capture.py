@@ -13,6 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 __all__ = ["OptimizedModule", "aot_autograd"]  # beside what is defined here
 
+# Graphs for one function, past which Dynamo runs it in eager. FakeTensor guards on what would change eager's choice of
+# kernel: a batch of 1 or of 16 and more, a layer that is one pixel wide or smaller than 20,480 elements. A conv net
+# with dynamic shapes meets more than Dynamo's 8 combinations.
+RECOMPILE_LIMIT = 64
+
 
 def weight_positions() -> frozenset[int]:
     """Which inputs of the forward graph now being compiled are parameters or buffers that it does not write to."""
@@ -81,3 +86,9 @@ def compile_options(model: Any) -> dict[str, Any]:
     """The `options` and `mode` that a compiled module passes to our backend; nothing for any other model."""
     wrapper = our_wrapper(model.dynamo_ctx.callback) if isinstance(model, OptimizedModule) else None
     return wrapper.kwargs if wrapper else {}
+
+
+def raise_recompile_limit() -> None:
+    """Raise the default, which holds in every thread. A limit that the user has set still wins."""
+    entry = torch._dynamo.config._config["recompile_limit"]  # type: ignore[attr-defined]
+    entry.default = max(entry.default, RECOMPILE_LIMIT)

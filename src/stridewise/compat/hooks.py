@@ -81,7 +81,8 @@ def on_recompile_limit(notice: Callable[[CodeType, str, int], None]) -> None:
         if str(record.msg).startswith("torch._dynamo hit config."):
             for frame, _ in traceback.walk_stack(sys._getframe()):
                 if frame.f_code.co_name == "_compile" and our_wrapper(frame.f_locals.get("compiler_fn")):
-                    notice(frame.f_locals["code"], *record.args[:2])  # type: ignore[index,arg-type]
+                    logged: Any = record.args
+                    notice(frame.f_locals["code"], *logged[:2])
                     break
         return True
 

@@ -27,7 +27,8 @@ def wrappers_are_idle(graph: GraphModule, kinds: Sequence[type]) -> bool:
     context = TracingContext.try_get()
     m: Any = context and context.fw_metadata
     try:
-        inputs, outputs = graph.graph.find_nodes(op="placeholder"), graph.graph.output_node().args[0]
+        inputs = graph.graph.find_nodes(op="placeholder")
+        outputs: Any = graph.graph.output_node().args[0]
         return (
             # Under DDP the examples are fake, and so is the first call, which the wrappers answer.
             set(kinds) - {torch.SymInt} in _REAL

@@ -105,7 +105,7 @@ class Engine(Protocol):
 
     Four attributes are optional. A new `version` or `revision` voids its stored times and rejections, and errata match
     the first. `knob_defaults` gives, for each knob added since a release, the value that keeps the old behaviour.
-    Another package's engine is asked about quantised products only if it sets `takes_zero_point`.
+    An engine is asked about quantised products only if it sets `takes_zero_point`.
     """
 
     name: str

@@ -9,8 +9,14 @@ from torch import fx
 
 from stridewise.codegen import host_target
 from stridewise.codegen.permission import was_denied
-from stridewise.compat.capture import aot_autograd, boxed, traced_modules, unwatched, weight_positions
-from stridewise.compat.recompiles import raise_recompile_limit
+from stridewise.compat.capture import (
+    aot_autograd,
+    boxed,
+    raise_recompile_limit,
+    traced_modules,
+    unwatched,
+    weight_positions,
+)
 from stridewise.compat.training import keep_saved_tensors
 from stridewise.compat.wrappers import bypassing, register, wrappers_are_idle
 from stridewise.errors import ArgumentError, NoPlanError, StridewiseWarning

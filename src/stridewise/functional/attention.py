@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from stridewise import layout
-from stridewise.compat.attention import takes_flash
+from stridewise.compat.dispatch import takes_flash
 from stridewise.errors import DTypeError, ShapeError
 from stridewise.frontend.arguments import flag, real
 from stridewise.frontend.eager_layout.attention import heads_inside
@@ -111,7 +111,8 @@ def _aten_gradients(settings: _Settings, dy: Tensor, operands: list[Any], needed
     """By the one kernel of torch's that has higher derivatives."""
     higher = torch.is_grad_enabled()
     with torch.enable_grad(), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        q, k, v, mask = own = [x if x is None else x.view_as(x) for x in operands]  # one tensor may be given twice
+        own: list[Any] = [x if x is None else x.view_as(x) for x in operands]  # one tensor may be given twice
+        q, k, v, mask = own
         y = F.scaled_dot_product_attention(
             q, k, v, mask, is_causal=settings.causal, scale=settings.scale, enable_gqa=settings.grouped
         )

@@ -108,7 +108,7 @@ def roster() -> Roster:
 
 def _ask(engine: Engine, problem: Problem) -> list[Offer]:
     ours = _is_ours(engine)
-    if getattr(problem.anchor, "zero_point", False) and not getattr(engine, "takes_zero_point", ours):
+    if getattr(problem.anchor, "zero_point", False) and not getattr(engine, "takes_zero_point", False):
         raise Declined("it does not declare `takes_zero_point`")  # it would read the zero point as a bias
     try:
         found = [Offer(problem, candidate, engine) for candidate in engine.offer(problem)]

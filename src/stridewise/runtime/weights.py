@@ -72,7 +72,7 @@ def _samples(tensor: torch.Tensor, source: Layout, size: int) -> list[int]:
 
     # Steps of the golden ratio fall in with no row or filter length.
     places = addresses_of((source.numel * (np.arange(_SAMPLES) * 0.6180339887 % 1)).astype(np.int64))
-    elements = np.frombuffer((ctypes.c_char * size).from_address(start), f"u{item}")
+    elements = np.frombuffer(memoryview((ctypes.c_char * size).from_address(start)), f"u{item}")
     # Scaling a pruned tensor leaves its zeros, of either sign, as they were. So watch where it has something too.
     magnitude = (1 << 8 * item - tensor.is_floating_point()) - 1
     if np.count_nonzero(elements[(np.array(places) - start) // item] & magnitude) < _SAMPLES // 2:

@@ -29,7 +29,8 @@ _NOT_OFFERED = frozenset({
 
 
 def _samples(theirs: Any, make: Make) -> list[Sample]:
-    return [Sample(*args, **kwargs) for args, kwargs in sample_calls(theirs, make.device, make.dtype)]
+    calls = sample_calls(theirs, make.device, make.dtype)
+    return [Sample(*args, **kwargs) for args, kwargs in calls if not kwargs.get("dropout_p")]  # dropout is ATen's
 
 
 def _error_inputs(theirs: Any, make: Make) -> list[ErrorInput]:
@@ -49,6 +50,7 @@ def _entry(name: str, op: Native, ref: Callable[..., Any], theirs: Any, ours: Op
         mutates=ours.mutates,
         finite=ours.finite,
         constant=ours.constant,
+        skips=[mark for mark in ours.skips if mark.devices],
     )
 
 

@@ -12,10 +12,16 @@ from stridewise.engines import registered
 from stridewise.engines.cuda import device
 from stridewise.frontend.capture.devices import unserved
 from stridewise.testing import check, op_db
+from stridewise.testing.db.entries import LEFT_TO_ATEN
 from stridewise.testing.native import Native
 from tests.engines.cuda.support import compile_for_hopper
 
-ENTRIES = [info for info in op_db if isinstance(info.op, Native)]
+# The interpreter's tensors are the CPU's, where a quantised product is made an integer one. A card's stays in float.
+ENTRIES = [
+    info
+    for info in op_db
+    if isinstance(info.op, Native) and LEFT_TO_ATEN not in info.skips and not info.name.endswith(".quantized")
+]
 # The interpreter takes seconds over a dense convolution, which a card leaves to cuDNN.
 QUICK = [
     info
@@ -63,6 +69,12 @@ def test_every_sample_of_every_operator(info, interpreter):
     conform(info, checks=("values", "strides", "nonfinite"), layouts=("given", "channels_last"))
     for source in interpreter:
         compile_for_hopper(source)
+
+
+def test_a_zero_point_is_not_read_as_a_bias(interpreter):
+    with sw.use(sw.Policy(exclude_engines=[engine.name for engine in registered() if engine.name.startswith("cpu.")])):
+        report = check(op_db["linear.quantized"], dtypes=torch.uint8, checks="values", limit=1)
+    assert "takes_zero_point" in str(report.failures[0])
 
 
 def test_without_the_extra_no_engine_but_aten_serves_cuda(monkeypatch):

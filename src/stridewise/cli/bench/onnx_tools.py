@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.cli.bench.case import CaseFiles
+from stridewise.codegen.target import host_machine
 
 TRACED, FUSED = "model.onnx", "attention.onnx"
 _ORT = ("onnx", "onnxruntime")
@@ -61,14 +62,19 @@ def _preprocessed_for_ort(files: CaseFiles, export: Path) -> Path:
 
 
 def quantized_for_ort(files: CaseFiles, export: Path, form: str) -> Path:
-    """With uint8 activations and int8 weights scaled for each channel. `form` is QDQ, QOperator or dynamic."""
+    """With uint8 activations and int8 weights scaled for each channel. `form` is QDQ, QOperator or dynamic.
+
+    On x86 without VNNI its sums saturate, so the weights get 7 bits there, as its manual advises.
+    """
+    machine = host_machine()
+    saturates = machine.is_x86 and machine.features.isdisjoint(("avxvnni", "avx512vnni"))
 
     def write(folder: Path) -> None:
         import onnx
         from onnxruntime import quantization as q
 
         source, target = _preprocessed_for_ort(files, export), folder / "model.onnx"
-        settings: dict[str, Any] = {"per_channel": True, "weight_type": q.QuantType.QInt8}
+        settings: dict[str, Any] = {"per_channel": True, "weight_type": q.QuantType.QInt8, "reduce_range": saturates}
         if form == "dynamic":
             q.quantize_dynamic(source, target, op_types_to_quantize=["MatMul", "Gemm"], **settings)
             return
@@ -80,7 +86,7 @@ def quantized_for_ort(files: CaseFiles, export: Path, form: str) -> Path:
 
         q.quantize_static(source, target, Reader(), q.QuantFormat[form], activation_type=q.QuantType.QUInt8, **settings)
 
-    return files.shelf.get(f"ort-{form}", write, _ORT, _origin(export)) / "model.onnx"
+    return files.shelf.get(f"ort-{form}", write, _ORT, f"{_origin(export)} {saturates}") / "model.onnx"
 
 
 def quantized_for_openvino(files: CaseFiles, export: Path) -> Path:

@@ -41,6 +41,7 @@ class Aten:
     api_version = API_VERSION
     devices = ("cpu", "cuda")
     ops = (Op,)
+    takes_zero_point = True
 
     def offer(self, problem: Problem) -> Sequence[Candidate]:
         def run(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:

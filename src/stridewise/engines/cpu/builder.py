@@ -101,6 +101,7 @@ class CpuEngine:
     name: str
     ops: tuple[type[Op], ...]
     api_version = API_VERSION
+    takes_zero_point = True
     revision = 1  # an engine raises its own when its kernels or knobs change so much that old timings mislead
 
     @property

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stridewise.testing.db.entries import backend, both
+from stridewise.testing.db.entries import LEFT_TO_ATEN, backend, both
 from stridewise.testing.samples import Make, Sample
 
 aten = torch.ops.aten
@@ -124,13 +124,32 @@ def _rms_norm(make: Make) -> Iterator[Sample]:
 
 
 ENTRIES = [
-    backend("bmm", torch.bmm, _bmm),
-    backend("baddbmm", torch.baddbmm, _baddbmm),
-    backend("matmul.batched", torch.matmul, _broadcast),
-    *both("scaled_dot_product_attention", _attention, error_inputs=_attention_errors, finite=unsettled),
-    backend("attention.written_out", _written_out, _biases),
-    backend("multi_head_attention", _multi_head, _multi_head_samples, weights=True, differentiable=False),
-    backend("transformer_encoder_layer", aten._transformer_encoder_layer_fwd, _encoder_layer, differentiable=False),
+    backend("bmm", torch.bmm, _bmm, skips=[LEFT_TO_ATEN]),
+    backend("baddbmm", torch.baddbmm, _baddbmm, skips=[LEFT_TO_ATEN]),
+    backend("matmul.batched", torch.matmul, _broadcast, skips=[LEFT_TO_ATEN]),
+    *both(
+        "scaled_dot_product_attention",
+        _attention,
+        error_inputs=_attention_errors,
+        finite=unsettled,
+        skips=[LEFT_TO_ATEN],
+    ),
+    backend("attention.written_out", _written_out, _biases, skips=[LEFT_TO_ATEN]),
+    backend(
+        "multi_head_attention",
+        _multi_head,
+        _multi_head_samples,
+        weights=True,
+        differentiable=False,
+        skips=[LEFT_TO_ATEN],
+    ),
+    backend(
+        "transformer_encoder_layer",
+        aten._transformer_encoder_layer_fwd,
+        _encoder_layer,
+        differentiable=False,
+        skips=[LEFT_TO_ATEN],
+    ),
     backend("addmm_activation", aten._addmm_activation, _addmm_activation, differentiable=False),
     backend("rms_norm", F.rms_norm, _rms_norm, weights=True),
 ]

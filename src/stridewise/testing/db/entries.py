@@ -7,11 +7,12 @@ import torch.nn.functional as F
 
 from stridewise import functional
 from stridewise.testing.native import Native
-from stridewise.testing.opinfo import OpInfo
+from stridewise.testing.opinfo import OpInfo, skip
 from stridewise.testing.samples import Make, Sample, tensors_in
 
 Samples = Callable[[Make], Iterable[Sample]]
 RUNNING = (1, 2, "running_mean", "running_var")  # the arguments that a norm updates
+LEFT_TO_ATEN = skip("on a GPU it is ATen's call of cuBLAS, cuDNN or a kernel of its own", device="cuda")
 
 
 def backend(name: str, function: Callable[..., Any], samples: Samples, weights: bool = False, **fields: Any) -> OpInfo:

@@ -14,9 +14,9 @@ from stridewise.ir.formula import ACTIVATIONS
 from stridewise.layout import Format, Layout, suggested_format
 from stridewise.testing.compare import accumulator
 from stridewise.testing.db.attention import unsettled
-from stridewise.testing.db.entries import Samples
+from stridewise.testing.db.entries import LEFT_TO_ATEN, Samples
 from stridewise.testing.native import Native
-from stridewise.testing.opinfo import OpInfo, skip
+from stridewise.testing.opinfo import Mark, OpInfo, skip
 from stridewise.testing.samples import Make, Sample
 
 _SHAPE = (2, 19, 5, 7)
@@ -33,9 +33,11 @@ def _planned(method: str, /, *args: Any, **kwargs: Any) -> Any:
     return results if isinstance(made, tuple) else results[0]
 
 
-def _entry(method: str, ref: Callable[..., Any], samples: Samples, **fields: Any) -> OpInfo:
+def _entry(method: str, ref: Callable[..., Any], samples: Samples, *marks: Mark, **fields: Any) -> OpInfo:
     op = Native(partial(_planned, method))
-    return OpInfo(f"graph.{method}", op, ref, samples=samples, differentiable=False, skips=[_NOT_TRACED], **fields)
+    return OpInfo(
+        f"graph.{method}", op, ref, samples=samples, differentiable=False, skips=[_NOT_TRACED, *marks], **fields
+    )
 
 
 def _by_rank(name: str, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -136,9 +138,9 @@ ENTRIES = [
     _entry("conv_dgrad", _dgrad, partial(_convolutions, "dgrad"), finite=(1,)),
     _entry("conv_wgrad", _wgrad, partial(_convolutions, "wgrad"), finite=(1,)),
     _entry("matmul", torch.matmul, _products),
-    _entry("sdpa", _sdpa, _heads, finite=unsettled),
+    _entry("sdpa", _sdpa, _heads, LEFT_TO_ATEN, finite=unsettled),
     # The statistics must be those of the scores, so neither may be changed alone.
-    _entry("sdpa_backward", _sdpa_backward, _heads_and_results, finite=(0, 1, 5, "bias")),
+    _entry("sdpa_backward", _sdpa_backward, _heads_and_results, LEFT_TO_ATEN, finite=(0, 1, 5, "bias")),
     *(
         _entry(f"{kind}_pool", partial(_by_rank, f"{kind}_pool"), _pools)
         for kind in ("max", "avg", "adaptive_max", "adaptive_avg")

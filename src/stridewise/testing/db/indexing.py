@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stridewise.testing.db.entries import backend
+from stridewise.testing.db.entries import LEFT_TO_ATEN, backend
 from stridewise.testing.opinfo import FLOATS
 from stridewise.testing.samples import Make, Sample
 
@@ -71,7 +71,8 @@ def _scatter_add(make: Make) -> Iterator[Sample]:
 
 
 def _positions(x: Tensor) -> list[Tensor]:
-    size, like = x.shape[-1], {"dtype": x.dtype, "device": x.device}
+    size = x.shape[-1]
+    like: dict[str, Any] = {"dtype": x.dtype, "device": x.device}
     ramps = [torch.arange(size, **like), torch.arange(2, size + 2, device=x.device), torch.arange(size, 0, -1, **like)]
     fills = [torch.zeros(size, **like), torch.ones(1, size, **like), torch.full((size,), 2.5, **like)]
     return [x + y for y in (*ramps, torch.arange(-1, size / 4 - 1, 0.25, **like), *fills)]
@@ -86,16 +87,30 @@ def _calls(*calls: tuple[Any, ...]) -> Any:
 
 
 ENTRIES = [
-    backend("embedding", F.embedding, _embedding, weights=True, error_inputs=_embedding_errors),
-    backend("index_select", torch.index_select, _index_select, dtypes=_ANY, error_inputs=lambda m: _outside(m, 2)),
-    backend("gather", torch.gather, _gather, dtypes=_ANY, error_inputs=lambda make: _outside(make, 3, 2)),
-    backend("index", _indexed, _index, dtypes=_ANY),
-    backend("index_add", torch.index_add, _index_add),
-    backend("scatter_add", torch.scatter_add, _scatter_add),
-    backend("flip", torch.flip, _calls(((1,),), ((0, -1),), ((),)), dtypes=_ANY),
+    backend("embedding", F.embedding, _embedding, weights=True, error_inputs=_embedding_errors, skips=[LEFT_TO_ATEN]),
+    backend(
+        "index_select",
+        torch.index_select,
+        _index_select,
+        dtypes=_ANY,
+        error_inputs=lambda m: _outside(m, 2),
+        skips=[LEFT_TO_ATEN],
+    ),
+    backend(
+        "gather",
+        torch.gather,
+        _gather,
+        dtypes=_ANY,
+        error_inputs=lambda make: _outside(make, 3, 2),
+        skips=[LEFT_TO_ATEN],
+    ),
+    backend("index", _indexed, _index, dtypes=_ANY, skips=[LEFT_TO_ATEN]),
+    backend("index_add", torch.index_add, _index_add, skips=[LEFT_TO_ATEN]),
+    backend("scatter_add", torch.scatter_add, _scatter_add, skips=[LEFT_TO_ATEN]),
+    backend("flip", torch.flip, _calls(((1,),), ((0, -1),), ((),)), dtypes=_ANY, skips=[LEFT_TO_ATEN]),
     backend("tril", torch.tril, _calls((), (2,), (-9,)), dtypes=_ANY),
     backend("triu", torch.triu, _calls((), (-1,), (30,)), dtypes=_ANY),
-    backend("cumsum", torch.cumsum, _calls((1,), (-1,)), dtypes=_ANY),
+    backend("cumsum", torch.cumsum, _calls((1,), (-1,)), dtypes=_ANY, skips=[LEFT_TO_ATEN]),
     backend("positions", _positions, _calls(())),
     backend("any_and_all", _truths, _calls(()), differentiable=False),
 ]

@@ -40,7 +40,7 @@ class BackwardArguments(NamedTuple):
     scale: Real
 
 
-def _heights(t: Tiling, a: BackwardArguments) -> list[Index]:
+def _heights(t: Tiling, a: BackwardArguments) -> list[Int]:
     """Of the panels in scratch, in the order in which `emit` names them."""
     wide = [t.parts(size) * rows for size in (a.depth, a.width) for rows in (t.width, a.keys + t.rows)]
     return [a.depth, a.width, a.width, a.depth, a.key_block, a.key_block, 2, *wide]

@@ -165,7 +165,7 @@ class Depthwise:
         if arithmetic.per_word == 2:
             return parts[0].k.interleave(parts).to(I16).bitcast(I32) if len(parts) > 1 else parts[0].to(I32)
         if self.lanes == 4:  # NEON would widen a vector of 4 bytes, only to narrow it again
-            lines = sources[0].k.vector([source.cast(I32).load() for source in (*sources, *sources * 3)[:4]])
+            lines = sources[0].k.vector([source.cast(I32).load() for source in (list(sources) * 4)[:4]])
             words = lines.bitcast(I8).shuffle(4 * line + lane for lane in range(4) for line in range(4)).bitcast(I32)
         else:
             words = arithmetic.words(parts)

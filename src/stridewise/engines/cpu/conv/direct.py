@@ -66,7 +66,8 @@ def _blocking(
     )
     runs = ceil_div(per_part, run)
     strip = even_block(block, _L1_BYTES * 3 // 8 // max(row_bytes, 1), rows) if small else block
-    sparsity = 0 if small and count > 64 * rows else Lookahead.sparsity(1 if b.problem.dynamic else strip // rows)
+    is_warm = small and count > 64 * rows
+    sparsity = Lookahead.sparsity(1) if b.problem.dynamic else 0 if is_warm else Lookahead.sparsity(strip // rows)
     blocking = Blocking(count, block, ceil_div(count, block), strip, panels, run, runs, Fixed(sparsity))
     return blocking, ceil_div(panels, run * runs) * blocking.row_blocks * runs
 
@@ -176,7 +177,7 @@ def _cost(problem: Problem, form: Form, arithmetic: Arithmetic, rows: int, vecto
         runs = taps // sweeps[-1].taps if merge else taps
         words = runs * ceil_div(form.inputs * (sweeps[-1].taps if merge else 1), arithmetic.per_word)
         # Where shapes change, the tile must not follow them, or each would bring new kernels.
-        tiles = count / rows + 0.5 if problem.dynamic else ceil_div(count, rows)
+        tiles = (count + 3) / rows if problem.dynamic else ceil_div(count, rows)
         needed = words if merge else words * _needed_share(problem, sweeps)
         cycles += form.groups * tiles * per_word * (needed + runs + 4) + 3 * count * runs
         weights += form.groups * form.outputs * words * arithmetic.word.size

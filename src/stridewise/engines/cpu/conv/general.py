@@ -136,10 +136,10 @@ def add_general(b: Builder) -> None:
             spatial = list(zip(sweeps, array.strides[2:], strict=True))
             starts.append(array.ref.moved(sum(sweep.first * stride for sweep, stride in spatial) * array.dtype.size))
             steps.append((*array.strides[:2], *(sweep.spacing * stride for sweep, stride in spatial)))
-        weights = (taps.ref, taps.strides[0], taps.strides[1], taps.strides[2], taps.strides[3:])
+        weights = (taps.ref, *taps.strides[:3], taps.strides[3:])
         sizes, strides = (form.groups, form.outputs, form.inputs), tuple(zip(*steps, strict=True))
         pixels = (walk_of(x, sweeps, form), x.strides[1], zero and zero.ref)
-        arguments = GeneralArguments(*pixels, *weights, *sizes, tuple(starts), strides)
+        arguments = GeneralArguments._make((*pixels, *weights, *sizes, tuple(starts), strides))
         lines = (
             form.batch * form.groups * ceil_div(form.outputs, lanes) * math.prod(sweep.outputs for sweep in sweeps[:-1])
         )

@@ -1,6 +1,6 @@
 """Convolution + bias + ReLU in int8 against our float32, and in the half types against eager in the same type.
 
-    python benchmarks/dtypes.py [--batch 1] [--rounds 15]
+    python benchmarks/precision/dtypes.py [--batch 1] [--rounds 15]
 
 Ours is an untuned `Graph` plan with constant weights, on our own kernels. All are channels last but eager, which gets
 the faster of its two formats. Exits with 1 if int8 or a half type is the slower in the geometric mean.

@@ -1,7 +1,7 @@
 """Are models that torchao quantised as accurate as in eager, and do they run on our integer kernels?
 
-    python benchmarks/quantized.py accuracy [MODEL ...]
-    python benchmarks/quantized.py coverage [MODEL ...]
+    python benchmarks/precision/quantized.py accuracy [MODEL ...]
+    python benchmarks/precision/quantized.py coverage [MODEL ...]
 
 `stridewise bench MODEL --dtype int8` times them. Each command exits with 1 if a model misses its mark.
 """

@@ -67,7 +67,7 @@ def _index_add(make: Make) -> Iterator[Sample]:
 
 def _scatter_add(make: Make) -> Iterator[Sample]:
     yield Sample(make(5, 19), 0, _below(make, 5, 9, 19), make(9, 19))
-    yield Sample(make(3, 4), 1, _below(make, 4, 2, 6), make(4, 7))
+    yield Sample(make(3, 4), 1, _below(make, 4, 2, 6), make(2, 6))
 
 
 def _positions(x: Tensor) -> list[Tensor]:

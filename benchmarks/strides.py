@@ -1,6 +1,6 @@
 """Compare our output strides, and FakeTensor's, with real eager's on seeded random operator calls.
 
-    python benchmarks/checks/strides.py [--cases 100000] [--seed 0]
+    python benchmarks/strides.py [--cases 100000] [--seed 0]
 
 Exits with 1 if any of ours differs.
 """

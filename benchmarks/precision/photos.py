@@ -1,6 +1,6 @@
 """Does a pretrained model give eager's top five on real photographs?
 
-    python benchmarks/checks/photos.py [MODEL]
+    python benchmarks/precision/photos.py [MODEL]
 
 The photographs are those that ship inside scikit-image (see `skimage.data` for their credits). The weights download
 from the Hugging Face hub.

@@ -20,6 +20,7 @@ COMMANDS = {
     "conform": "stridewise.cli.conform:conform",
     "cache": "stridewise.cli.cache:app",
     "explain": "stridewise.cli.explain:explain",
+    "export": "stridewise.cli.saved.export:export",
     "info": "stridewise.cli.info:info",
     "tune": "stridewise.cli.tune:tune",
 }

@@ -3,10 +3,14 @@
 import contextlib
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+import typer
 
 import stridewise as sw
 from stridewise.cli import options
+from stridewise.cli.saved import explain as saved
+from stridewise.cli.saved import files
 from stridewise.cli.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -14,11 +18,14 @@ if TYPE_CHECKING:
 
 
 def explain(
+    context: typer.Context,
     model: options.Model,
     batch: options.Batch = None,
     size: options.Size = None,
     shape: options.Shape = None,
     sequence_length: options.SequenceLength = None,
+    dim: options.Dims = None,
+    program: Annotated[int, typer.Option(min=0, help="Which of a saved model's programs; `info` lists them.")] = 0,
     dtype: options.DType = "float32",
     autocast: options.Autocast = False,
     device: options.Device = "cpu",
@@ -32,9 +39,16 @@ def explain(
     as_json: options.Json = False,
 ) -> None:
     """Show each step of a model's plan: its operators, engine and time, and why other engines declined."""
-    sample = options.sample_shape(size, shape)
-    spec = ModelSpec(model, batch, sample, dtype, device, channels_last, pretrained, None, sequence_length, autocast)
-    report = report_on(spec, sw.Policy(tune=tune, fallback=fallback), train=train, threads=threads, keep=keep)
+    files.check_options(context, model)
+    if files.is_file(model):
+        with files.as_saved(model, dim, [batch] if batch else None, threads, tune=tune) as path:
+            report = saved.report_on(path, program, batch, threads)
+    else:
+        sample = options.sample_shape(size, shape)
+        spec = ModelSpec(
+            model, batch, sample, dtype, device, channels_last, pretrained, None, sequence_length, autocast
+        )
+        report = report_on(spec, sw.Policy(tune=tune, fallback=fallback), train=train, threads=threads, keep=keep)
     print(report.to_json() if as_json else report)
 
 

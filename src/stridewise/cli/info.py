@@ -3,7 +3,9 @@
 import json
 import platform
 import sys
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from stridewise import __version__
 from stridewise.cli import machine, options
@@ -12,8 +14,17 @@ FORMAT_VERSION = 1
 _OPTIONAL = (*machine.MODEL_PACKAGES, *machine.PEER_PACKAGES, "matplotlib", "nvidia-cudnn-frontend", "triton")
 
 
-def info(as_json: options.Json = False) -> None:
-    """Show versions, the CPU and its kernel target, threads, the cache folder, engines and peers."""
+def info(
+    model: Annotated[str | None, typer.Argument(metavar="[FILE]", help="A saved model.", show_default=False)] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show versions, the CPU and its kernel target, threads, the cache folder, engines and peers; or a saved model."""
+    if model is not None:
+        from stridewise.cli.saved import info as saved
+
+        facts = saved.gather(model)
+        print(json.dumps(facts, indent=2) if as_json else saved.describe(facts))
+        return
     facts = gather()
     print(json.dumps(facts, indent=2) if as_json else describe(facts))
     if warning := machine.thread_warning(facts["threads"], facts["cpus"], facts["cpu_quota"]):

@@ -11,6 +11,7 @@ from torch import nn
 from stridewise.cli.kept import Shelf
 from stridewise.cli.machine import require
 from stridewise.cli.terminal import one_line
+from stridewise.compat.shadow import tree_leaves
 from stridewise.errors import UnsupportedError
 
 Batches = Sequence[tuple[Any, ...]]
@@ -27,12 +28,20 @@ def x86_quantizer() -> Any:
 
 
 @torch.no_grad()
-def quantize(model: nn.Module, batches: Batches) -> nn.Module:
-    """Static quantisation, calibrated on `batches`: uint8 activations, and int8 weights scaled for each channel."""
+def quantize(model: nn.Module, batches: Batches, any_size: bool = False) -> nn.Module:
+    """Static quantisation, calibrated on `batches`: uint8 activations, and int8 weights scaled for each channel.
+
+    With `any_size` the result takes the other shapes that the model does.
+    """
+    open_sizes = torch.export.ShapesCollection()
+    for x in tree_leaves(batches[0]):
+        if isinstance(x, torch.Tensor):
+            open_sizes[x] = [torch.export.Dim.AUTO] * x.ndim
     x86, flow = x86_quantizer(), _torchao("quantize_pt2e")
     quantizer = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config())
     try:
-        observed = flow.prepare_pt2e(torch.export.export(model, batches[0]).module(), quantizer)
+        program = torch.export.export(model, batches[0], dynamic_shapes=open_sizes if any_size else None)
+        observed = flow.prepare_pt2e(program.module(), quantizer)
         for batch in batches:
             observed(*batch)
         return flow.convert_pt2e(observed)

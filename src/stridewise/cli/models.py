@@ -27,6 +27,7 @@ __all__ = [
     "ModelSpec",
     "autocast",
     "check_trainable",
+    "is_factory",
     "load_float_model",
     "load_model",
     "map_tensors",
@@ -71,24 +72,30 @@ def load_float_model(spec: ModelSpec, scale_norms: bool = True) -> tuple[nn.Modu
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model, examples = _build(spec)
-        randomized = [] if spec.pretrained else randomize_norms(model)
+        randomized = [] if spec.pretrained or spec.as_built else randomize_norms(model)
         batches = [_make_inputs(spec, model, examples)]
         if spec.quantized:  # random inputs are drawn afresh, so that the error is measured on data not seen before
             given = spec.image or (examples is not None and spec.shape is None)
             count = 1 if given else -(-_CALIBRATION_SAMPLES // (spec.batch or 1))
             batches += [_make_inputs(spec, model, examples) for _ in range(count)]
-    model = model.eval().to(device, dtype)
+    with contextlib.suppress(NotImplementedError):  # a module that torch.export made has one mode, and says so
+        model.eval()
+    model = model.to(device, dtype)
     inputs, *calibration = map_tensors(lambda x: x.to(device, dtype if x.is_floating_point() else x.dtype), batches)
     if scale_norms and randomized:
         _scale_norms(spec.name, model, inputs, randomized)
     return model, inputs, calibration
 
 
+def is_factory(name: str) -> bool:
+    return ":" in name and not name.startswith(_TIMM_SOURCES)
+
+
 def _build(spec: ModelSpec) -> tuple[nn.Module, Inputs | None]:
     """The model, and its example inputs if it brings any. Each kind of MODEL argument is told apart here."""
     if is_encoder(spec.name):
         return load_encoder(spec.name, spec.pretrained), None
-    if ":" in spec.name and not spec.name.startswith(_TIMM_SOURCES):
+    if is_factory(spec.name):
         return _from_factory(spec.name, spec.pretrained)
     return _from_timm(spec.name, spec.pretrained), None
 

@@ -10,7 +10,7 @@ from stridewise.errors import ArgumentError
 
 MODEL_HELP = (
     "A timm name; a Hugging Face encoder's OWNER/NAME or folder; or package.module:factory, where factory() returns "
-    "a module or (module, example inputs)."
+    "a module or (module, example inputs); or a file: .pt2, .onnx or a saved model."
 )
 
 Model = Annotated[str, typer.Argument(help=MODEL_HELP, show_default=False)]
@@ -32,6 +32,10 @@ SequenceLength = Annotated[
         help="Tokens, frames or samples, for a Hugging Face text or speech encoder.",
         show_default="128 tokens",
     ),
+]
+Dims = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=SIZE", help="A dimension that a .pt2 or .onnx file leaves open; repeat for several."),
 ]
 DType = Annotated[
     Literal["float32", "bfloat16", "float16", "float64", "int8"],

@@ -20,6 +20,7 @@ class ModelSpec:
     image: Path | None = None
     sequence_length: int | None = None
     autocast: bool = False
+    as_built: bool = False  # randomise no norm, for these weights will be used
 
     def __post_init__(self) -> None:
         if self.autocast and self.dtype not in ("bfloat16", "float16"):

@@ -9,16 +9,20 @@ import typer
 import stridewise as sw
 from stridewise.cli import options
 from stridewise.cli.explain import report_on
+from stridewise.cli.saved import explain as saved
+from stridewise.cli.saved import files
 from stridewise.cli.spec import ModelSpec
 from stridewise.errors import ArgumentError
 
 
 def tune(
+    context: typer.Context,
     model: options.Model,
     batch: options.Batches = None,
     size: options.Size = None,
     shape: options.Shape = None,
     sequence_length: options.SequenceLength = None,
+    dim: options.Dims = None,
     dtype: options.DType = "float32",
     autocast: options.Autocast = False,
     device: options.Device = "cpu",
@@ -31,6 +35,9 @@ def tune(
     keep: options.Keep = None,
 ) -> None:
     """Tune a model. Later runs with the same shapes, layouts and thread count use the result."""
+    if files.is_file(model) and not files.is_source(model):
+        raise ArgumentError(f"the plans in {model} are fixed; tune the model that it came from, and export it again")
+    files.check_options(context, model)
     sample = options.sample_shape(size, shape)
 
     import torch
@@ -51,7 +58,11 @@ def tune(
             autocast=autocast,
         )
         started, before = time.perf_counter(), tuner.measured_count()
-        steps = report_on(spec, policy, train=train, threads=threads, keep=keep).steps
+        if files.is_source(model):
+            with files.as_saved(model, dim, [count] if count else None, threads, **policy.as_options()) as path:
+                steps = saved.report_on(path, 0, None, threads).steps
+        else:
+            steps = report_on(spec, policy, train=train, threads=threads, keep=keep).steps
         tuned, stored = (sum(step.source == source for step in steps) for source in ("tuned", "cache"))
         name, seconds = f"{model}, batch {count}" if count else model, time.perf_counter() - started
         print(

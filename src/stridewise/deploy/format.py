@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from stridewise.errors import FileError, FormatError, MissingFileError, UnsupportedError
+from stridewise.errors import Error, FileError, FormatError, MissingFileError, UnsupportedError
 
 FORMAT, VERSION = "stridewise", 1
 MAX_HEADER, MAX_PART = 8 << 20, 256 << 20  # bytes; a part is code, or the description of the steps, once inflated
@@ -101,10 +101,10 @@ class SavedFile:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        with self._checked():
+        with self.checked():
             self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a pipe would wait for a writer
         try:
-            with self._checked():
+            with self.checked():
                 self._read_header()
         except BaseException:
             os.close(self.descriptor)
@@ -120,10 +120,11 @@ class SavedFile:
         return FormatError(f"{self.path} is damaged: {how}")
 
     @contextlib.contextmanager
-    def _checked(self) -> Iterator[None]:
+    def checked(self) -> Iterator[None]:
+        """What goes wrong in the block is the file's fault."""
         try:
             yield
-        except FormatError:
+        except Error:
             raise
         except OSError as error:
             raise FileError.of(error, "read", self.path) from None
@@ -150,10 +151,11 @@ class SavedFile:
         metadata = self.tensors.pop("__metadata__", {})
         if metadata.get("format") != FORMAT:
             raise FormatError(f"{self.path} is not a saved model: it is a safetensors file that export did not write")
-        if int(metadata["version"]) > VERSION:
+        self.version = int(metadata["version"])
+        if self.version > VERSION:
             raise FormatError(
                 f"{self.path} is from a newer release of stridewise: it has format version "
-                f"{int(metadata['version'])}, and this release reads up to {VERSION}. Upgrade stridewise"
+                f"{self.version}, and this release reads up to {VERSION}. Upgrade stridewise"
             )
         if len(self.tensors) > MAX_TENSORS:
             raise self.damaged(f"it lists {len(self.tensors):,} tensors, and the limit is {MAX_TENSORS:,}")
@@ -168,10 +170,12 @@ class SavedFile:
         ports, programs = len(self.description["inputs"] + self.description["outputs"]), self.description["programs"]
         if ports > MAX_PORTS or len(programs) > MAX_PROGRAMS:
             raise self.damaged(f"it has more than {MAX_PORTS} inputs and outputs, or {MAX_PROGRAMS} programs")
+        if len(self.description["batch_sizes"] or ()) > MAX_BATCH_SIZES:
+            raise self.damaged(f"it has more than {MAX_BATCH_SIZES} batch sizes")
 
     def part(self, name: str) -> bytes:
         """A compressed tensor, checked and inflated."""
-        with self._checked():
+        with self.checked():
             (first, stop), entry = self.tensors[name]["data_offsets"], self.description["parts"][name]
             if not (0 < entry["size"] <= MAX_PART and 0 <= stop - first <= min(MAX_PART, self.size)):
                 raise self.damaged(f"its {name} is larger than the limit of {MAX_PART:,} bytes")

@@ -108,12 +108,15 @@ class Model:
 
     def __init__(self, path: str, threads: int) -> None:
         self.path, self.threads = os.path.abspath(path), threads
-        with SavedFile(path) as file:
-            self._description = description = file.description
+        with SavedFile(path) as file, file.checked():
+            self._describe(file.description)
             self._code, index, self.target = _code_for_this_processor(file)
             arguments = os.dup(file.descriptor), file.start, index, threads, self._code.handle.buffer_info()[0]
             if status := self._code.start(*arguments):
                 raise self._error(status, f"{path} is damaged: its weights do not match their checksums")
+
+    def _describe(self, description: Mapping[str, Any]) -> None:
+        self._description = description
         self.inputs, self.outputs = ports_of(description, "inputs"), ports_of(description, "outputs")
         self.batch_sizes: Shape | None = tuple(description["batch_sizes"] or ()) or None
         self._dtypes = [port.dtype for port in self.inputs]

@@ -15,6 +15,8 @@ from stridewise.cli.bench import baseline as baselines
 from stridewise.cli.bench import contenders, tables
 from stridewise.cli.bench.case import Case
 from stridewise.cli.bench.results import CaseResult, Results
+from stridewise.cli.saved import bench as saved
+from stridewise.cli.saved import files
 from stridewise.cli.spec import ModelSpec
 from stridewise.cli.terminal import console, progress_bar
 from stridewise.errors import ArgumentError, Error
@@ -27,7 +29,8 @@ _USUAL_PEERS = "eager,inductor,onnxruntime,openvino"
 Against = Annotated[
     str,
     typer.Option(
-        metavar="NAMES", help="Peers, separated by commas; `all` adds ncnn. `tuned` is a second, tuned stridewise."
+        metavar="NAMES",
+        help="Peers, separated by commas; `all` adds ncnn. `tuned` and `saved` are stridewise, tuned or from a file.",
     ),
 ]
 FreezeNorm = Annotated[bool, typer.Option("--freeze-norm", help="With --train: keep batch norm in eval mode.")]
@@ -52,11 +55,13 @@ Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the contend
 
 
 def bench(
+    context: typer.Context,
     models: options.Models,
     batch: options.Batches = None,
     size: options.Size = None,
     shape: options.Shape = None,
     sequence_length: options.SequenceLength = None,
+    dim: options.Dims = None,
     dtype: options.DType = "float32",
     autocast: options.Autocast = False,
     device: options.Device = "cpu",
@@ -84,6 +89,23 @@ def bench(
     from stridewise.cli.bench import plot as plots
     from stridewise.cli.bench.session import Session
 
+    if len({files.is_file(model) for model in models}) > 1:
+        raise ArgumentError("files are timed alone, and other models beside their peers: give them in separate runs")
+    for model in models:
+        files.check_options(context, model)
+    if files.is_file(models[0]):
+        _check_destinations(output, None, None)
+        results = Results(_environment(1, "system"))
+        for model in models:
+            with files.as_saved(model, dim, batch, threads, tune=tune) as path:
+                results.cases += saved.measure(model, path, batch, threads, rounds, round_seconds)
+        if output:
+            output.write_text(results.to_json() + "\n")
+        if as_json:
+            print(results.to_json())
+        else:
+            console().print(saved.table(results.cases))
+        return
     if freeze_norm and not train:
         raise ArgumentError("--freeze-norm applies only with --train")
     sample = options.sample_shape(size, shape)

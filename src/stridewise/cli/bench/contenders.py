@@ -10,6 +10,7 @@ from stridewise.errors import ArgumentError
 OURS = "stridewise"
 EAGER = "eager"
 TUNED = "tuned"
+SAVED = "saved"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Contender:
 
     def obstacle(self, case: Case) -> str | None:
         """Why this contender sits the case out, if it does."""
+        if self.name == SAVED and (case.train or case.spec.device != "cpu"):
+            return "timed only for inference on the CPU"
         if not self.conversion:
             return None
         if case.train or case.spec.dtype not in self.dtypes or case.spec.device != "cpu":
@@ -43,6 +46,7 @@ CONTENDERS = {
     for contender in (
         Contender(OURS, "torch_runners:stridewise"),
         Contender(TUNED, "torch_runners:tuned"),
+        Contender(SAVED, "torch_runners:saved"),
         Contender(EAGER, "torch_runners:eager"),
         Contender("inductor", "torch_runners:inductor", environment={"TORCHINDUCTOR_FREEZING": "1"}),
         Contender("onnxruntime", "onnx_runners:onnxruntime", "conversions:onnx", {"float32": _ORT, "int8": _ORT}),
@@ -56,7 +60,7 @@ CONTENDERS = {
         Contender("ncnn", "ncnn_runner:ncnn", "conversions:ncnn", {"float32": _NCNN, "bfloat16": _NCNN}, extra="peers"),
     )
 }
-PEERS = tuple(name for name in CONTENDERS if name not in (OURS, TUNED))
+PEERS = tuple(name for name in CONTENDERS if name not in (OURS, TUNED, SAVED))
 
 
 def choose(against: str) -> list[Contender]:
@@ -65,5 +69,5 @@ def choose(against: str) -> list[Contender]:
     if "all" in names:
         names = names - {"all"} | set(PEERS)
     if unknown := sorted(names - set(CONTENDERS)):
-        raise ArgumentError(f"--against takes {', '.join((*PEERS, TUNED))} or all, but got {unknown[0]!r}")
+        raise ArgumentError(f"--against takes {', '.join((*PEERS, TUNED, SAVED))} or all, but got {unknown[0]!r}")
     return [contender for name, contender in CONTENDERS.items() if name in {OURS, EAGER, *names}]

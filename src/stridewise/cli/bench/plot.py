@@ -10,7 +10,7 @@ from stridewise.cli.machine import require
 from stridewise.errors import ArgumentError
 
 # Okabe and Ito's palette, which readers with any common colour blindness can tell apart.
-_PALETTE = ("#0072B2", "#56B4E9", "#999999", "#E69F00", "#009E73", "#CC79A7", "#D55E00")
+_PALETTE = ("#0072B2", "#56B4E9", "#F0E442", "#999999", "#E69F00", "#009E73", "#CC79A7", "#D55E00")
 _COLORS = dict(zip(CONTENDERS, _PALETTE, strict=True))
 
 

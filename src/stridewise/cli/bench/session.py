@@ -13,7 +13,7 @@ import numpy as np
 
 from stridewise.cli.bench.allocator import Allocator
 from stridewise.cli.bench.case import Case, CaseFiles
-from stridewise.cli.bench.contenders import CONTENDERS, EAGER, OURS, TUNED, Contender
+from stridewise.cli.bench.contenders import CONTENDERS, EAGER, OURS, SAVED, TUNED, Contender
 from stridewise.cli.bench.results import CaseResult, Entry
 from stridewise.cli.bench.worker import Worker, WorkerError
 from stridewise.cli.kept import Shelf
@@ -100,7 +100,7 @@ class Session:
 
         running = [contender for contender in self._contenders if contender.name in result.running()]
         # Whoever measures while setting up (our tuner; cuDNN's, on a GPU) must have the machine to itself.
-        measuring = {TUNED, OURS} if case.tune else {TUNED}
+        measuring = {TUNED, OURS, SAVED} if case.tune else {TUNED}
         alone = [c for c in running if c.name in measuring or case.spec.device != "cpu"]
         together = [c for c in running if c not in alone]
         sources: dict[str | None, Future[Path]] = {}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
-from stridewise.cli.bench.contenders import CONTENDERS, EAGER, OURS, TUNED
+from stridewise.cli.bench.contenders import CONTENDERS, EAGER, OURS, SAVED, TUNED
 from stridewise.cli.bench.results import FASTEST_PEER, CaseResult, Results, spread
 from stridewise.cli.terminal import figures_table
 
@@ -54,7 +54,7 @@ def _speedups(results: Results, subject: str, batch: int) -> Iterator[Renderable
 
 def summarize(results: Results) -> Iterator[RenderableType]:
     if len(results.cases) > 1:
-        for subject in (OURS, TUNED):
+        for subject in (OURS, TUNED, SAVED):
             for batch, part in results.by_batch().items():
                 yield from _speedups(part, subject, batch)
 

@@ -1,6 +1,7 @@
 """The contenders that run inside PyTorch, and the reference that all are checked against."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -33,6 +34,23 @@ def stridewise(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]:
 
 def tuned(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]:
     return stridewise(dataclasses.replace(case, tune=True), files, threads)
+
+
+def saved(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]:
+    """Exported for this processor. Its first call includes loading the file."""
+    from stridewise.codegen import host_target
+
+    _configure(case, threads)
+    model, inputs = _load(case, files, channels_last=False)
+    path, target = files.folder / "model.stridewise", host_target()
+    with autocast(case.spec):
+        sw.export(model, inputs, path, targets=target and target.name, policy=sw.Policy(tune=case.tune))
+    arrays = [as_array(x) if x.dtype is torch.bfloat16 else x.numpy() for x in tensors_in(inputs)]
+    start = time.perf_counter()
+    call = functools.partial(sw.load(path, threads), *arrays)
+    result = call()
+    runner = Runner(call, list(result) if isinstance(result, tuple) else [result], time.perf_counter() - start)
+    return {"sw.load" + (", tuned" if case.tune else ""): runner}
 
 
 def eager(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]:

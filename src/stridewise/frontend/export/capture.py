@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -41,12 +42,15 @@ def reported(problem: str, kind: type[Error] = UnsupportedError) -> Iterator[Non
 class _Function(torch.nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.forward = function  # with its own signature, which names the inputs
+        self.forward = lambda *inputs, **named: function(*inputs, **named)
+        with contextlib.suppress(ValueError):  # torch's built-in functions have no signature to name the inputs by
+            self.forward.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
 
 
 def program_of(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExportedProgram:
     module = model if isinstance(model, torch.nn.Module) else _Function(model)
-    with torch.no_grad(), reported("torch.export cannot capture the model"):
+    made_for_inference = any(weight.is_inference() for weight in module.parameters())  # torch needs that mode again
+    with torch.inference_mode(made_for_inference), torch.no_grad(), reported("torch.export cannot capture the model"):
         return torch.export.export(module, args, kwargs, strict=False)
 
 
@@ -115,8 +119,10 @@ def captured(program: ExportedProgram, tensors: Sequence[torch.Tensor]) -> Captu
             y for y, spec in zip(results, signature.output_specs, strict=True) if spec.kind is OutputKind.USER_OUTPUT
         ]
 
+    # Unlike a weight that was made under `inference_mode`, a stand-in counts the writes to it.
+    stand_ins = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu") for x in state.values()]
     with reported("the captured model cannot be traced"):
-        traced = exported.trace(run, [*live.values(), *state.values()], lambda op: operator_name(op) in RULES)
+        traced = exported.trace(run, [*live.values(), *stand_ins], lambda op: operator_name(op) in RULES)
     graph = traced.graph
     placeholders, results = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
     assert isinstance(results, Sequence)

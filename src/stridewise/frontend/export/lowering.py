@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 
 from stridewise import layout
 from stridewise.compat.schemas import Operator, operator_name
+from stridewise.compat.tensors import is_plain
 from stridewise.engines.dtypes import FROM_TORCH
 from stridewise.errors import DTypeError, NoPlanError
 from stridewise.frontend.capture import walk
@@ -22,6 +23,7 @@ from stridewise.frontend.lowering.quantized import common_value, is_zero_point
 from stridewise.frontend.lowering.table import fake
 from stridewise.frontend.traced import Traced
 from stridewise.ir.graph import Value
+from stridewise.ir.ops import AsStrided
 from stridewise.ir.types import DType
 from stridewise.layout import Layout
 
@@ -37,8 +39,15 @@ def _is_uninitialised(node: Node) -> bool:
     return isinstance(node.target, Operator) and operator_name(node.target).startswith(_UNINITIALISED)
 
 
+def _is_view(node: Node) -> bool:
+    """Of one tensor, and with the same elements."""
+    if not (isinstance(node.target, Operator) and node.target.is_view and isinstance(fake(node), torch.Tensor)):
+        return False
+    return len(node.all_input_nodes) == 1 and fake(node).dtype is fake(node.args[0]).dtype and is_plain(fake(node))
+
+
 def _objection(node: Node) -> str | None:
-    if node.target is operator.getitem or _is_uninitialised(node):
+    if node.target is operator.getitem or _is_uninitialised(node) or _is_view(node):
         return None
     reason = objection(node)
     return _RANDOM if reason and _is_random(node) and "attention" not in str(node.target) else reason
@@ -122,7 +131,23 @@ class _Whole:
             return
         for source in node.all_input_nodes:
             self.lowered(source)
-        lower_nodes(self.g, [node], self._known)
+        if _is_view(node) and objection(node):
+            self._known[node] = Lowered(self._strided(node), _layout(fake(node)))
+        else:
+            lower_nodes(self.g, [node], self._known)
+
+    def _strided(self, node: Node) -> Value:
+        """A view that has no rule, by the strides that ATen gives it."""
+        (source,) = node.all_input_nodes
+        if node.target is torch.ops.aten.as_strided.default:  # it addresses the memory under all earlier views
+            while _is_view(source) or (source.target is operator.getitem and source.args[0].target.is_view):  # type: ignore[union-attr]
+                source = source.all_input_nodes[0]
+            (x, given), result = self.lowered(source), fake(node)
+        else:
+            x = self.lowered(source).value
+            given = layout.contiguous(x.shape)
+            result = node.target(torch.empty(x.shape, device="meta"), *node.args[1:], **node.kwargs)  # type: ignore[operator]
+        return self.g.apply(AsStrided(given, _layout(result), result.storage_offset()), x)
 
 
 def _to_lower(nodes: Sequence[Node], inputs: Collection[Node], outputs: Collection[Node]) -> list[Node]:

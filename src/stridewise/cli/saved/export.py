@@ -1,0 +1,125 @@
+"""`stridewise export`: a model as a file that runs without torch, and as an object and a header for C."""
+
+import contextlib
+import dataclasses
+import itertools
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import stridewise as sw
+from stridewise.cli import options
+from stridewise.cli.saved import files, info
+from stridewise.cli.spec import ModelSpec
+from stridewise.errors import ArgumentError
+
+Output = Annotated[
+    Path | None, typer.Option("--output", "-o", help="The file to write.", show_default="MODEL's name.stridewise")
+]
+Batches = Annotated[
+    list[int] | None,
+    typer.Option(
+        "--batch",
+        "-b",
+        min=1,
+        help="Serve any batch, in pieces of this size; repeat for several.",
+        show_default="fixed",
+    ),
+]
+Sizes = Annotated[list[str] | None, typer.Option(metavar="N|HxW", help="Image size; repeat for several.")]
+Shapes = Annotated[list[str] | None, typer.Option(metavar="CxHxW", help="Shape of one sample; repeat for several.")]
+Lengths = Annotated[
+    list[int] | None,
+    typer.Option("--sequence-length", "--seq-len", min=1, help="For a Hugging Face encoder; repeat for several."),
+]
+Targets = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME",
+        help="A target such as avx2 or neon, or x86_64 or aarch64 for all of theirs; repeat for several.",
+        show_default="this architecture",
+    ),
+]
+WithC = Annotated[bool, typer.Option("--c/--no-c", help="Also write an object file and a header.")]
+CName = Annotated[
+    str | None, typer.Option(metavar="NAME", help="What the C functions start with.", show_default="the file's")
+]
+
+
+def export(
+    context: typer.Context,
+    model: options.Model,
+    output: Output = None,
+    batch: Batches = None,
+    size: Sizes = None,
+    shape: Shapes = None,
+    sequence_length: Lengths = None,
+    dim: options.Dims = None,
+    dtype: options.DType = "float32",
+    autocast: options.Autocast = False,
+    pretrained: options.Pretrained = False,
+    image: options.Image = None,
+    target: Targets = None,
+    threads: options.Threads = None,
+    tune: options.Tune = False,
+    with_c: WithC = True,
+    c_name: CName = None,
+) -> None:
+    """Save a model as a file that runs without torch, with an object file and a header for C."""
+    if files.is_file(model) and not files.is_source(model):
+        raise ArgumentError(f"export reads .pt2 and .onnx files, and {model} is neither")
+    files.check_options(context, model)
+    if c_name and not with_c:
+        raise ArgumentError("give either --c-name or --no-c, not both")
+    samples = [options.sample_shape(*pair) for pair in itertools.product(size or [None], shape or [None])]  # type: ignore[list-item]
+
+    import torch
+
+    from stridewise.deploy import c_files, format
+
+    stem = Path(model).stem if files.is_source(model) else model.replace(":", "/").rstrip("/").rpartition("/")[2]
+    path = str(output or f"{stem}.stridewise")
+    format.check_writable(path)
+    if threads:
+        torch.set_num_threads(threads)
+    name = c_name or c_files.name_for(path) if with_c else None
+    settings: dict[str, Any] = {"targets": target or None, "policy": sw.Policy(tune=tune), "c_name": name}
+    if files.is_source(model):
+        files.export_source(model, path, dim, batch, **settings)
+    else:
+        first = ModelSpec(model, None, None, dtype, "cpu", False, pretrained, image, None, autocast, as_built=True)
+        specs = [
+            dataclasses.replace(first, shape=sample, sequence_length=length)
+            for sample, length in itertools.product(samples, sequence_length or [None])  # type: ignore[list-item]
+        ]
+        with contextlib.redirect_stdout(sys.stderr):  # what the model prints is not part of the report
+            _export_built(specs, path, batch or None, settings)
+
+    facts = info.gather(path)
+    print(info.describe(facts))
+    if name:
+        written = [*c_files.object_paths(path, facts["targets"]).values(), c_files.header_path(path)]
+        print(f"{'for C':<10} {', '.join(written)}: {name}_create, {name}_run, {name}_destroy")
+
+
+def _export_built(specs: list[ModelSpec], path: str, batches: list[int] | None, settings: dict[str, Any]) -> None:
+    from stridewise.cli import int8, models
+
+    spec = specs[0]
+    varies = spec.quantized and bool(batches or specs[1:])
+    # torch would take a batch of 1 for a constant.
+    module, inputs, calibration = models.load_float_model(
+        dataclasses.replace(spec, batch=2) if varies and batches else spec
+    )
+    examples = [inputs, *(models.load_float_model(other)[1] for other in specs[1:])]
+    if not (spec.pretrained or models.is_factory(spec.name)):
+        print(f"warning: {spec.name} has random weights; --pretrained gives it trained ones", file=sys.stderr)
+    if spec.quantized:
+        if spec.image is None and not models.is_factory(spec.name):
+            print("warning: --dtype int8 calibrates on noise; quantise on your own data for accuracy", file=sys.stderr)
+        models.try_model(spec.name, module, inputs)
+        module = int8.quantize(module, calibration, any_size=varies)
+    with models.autocast(spec):
+        sw.export(module, examples, path, batch_sizes=batches, **settings)

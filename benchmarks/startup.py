@@ -10,12 +10,21 @@ Each first call is timed in a new process, after torch and the model have loaded
     capture   Dynamo and AOTAutograd alone (backend="aot_eager")
 
 Activation memory is the peak of the tensors that a later call allocates, plus our arena; it should not exceed eager's.
+
+    python benchmarks/startup.py --saved FOLDER [MODEL...]
+
+times a saved model, with every target of this architecture in it, from the start of a new process to its first answer.
+It should be sooner than ONNX Runtime at any of its settings, with no more peak memory, and the file should take at most
+110% of its weights. The files are made in FOLDER unless they are there already, and are read from the page cache.
 """
 
 import compileall
 import json
 import multiprocessing
 import os
+import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -24,15 +33,39 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import torch
 import typer
 from zoo import HEADLINE
 
 import stridewise as sw
 from stridewise.cli import options
+from stridewise.cli.bench.onnx_runners import silence_telemetry
 from stridewise.cli.models import ModelSpec, load_model, to_channels_last
+from stridewise.cli.saved import info
 
 WARM_ALLOWANCE = 1.5  # seconds over capture
+STARTS = 7  # of each way to run a file; the median counts
+FIRST_ANSWER = """
+import numpy as np
+x = np.load("input.npy")
+{}
+print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line), flush=True)
+"""
+ONNX_RUNTIME = """
+import onnxruntime as ort
+options = ort.SessionOptions()
+options.graph_optimization_level = ort.GraphOptimizationLevel.{1}
+ort.InferenceSession("{0}", options, providers=["CPUExecutionProvider"]).run(None, {{"x": x}})
+"""
+WAYS = {
+    "Python and NumPy alone": "",
+    "stridewise": "import stridewise as sw; sw.load('net.stridewise')(x)",
+    "ONNX Runtime": ONNX_RUNTIME.format("net.onnx", "ORT_ENABLE_ALL"),
+    "ONNX Runtime, not optimising": ONNX_RUNTIME.format("net.onnx", "ORT_DISABLE_ALL"),
+    "ONNX Runtime, optimised ahead": ONNX_RUNTIME.format("optimised.onnx", "ORT_DISABLE_ALL"),
+    "the same, with mapped weights": ONNX_RUNTIME.format("mapped.onnx", "ORT_DISABLE_ALL"),
+}
 
 
 def main(
@@ -40,8 +73,14 @@ def main(
     batch: options.Batch = None,
     inductor: Annotated[bool, typer.Option(help="Time Inductor's cold compile, which is most of the run.")] = True,
     repeats: Annotated[int, typer.Option(min=1, help="Of the warm call and of capture; the fastest counts.")] = 2,
+    saved: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Start saved models, which are kept here.")
+    ] = None,
 ) -> None:
     compileall.compile_dir(Path(sw.__file__).parent, quiet=1)  # as pip does, but for an editable install
+    if saved:
+        verdicts = [start_saved(ModelSpec(name, batch), saved / f"{name}-{batch or 1}") for name in names or HEADLINE]
+        raise typer.Exit(not all(verdicts))
     print("model               cold s  inductor s  warm s  capture s  LLVM cold/warm  our MB  eager MB  verdict")
     failed = False
     for name in names or HEADLINE:
@@ -65,6 +104,47 @@ def main(
             flush=True,
         )
     raise typer.Exit(failed)
+
+
+def write_files(spec: ModelSpec, folder: Path) -> None:
+    import onnxruntime as ort
+
+    folder.mkdir(parents=True, exist_ok=True)
+    model, (x,) = load_model(spec)
+    sw.export(model, (x,), folder / "net.stridewise")
+    torch.onnx.export(model, (x,), folder / "net.onnx", input_names=["x"], opset_version=20, dynamo=False)
+    for name in ("optimised", "mapped"):
+        settings = ort.SessionOptions()
+        settings.optimized_model_filepath, settings.log_severity_level = str(folder / f"{name}.onnx"), 3
+        if name == "mapped":
+            settings.add_session_config_entry("session.optimized_model_external_initializers_file_name", "mapped.data")
+        ort.InferenceSession(folder / "net.onnx", settings, providers=["CPUExecutionProvider"])
+    np.save(folder / "input.npy", x.numpy())
+
+
+def first_answer(code: str, folder: Path) -> tuple[float, float]:
+    """Seconds from the start of a process, and its peak MB."""
+    start = time.perf_counter()
+    with subprocess.Popen(
+        [sys.executable, "-c", FIRST_ANSWER.format(code)], cwd=folder, stdout=subprocess.PIPE
+    ) as child:
+        peak = int(child.stdout.readline())
+        return time.perf_counter() - start, peak * 1024 / 1e6
+
+
+def start_saved(spec: ModelSpec, folder: Path) -> bool:
+    silence_telemetry()
+    if not (folder / "input.npy").exists():
+        write_files(spec, folder)
+    rounds = [{way: first_answer(code, folder) for way, code in WAYS.items()} for _ in range(STARTS)]
+    found = {way: [statistics.median(figures[way][i] for figures in rounds) for i in range(2)] for way in WAYS}
+    facts = info.gather(str(folder / "net.stridewise"))
+    share = facts["bytes"] / facts["weight_bytes"]
+    print(f"{spec.name}: {facts['bytes'] / 1e6:.1f} MB, {share:.1%} of its weights")
+    for way, (seconds, peak) in found.items():
+        print(f"  {way:<30} {seconds:6.3f} s {peak:6.0f} MB")
+    _, ours, *peers = found.values()
+    return share <= 1.1 and all(ours[0] < peer[0] and ours[1] <= peer[1] for peer in peers)
 
 
 def in_new_process(caches: str, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -30,7 +30,7 @@ def argument_names(program: ExportedProgram) -> list[str]:
 def output_paths(program: ExportedProgram, count: int) -> list[list[str]]:
     """For each output, the keys, fields or positions that lead to it in the model's result."""
     result = pytree.tree_unflatten([torch.empty(0) for _ in range(count)], program.call_spec.out_spec)
-    paths = [path for path, _ in pytree.tree_flatten_with_path(result)[0]]
+    paths: list[Any] = [path for path, _ in pytree.tree_flatten_with_path(result)[0]]
     return [
         [str(entry.key) if isinstance(entry, pytree.MappingKey) else str(entry).strip(".[]") for entry in path]
         for path in paths

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from stridewise import __version__
 from stridewise.engines import Call, Candidate, Declined, Engine, Host, Native, Problem, aten, registered
+from stridewise.engines.cpu.builder import CpuEngine
 from stridewise.errors import StridewiseWarning
 from stridewise.planning import names
 
@@ -140,7 +141,9 @@ def offers(problem: Problem, engines: Roster, excluded: tuple[str, ...]) -> tupl
     found, declined = [], {}
     device, anchor = problem.device.partition(":")[0], problem.anchor
     for engine in engines.engines:
-        if isinstance(anchor, tuple(engine.ops)) and device in engine.devices:
+        # A target is planned for even where this process could run no kernel itself.
+        serves = device in engine.devices or (problem.target is not None and isinstance(engine, CpuEngine))
+        if isinstance(anchor, tuple(engine.ops)) and serves:
             try:
                 if engine.name in excluded:
                     raise Declined("the policy excludes this engine")

@@ -1,8 +1,10 @@
 """From a fused graph to steps: a place and a layout for every tensor, and an engine for every node."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from stridewise import layout
 from stridewise.codegen import Target
@@ -29,6 +31,26 @@ class Planned:
     problem: Problem
     choice: Choice
     step: Step
+
+    def described(self) -> dict[str, Any]:
+        """The fields of a `StepReport`, but for its time."""
+        problem, candidate = self.problem, self.choice.candidate
+        return {
+            "ops": list(self.labels),
+            "engine": candidate.engine,
+            "problem": str(problem),
+            "knobs": dict(candidate.knobs),
+            "notes": sorted(candidate.notes),
+            "source": self.choice.source,
+            "declined": dict(self.choice.declined),
+            "flops": problem.flops,
+            "bytes": sum(map(_distinct_bytes, problem.inputs + problem.outputs)),
+        }
+
+
+def _distinct_bytes(spec: TensorSpec) -> int:
+    sizes = (size if stride else min(size, 1) for size, stride in zip(spec.shape, spec.layout.strides, strict=True))
+    return math.prod(sizes) * spec.dtype.size
 
 
 def _spec(placed: Placed) -> TensorSpec:

@@ -45,23 +45,23 @@ def literal(placed: Placed, device: str) -> torch.Tensor:
         return exact.to(device, dtype)
 
 
-class _Job:
+class Job:
     """A task that makes constants, with the sizes of what it makes and the storages that it reads."""
 
     def __init__(self, task: Task, makes: dict[Hashable, int], reads: Iterable[Placed]) -> None:
         self.task, self.makes, self.reads = task, makes, list(reads)
 
 
-def _jobs(steps: Sequence[Step]) -> Iterable[_Job]:
+def jobs_of(steps: Sequence[Step]) -> Iterable[Job]:
     for step in steps:
         native = step.procedure if isinstance(step.procedure, Native) else None
         if is_constant(step):
             task = Task(step, native.prepare + native.run if native else ())
-            yield _Job(task, {placed.storage: placed.storage.size for placed in step.outputs}, step.inputs)
+            yield Job(task, {placed.storage: placed.storage.size for placed in step.outputs}, step.inputs)
         elif native and native.prepare:
             used = {b.position for launch in native.prepare for b in launch.buffers if isinstance(b, Operand)}
             makes: dict[Hashable, int] = {(step, temp): temp.size for temp in native.kept}
-            yield _Job(Task(step, native.prepare), makes, (step.inputs[position] for position in sorted(used)))
+            yield Job(Task(step, native.prepare), makes, (step.inputs[position] for position in sorted(used)))
 
 
 def _describe(launch: Launch, step: Step, names: dict[Hashable, Hashable]) -> Hashable:
@@ -82,21 +82,8 @@ def _describe(launch: Launch, step: Step, names: dict[Hashable, Hashable]) -> Ha
     return launch.kernel, launch.signature, launch.items, tuple(map(argument, launch.words))
 
 
-def compute(
-    steps: Sequence[Step], wanted: Iterable[Hashable], weights: WeightSet, threads: int, device: str
-) -> dict[Hashable, torch.Tensor]:
-    """The tensor for each wanted key, a constant storage or a kept `(step, temp)`. Only what is missing is made."""
-    weights.verify()
-    jobs = list(_jobs(steps))
-    found: dict[Hashable, torch.Tensor] = {}
-    names: dict[Hashable, Hashable] = {}
-    for placed in (placed for step in steps for placed in step.inputs):
-        storage = placed.storage
-        if storage.role is Role.WEIGHT:
-            found[storage], names[storage] = weights.tensors[storage.index], weights.tokens[storage.index]
-        elif storage.role is Role.LITERAL and storage not in found:
-            found[storage], names[storage] = literal(placed, device), (repr(storage.number), placed.dtype, device)
-
+def name_results(jobs: Sequence[Job], names: dict[Hashable, Hashable]) -> dict[Hashable, _Recipe]:
+    """The recipe of all that the jobs make. `names` has the weights and the literals, and gains the rest."""
     recipes: dict[Hashable, _Recipe] = {}
     for job in jobs:
         step = job.task.step
@@ -107,8 +94,26 @@ def compute(
             how = _recipe(*(_describe(launch, step, local) for launch in job.task.launches))  # type: ignore[arg-type]
         for index, key in enumerate(job.makes):
             names[key] = recipes[key] = _recipe(how, index)
-            if (tensor := _made.get(recipes[key])) is not None:
-                found[key] = tensor
+    return recipes
+
+
+def compute(
+    steps: Sequence[Step], wanted: Iterable[Hashable], weights: WeightSet, threads: int, device: str
+) -> dict[Hashable, torch.Tensor]:
+    """The tensor for each wanted key, a constant storage or a kept `(step, temp)`. Only what is missing is made."""
+    weights.verify()
+    jobs = list(jobs_of(steps))
+    found: dict[Hashable, torch.Tensor] = {}
+    names: dict[Hashable, Hashable] = {}
+    for placed in (placed for step in steps for placed in step.inputs):
+        storage = placed.storage
+        if storage.role is Role.WEIGHT:
+            found[storage], names[storage] = weights.tensors[storage.index], weights.tokens[storage.index]
+        elif storage.role is Role.LITERAL and storage not in found:
+            found[storage], names[storage] = literal(placed, device), (repr(storage.number), placed.dtype, device)
+
+    recipes = name_results(jobs, names)
+    found |= {key: tensor for key, recipe in recipes.items() if (tensor := _made.get(recipe)) is not None}
 
     wanted = list(wanted)
     missing, tasks = {key for key in wanted if key not in found}, []

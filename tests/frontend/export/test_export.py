@@ -53,6 +53,14 @@ def test_every_target_that_this_processor_has_is_right(tmp_path, monkeypatch):
         assert_close(model(x), eager(net, x))
 
 
+def test_a_process_that_can_run_no_kernel_still_exports(tmp_path, monkeypatch):
+    net, x = seeded(small), noise(1, 3, 8, 8)
+    with monkeypatch.context() as patch:
+        patch.setenv("STRIDEWISE_TARGET", "none")
+        sw.export(net, (x,), tmp_path / "net", targets=HERE)
+    assert_close(sw.load(tmp_path / "net")(x), eager(net, x))
+
+
 def test_a_program_and_its_file_need_no_example(tmp_path):
     net, x = seeded(small), noise(2, 3, 8, 8)
     program = torch.export.export(net, (torch.tensor(x),))
@@ -156,9 +164,7 @@ def test_int8_runs_in_integers(tmp_path):
     x = noise(3, 3, 8, 8)
     net = quantize(seeded(small), [(torch.tensor(x),)], any_size=True)
     model = saved(tmp_path, net, (x,), batch_sizes=[2])
-    assert any(step["problem"].startswith("conv(uint8") for step in steps_of(model)), [
-        s["problem"] for s in steps_of(model)
-    ]
+    assert any(step["problem"].startswith("conv_fprop(uint8") for step in steps_of(model))
     assert_close(model(x), eager(net, x), tolerance=1e-2)
 
 

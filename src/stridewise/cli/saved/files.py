@@ -33,6 +33,7 @@ def is_file(name: str) -> bool:
 
 def check_options(context: typer.Context, name: str) -> None:
     """Refuse the options that mean nothing for this kind of MODEL, which would otherwise be ignored in silence."""
+    idle: tuple[str, ...]
     if is_source(name):
         idle, kind = (*_FOR_BUILT_MODELS, "program"), "a file that states its own inputs and weights"
     elif is_file(name):

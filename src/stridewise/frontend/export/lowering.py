@@ -39,9 +39,14 @@ def _is_uninitialised(node: Node) -> bool:
     return isinstance(node.target, Operator) and operator_name(node.target).startswith(_UNINITIALISED)
 
 
+def _is_alias(node: Node) -> bool:
+    call = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return isinstance(call.target, Operator) and call.target.is_view
+
+
 def _is_view(node: Node) -> bool:
     """Of one tensor, and with the same elements."""
-    if not (isinstance(node.target, Operator) and node.target.is_view and isinstance(fake(node), torch.Tensor)):
+    if node.target is operator.getitem or not (_is_alias(node) and isinstance(fake(node), torch.Tensor)):
         return False
     return len(node.all_input_nodes) == 1 and fake(node).dtype is fake(node.args[0]).dtype and is_plain(fake(node))
 
@@ -112,7 +117,7 @@ class _Whole:
         dtype, eager = _dtype("a constant of the model", tensor.dtype), _layout(tensor)
         if is_zero_point(node) and (number := common_value(tensor)) is not None:
             return Lowered(self.g.full(eager.shape, number, dtype), eager)
-        by_stride = tensor.permute(sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim)))
+        by_stride = tensor.permute(sorted(range(tensor.ndim), key=lambda dim: -eager.strides[dim]))
         dense = tensor if by_stride.is_contiguous() else tensor.contiguous()
         value = self.g.input(_layout(dense), dtype, constant=True)
         self.weights[value] = (dense.view(torch.int16) if dtype is DType.bfloat16 else dense).numpy(force=True)
@@ -140,7 +145,7 @@ class _Whole:
         """A view that has no rule, by the strides that ATen gives it."""
         (source,) = node.all_input_nodes
         if node.target is torch.ops.aten.as_strided.default:  # it addresses the memory under all earlier views
-            while _is_view(source) or (source.target is operator.getitem and source.args[0].target.is_view):  # type: ignore[union-attr]
+            while _is_alias(source):
                 source = source.all_input_nodes[0]
             (x, given), result = self.lowered(source), fake(node)
         else:

@@ -81,20 +81,15 @@ class Constants:
             elif storage.role is Role.LITERAL:
                 names[storage] = name = repr(storage.number), placed.dtype
                 self._makers.setdefault(name, _literal(name, placed))
-        for job in constants._jobs(steps):
-            step = job.task.step
-            if constants.is_constant(step):
-                how = constants._recipe(step.identity, *((names[p.storage], p.offset) for p in job.reads))
-            else:
-                local = {placed.storage: names[placed.storage] for placed in job.reads}
-                how = constants._recipe(*(constants._describe(launch, step, local) for launch in job.task.launches))
-            names |= {key: constants._recipe(how, index) for index, key in enumerate(job.makes)}
+        jobs = list(constants.jobs_of(steps))
+        constants.name_results(jobs, names)
+        for job in jobs:
             maker = self._maker(job, names)
             for key in job.makes:
                 self._makers.setdefault(names[key], maker)
         return names
 
-    def _maker(self, job: constants._Job, names: Mapping[Hashable, Name]) -> _Maker:
+    def _maker(self, job: constants.Job, names: Mapping[Hashable, Name]) -> _Maker:
         step, launches = job.task
         makes = {names[key]: size for key, size in job.makes.items()}
         buffers: dict[Hashable, tuple[Name, int]] = {

@@ -1,7 +1,6 @@
 """Plans graphs for one target, and links them into what that target runs."""
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,12 +8,13 @@ from typing import Any, NamedTuple
 from stridewise.codegen import Target
 from stridewise.deploy.embedded.library import Build, Library, Linked, Piece, Program
 from stridewise.deploy.embedded.runtime import Base
-from stridewise.engines import Native, Problem
-from stridewise.engines.procedure import STATUS, Ref
+from stridewise.engines import Native, Problem, aten
+from stridewise.engines.procedure import STATUS, Launch, Ref
 from stridewise.errors import NoPlanError
 from stridewise.frontend.export.packing import Constants, Linker
 from stridewise.frontend.export.weights import Weight
 from stridewise.ir.graph import Graph
+from stridewise.native.image import Image
 from stridewise.planning.choice import Choice, Planner
 from stridewise.planning.offers import Offer
 from stridewise.planning.policy import Policy
@@ -58,7 +58,7 @@ def _schedule(graph: Graph, policy: Policy, threads: int, target: Target) -> Sch
     raise NoPlanError(f"export: no kernel for {target.name} takes these steps:{''.join(lines) or first}")
 
 
-def _run_of(step: Step) -> Sequence[Any]:
+def _run_of(step: Step) -> Sequence[Launch]:
     assert isinstance(step.procedure, Native)
     return () if is_constant(step) else step.procedure.run
 
@@ -83,25 +83,9 @@ def _linked(schedule: Schedule, fused: Fused, constants: Constants, linker: Link
 
 
 def _described(planned: Planned) -> dict[str, Any]:
-    """The fields of a `StepReport` but its time, and how many launches it has."""
-    problem, choice = planned.problem, planned.choice
-    distinct = [
-        spec.dtype.size
-        * math.prod(size for size, stride in zip(spec.shape, spec.layout.strides, strict=True) if stride)
-        for spec in problem.inputs + problem.outputs
-    ]
-    return {
-        "ops": planned.labels,
-        "engine": choice.candidate.engine,
-        "problem": str(problem),
-        "knobs": dict(choice.candidate.knobs),
-        "notes": sorted(choice.candidate.notes),
-        "source": choice.source,
-        "declined": {name: reason for name, reason in choice.declined.items() if name != "aten"},
-        "flops": problem.flops,
-        "bytes": sum(distinct),
-        "launches": len(_run_of(planned.step)),
-    }
+    fields = planned.described()
+    fields["declined"].pop(aten.NAME, None)
+    return {**fields, "launches": len(_run_of(planned.step))}
 
 
 def _sample_sizes(fused: Fused) -> list[int]:
@@ -115,7 +99,7 @@ def build(
 ) -> tuple[Build, list[list[dict[str, Any]]]]:
     """What a target runs, and for `explain` the steps of each piece of each program."""
 
-    def linker(launches: Sequence[Located]) -> Any:
+    def linker(launches: Sequence[Located]) -> Image:
         return link(launches, functools.partial(library.kernel, target))[0]
 
     constants = Constants()

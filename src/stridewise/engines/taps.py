@@ -126,4 +126,8 @@ def resampling_taps(op: Upsample | EdgePad, axis: int, extent: int) -> Taps:
     """What each output reads along one spatial dimension of this extent."""
     if isinstance(op, EdgePad):
         return _padding_taps(op, axis, extent)
+    if op.blends:
+        positions, weights = op.blends[axis].positions, op.blends[axis].weights
+        read = positions >= 0
+        return Taps(np.concatenate(([0], read.sum(1).cumsum()), dtype=np.int64), positions[read], weights[read])
     return (_nearest_taps if op.mode.startswith("nearest") else _blending_taps)(op, axis, extent)

@@ -12,7 +12,8 @@ from stridewise.ir.types import DType
 BYTE_RANGES = {DType.uint8: (0, 255), DType.int8: (-128, 127)}
 
 # What every evaluator provides, with torch's meaning. Comparisons and logic give truth values, which count as 0 and 1
-# in arithmetic. `fma(a, b, c)` is a * b + c, and `to_<dtype>` rounds to that dtype.
+# in arithmetic. `fma(a, b, c)` is a * b + c, and `to_<dtype>` rounds to that dtype. On integers `div` truncates, and
+# must be kept from a divisor of 0 or -1, which may trap.
 PRIMITIVES = (
     *("add", "sub", "mul", "div", "fma", "neg", "abs", "maximum", "minimum", "copysign", "fmod", "pow", "sqrt"),
     *("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "normal_cdf"),

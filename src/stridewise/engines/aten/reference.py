@@ -25,6 +25,7 @@ def reference(op: ops.Op, *inputs: torch.Tensor) -> Tensors:
 
 _FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "fma": lambda a, b, c: torch.addcmul(c, a, b),
+    "div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
     "normal_cdf": torch.special.ndtr,
     "where": lambda condition, a, b: torch.where(condition != 0, a, b),
     "relu6": F.relu6,

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from stridewise.engines.aten.reference import Tensors, reference
 from stridewise.ir.ops import EdgePad, Regroup, Upsample
+from stridewise.ir.ops.resample import Blend
 
 
 def upsampling_name(mode: str, rank: int) -> str:
@@ -21,10 +22,20 @@ def upsampling_settings(op: Upsample) -> tuple[bool | float | None, ...]:
     return op.scales if op.mode.startswith("nearest") else (op.align_corners, *op.scales)
 
 
+def _blended(x: torch.Tensor, dim: int, blend: Blend) -> torch.Tensor:
+    positions, weights = (torch.tensor(table, device=x.device) for table in (blend.positions, blend.weights))
+    terms = x.movedim(dim, -1)[..., positions] * weights.to(x.dtype)
+    return terms.where(positions >= 0, 0).sum(-1).movedim(-1, dim)
+
+
 @reference.register
 def _upsample(op: Upsample, x: torch.Tensor) -> Tensors:
-    function = getattr(torch.ops.aten, upsampling_name(op.mode, len(op.size))).default
     wide = x.to(torch.promote_types(x.dtype, torch.float32))  # ATen rounds its weights to half precision
+    if op.blends:
+        for dim, blend in enumerate(op.blends, 2):
+            wide = _blended(wide, dim, blend)
+        return [wide.to(x.dtype)]
+    function = getattr(torch.ops.aten, upsampling_name(op.mode, len(op.size))).default
     return [function(wide, op.size, *upsampling_settings(op)).to(x.dtype)]
 
 

@@ -121,9 +121,9 @@ def _from_program(program: ExportedProgram) -> Stored:
 
 
 def _from_onnx(path: str) -> Stored:
-    from stridewise.frontend.onnx import read
+    from stridewise.frontend.onnx import OnnxModel  # it needs an optional package
 
-    model = read(path)
+    model = OnnxModel(path)
     inputs = [Declared(name, TO_TORCH[dtype], shape) for name, dtype, shape in model.inputs]
     return Stored(inputs, lambda tensors: model.trace([tuple(x.shape) for x in tensors]))
 

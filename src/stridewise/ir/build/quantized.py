@@ -69,13 +69,20 @@ def quantize(
     axis: int | None = None,
 ) -> Value:
     """round(x / scale) + zero with ties to even, held within `bounds`, which by default are the dtype's."""
+    scale, zero = (_along(g, "quantize", x, factor, axis) for factor in (scale, zero))
+    return quantize_broadcast(g, x, scale, zero, dtype, bounds)
+
+
+def quantize_broadcast(
+    g: Graph, x: Value, scale: Factor, zero: Factor, dtype: DType, bounds: tuple[int, int] | None = None
+) -> Value:
+    """`quantize`, with a scale and a zero point that broadcast over x as they are."""
     least, most = limits(dtype)
     low, high = bounds or (least, most)
     if x.dtype not in FLOATS or dtype not in (DType.uint8, DType.int8, DType.int16):
         raise DTypeError(f"quantize: expected floating point to 8 or 16 bits, but got {x.dtype} to {dtype}")
     if not least <= low <= high <= most:
         raise ShapeError(f"quantize: the range {low} to {high} does not fit {dtype}")
-    scale, zero = (_along(g, "quantize", x, factor, axis) for factor in (scale, zero))
     if isinstance(scale, Value):
         inverse: Factor = g.map(lambda s: 1 / s, scale, dtype=F32, compute=scale.dtype.accumulator)
     else:
@@ -85,10 +92,15 @@ def quantize(
 
 def dequantize(g: Graph, q: Value, scale: Factor, zero: Factor, dtype: DType = F32, axis: int | None = None) -> Value:
     """(q - zero) * scale."""
+    scale, zero = (_along(g, "dequantize", q, factor, axis) for factor in (scale, zero))
+    return dequantize_broadcast(g, q, scale, zero, dtype)
+
+
+def dequantize_broadcast(g: Graph, q: Value, scale: Factor, zero: Factor, dtype: DType = F32) -> Value:
+    """`dequantize`, with a scale and a zero point that broadcast over q as they are."""
     if q.dtype in FLOATS or dtype not in FLOATS or dtype is DType.float64:
         raise DTypeError(f"dequantize: expected integers to floats of 16 or 32 bits, but got {q.dtype} to {dtype}")
-    factors = [operand(g, _along(g, "dequantize", q, factor, axis)) for factor in (scale, zero)]
-    return g.apply(Pointwise(DEQUANTIZE, (dtype,), F32), q, *factors)
+    return g.apply(Pointwise(DEQUANTIZE, (dtype,), F32), q, operand(g, scale), operand(g, zero))
 
 
 def covering(g: Graph, x: Value, low: int, high: int, least_scale: float, zero: int | None = None) -> list[Value]:

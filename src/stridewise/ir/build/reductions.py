@@ -90,3 +90,13 @@ def softmax(g: Graph, x: Value, dim: Ints, dtype: DType | None = None) -> Value:
 
 def log_softmax(g: Graph, x: Value, dim: Ints, dtype: DType | None = None) -> Value:
     return g.map(lambda a, m, s: a - m - s.log(), x, *_peak_and_total(g, x, dim), dtype=dtype)
+
+
+def precise_log_softmax(g: Graph, x: Value, dim: Ints) -> Value:
+    """The peak's 1 is left out of the sum, so that the logarithm of a probability near 1 keeps its digits."""
+    dims, wide = _dims(x, dim), x.dtype.accumulator
+    (peak,) = reduce(g, "max", dims, lambda a: a, x, dtype=wide)
+    sums = reduce(
+        g, "sum", dims, lambda a, m: ((a - m).eq(0), (a - m).eq(0).where(0, (a - m).exp())), x, peak, dtype=wide
+    )
+    return g.map(lambda a, m, s: a - m - s, x, peak, g.map(lambda peaks, rest: (peaks - 1 + rest).log1p(), *sums))

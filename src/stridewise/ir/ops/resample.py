@@ -1,25 +1,63 @@
 """Operators whose every result is one input element, or a fixed blend of a few."""
 
+import hashlib
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from stridewise.errors import ShapeError
 from stridewise.ir.ops.pool import Spatial
 from stridewise.ir.types import Shape, TensorType
 
 
+class Blend(NamedTuple):
+    """Along one dimension, the inputs that each output reads and their weights: two matrices, with a row for each.
+
+    A negative position is not read. They are held as bytes, so that an operator can be hashed.
+    """
+
+    width: int
+    position_bytes: bytes
+    weight_bytes: bytes
+
+    @staticmethod
+    def of(positions: np.ndarray, weights: np.ndarray) -> "Blend":
+        spread = np.broadcast_to(weights, positions.shape)
+        return Blend(positions.shape[1], positions.astype(np.int64).tobytes(), spread.astype(np.float64).tobytes())
+
+    @staticmethod
+    def picking(positions: np.ndarray) -> "Blend":
+        return Blend.of(positions[:, None], np.ones(1))
+
+    @property
+    def positions(self) -> np.ndarray:
+        return np.frombuffer(self.position_bytes, np.int64).reshape(-1, self.width)
+
+    @property
+    def weights(self) -> np.ndarray:
+        return np.frombuffer(self.weight_bytes, np.float64).reshape(-1, self.width)
+
+    def __repr__(self) -> str:
+        return f"Blend({self.width}, {hashlib.sha256(self.position_bytes + self.weight_bytes).hexdigest()[:16]})"
+
+
 @dataclass(frozen=True)
 class Upsample(Spatial):
-    """Interpolation to the spatial `size`, larger or smaller. A scale, where given, places the samples instead."""
+    """Interpolation to the spatial `size`, larger or smaller. A scale, where given, places the samples instead.
+
+    The named modes are torch's. Any other rule is "tabulated" in `blends`, with one for each spatial dimension.
+    """
 
     kind = "upsample"
-    mode: Literal["nearest", "nearest-exact", "linear", "cubic"]
+    mode: Literal["nearest", "nearest-exact", "linear", "cubic", "tabulated"]
     size: Shape
     align_corners: bool
     scales: tuple[float | None, ...]
     exact_step: bool = False  # the nearest modes step through the input by a float64, and not by a float32
     centred: bool = False  # nearest-exact rounds the centre's position, which is half an element less, to float32
+    blends: tuple[Blend, ...] = ()
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         shape = inputs[0].shape

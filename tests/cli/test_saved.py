@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -55,6 +56,17 @@ def test_export_quantises_for_several_batch_sizes(run, tmp_path):
     assert run("export", "sample_models:classifier", *options).status == 0
     torch.manual_seed(0)
     assert_close(sw.load(tmp_path / "net")(noise(3, 3, 8, 8)), eager(classifier().eval(), noise(3, 3, 8, 8)), 2e-2)
+
+
+def test_export_gives_an_encoder_its_own_names(run, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.DistilBertConfig(vocab_size=9, n_layers=1, n_heads=2, dim=16, hidden_dim=16)
+    encoder = seeded(lambda: transformers.DistilBertModel(config))
+    encoder.save_pretrained(tmp_path / "encoder")
+    options = ("--pretrained", "--seq-len", 5, "--target", HERE, "--no-c", "-o", tmp_path / "net")
+    assert "'attention_mask' int64[1, 5] -> 'last_hidden_state'" in run("export", tmp_path / "encoder", *options).out
+    ids, mask = np.array([[3, 1, 4, 1, 5]]), np.array([[1, 1, 1, 0, 0]])
+    assert_close(sw.load(tmp_path / "net")(input_ids=ids, attention_mask=mask), eager(encoder, ids, mask))
 
 
 def test_export_reads_a_pt2_file_with_open_sizes(run, folder, tmp_path, monkeypatch):

@@ -34,8 +34,11 @@ class Encoder(nn.Module):
         self.model, self.input_names = model, input_names
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.named_outputs(*inputs).values())
+
+    def named_outputs(self, *inputs: Tensor) -> dict[str, Tensor]:
         result = self.model(**dict(zip(self.input_names, inputs, strict=True)))
-        return tuple(value for value in result.values() if isinstance(value, Tensor))
+        return {name: value for name, value in result.items() if isinstance(value, Tensor)}
 
     @property
     def takes_sequences(self) -> bool:

@@ -112,7 +112,7 @@ def check_trainable(name: str, model: nn.Module) -> None:
         raise ArgumentError(f"--train: {name} has no parameter that requires a gradient")
 
 
-def try_model(name: str, model: nn.Module, inputs: Inputs) -> Any:
+def try_model(name: str, model: Callable[..., Any], inputs: Inputs) -> Any:
     """Eager's output. A model that rejects its input is the user's mistake, and is reported as one."""
     try:
         with torch.no_grad():

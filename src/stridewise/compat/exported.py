@@ -1,6 +1,6 @@
 """What `export` needs of torch's private parts: the insides of an `ExportedProgram`, and tracing one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._export.utils import _check_input_constraints_for_graph
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export import ExportedProgram
+from torch.export._trace import _ignore_backend_decomps
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
 from torch.utils import _pytree as pytree
@@ -51,12 +52,14 @@ def interpret(module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
         return interpreter.run(*arguments)
 
 
-def trace(
-    function: Callable[..., Any], tensors: Sequence[torch.Tensor], is_kept: Callable[[Operator], bool]
-) -> fx.GraphModule:
-    """The functional graph for inference. An operator that is not kept is broken up, where torch knows how."""
+def decompositions() -> dict[Operator, Callable[..., Any]]:
+    """torch's ways to compute an operator from its core ones."""
     known = _core_aten_decompositions_post_autograd().items()
-    table: Any = {op: parts for op, parts in known if isinstance(op, Operator) and not (is_kept(op) or is_mutable(op))}
+    return {op: parts for op, parts in known if isinstance(op, Operator) and not is_mutable(op)}
+
+
+def trace(function: Callable[..., Any], tensors: Sequence[torch.Tensor], table: Mapping[Any, Any]) -> fx.GraphModule:
+    """The functional graph for inference, with the operators in `table` broken up, and none that is oneDNN's own."""
     functional = dispatch_functionalize(function, FunctionalTensorMode())
-    with enable_python_dispatcher(), torch.no_grad():
+    with enable_python_dispatcher(), torch.no_grad(), _ignore_backend_decomps():
         return make_fx(lambda *inputs: functional(*inputs), table, "fake", _allow_non_fake_inputs=True)(*tensors)

@@ -1,6 +1,7 @@
 """What can be exported, and what is said of the rest."""
 
 import json
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -107,6 +108,12 @@ def written_into(x):
     return y
 
 
+def assigned_by_mask(x):
+    y = x.clone()
+    y[x < 0], y[x[:, :, 0] > 0] = 7, x[0, 0, 0]
+    return y
+
+
 TABLE = torch.tensor(noise(4, 6))
 FUNCTIONS = {
     "views alone": lambda x: (x, x.transpose(1, 2), x[:, 1], x[..., ::2], x[:, :1].expand(-1, 5, -1)),
@@ -119,6 +126,11 @@ FUNCTIONS = {
     "operators with parts": lambda x: (x.lerp(x.flip(0), 0.3), F.logsigmoid(x), x.nan_to_num()),
     "views with no rule": lambda x: (x.unfold(2, 3, 2) + 1, x.exp().mT.diagonal(1), x[1].as_strided((3, 2), (5, 1))),
     "strides over parts": lambda x: (x * 2).split(1)[1].as_strided((3, 2), (2, 7), 3),
+    "assignments by mask": assigned_by_mask,
+    "positions of extremes": lambda x: (
+        *(x.round().argmax(1), x.argmin(-1, True), x.argmax(), x.argmin(keepdim=True), x[0, 0, 0].argmax(0)),
+        *(x.sqrt().argmax(2), x.int().argmin(0), *x.max(1), *x.min(0, True)),
+    ),
     "resizing": lambda x: F.pad(F.interpolate(x[None], scale_factor=1.5, mode="bilinear"), (1, 2, 0, 1), "circular"),
     "other dtypes": lambda x: (x > 0, x.half(), x.double().sum(), (x * 9).to(torch.int32)),
     "attention": lambda x: F.scaled_dot_product_attention(x[None], x[None], x[None], is_causal=True),
@@ -130,6 +142,12 @@ def test_what_models_hold_besides_layers(tmp_path, name):
     x = noise(2, 4, 6)
     assert_close(saved(tmp_path, FUNCTIONS[name], (x,))(x), eager(FUNCTIONS[name], x))
     np.testing.assert_array_equal(x, noise(2, 4, 6))
+
+
+def test_a_recurrent_layer_is_unrolled(tmp_path):
+    layer, x = seeded(lambda: nn.LSTM(4, 4)), noise(3, 1, 4)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch.export's, of LSTM's own attributes
+        assert_close(saved(tmp_path, layer, (x,))(x), eager(layer, x))
 
 
 def test_a_transformer_layer_with_a_mask(tmp_path):

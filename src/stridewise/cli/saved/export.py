@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -106,20 +107,28 @@ def export(
 
 def _export_built(specs: list[ModelSpec], path: str, batches: list[int] | None, settings: dict[str, Any]) -> None:
     from stridewise.cli import int8, models
+    from stridewise.cli.encoders import Encoder
 
     spec = specs[0]
-    varies = spec.quantized and bool(batches or specs[1:])
-    # torch would take a batch of 1 for a constant.
-    module, inputs, calibration = models.load_float_model(
-        dataclasses.replace(spec, batch=2) if varies and batches else spec
-    )
-    examples = [inputs, *(models.load_float_model(other)[1] for other in specs[1:])]
+    if spec.quantized and batches:  # the quantised graph must leave the batch open, and torch takes 1 for a constant
+        spec = dataclasses.replace(spec, batch=2)
+    module, inputs, calibration = models.load_float_model(spec)
+    examples: list[Any] = [inputs, *(models.load_float_model(other)[1] for other in specs[1:])]
     if not (spec.pretrained or models.is_factory(spec.name)):
         print(f"warning: {spec.name} has random weights; --pretrained gives it trained ones", file=sys.stderr)
+    source: Any = module
     if spec.quantized:
         if spec.image is None and not models.is_factory(spec.name):
             print("warning: --dtype int8 calibrates on noise; quantise on your own data for accuracy", file=sys.stderr)
         models.try_model(spec.name, module, inputs)
-        module = int8.quantize(module, calibration, any_size=varies)
+        source = int8.quantize(module, calibration, any_size=bool(batches or specs[1:]))
+    if isinstance(module, Encoder):
+        source = _by_name(source, list(models.try_model(spec.name, module.named_outputs, inputs)))
+        examples = [dict(zip(module.input_names, example, strict=True)) for example in examples]
     with models.autocast(spec):
-        sw.export(module, examples, path, batch_sizes=batches, **settings)
+        sw.export(source, examples, path, batch_sizes=batches, **settings)
+
+
+def _by_name(encoder: Callable[..., Any], outputs: list[str]) -> Callable[..., Any]:
+    """The file should have transformers' names for the inputs and outputs."""
+    return lambda **inputs: dict(zip(outputs, encoder(*inputs.values()), strict=True))

@@ -87,7 +87,7 @@ class Library:
 
     def kernel(self, target: Target, generator: Generator, signature: Signature) -> Source:
         """For `link`. Nothing is compiled yet."""
-        is_plain = isinstance(generator, driver.Driver | reading.Read | reading.Literal)
+        is_plain = isinstance(generator, driver.Driver | reading.Touch | reading.Literal)
         target = _baseline(self._module.architecture) if is_plain else _portable(target)
         key = generator, signature, "" if is_plain else target.name
         if key not in self._generated:

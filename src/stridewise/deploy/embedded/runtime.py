@@ -7,6 +7,7 @@ fork could leave held: idle workspaces and the spare weights are each handed ove
 from stridewise.codegen import I64, Value
 from stridewise.codegen.routine import Routine, Words
 from stridewise.deploy.embedded import processor, reading
+from stridewise.deploy.embedded.reading import HUGE_PAGE
 from stridewise.deploy.format import MAX_PORTS, Status
 from stridewise.native import driver, pool
 from stridewise.native.arena import ALIGNMENT
@@ -55,7 +56,7 @@ _IDLE, _MOST_IDLE = 8, 64
 _POOL = _IDLE + _MOST_IDLE
 _MODEL_SIZE = I64.size * (_POOL + pool.SIZE)
 
-_HUGE_PAGE, _LARGEST_PAGE = 2 << 20, 64 << 10
+_LARGEST_PAGE = 64 << 10
 _READ_WRITE, _PRIVATE_ANONYMOUS, _MADV_HUGEPAGE, _O_CLOEXEC = 3, 0x22, 14, 0x80000
 _NON_FINITE, _BAD_INDEX = (driver.FAULTS + Faults._fields.index(name) for name in ("non_finite", "bad_index"))
 OK, ARGUMENT, UNREADABLE, DAMAGED, NO_TARGET, NO_MEMORY, BAD_INDEX = map(int, Status)
@@ -76,12 +77,12 @@ def _rounded(size: Value, unit: int) -> Value:
 def _allocate(k: Routine, size: Value) -> None:
     """Returns zeroed memory, or 0. On huge pages it is faulted in several times sooner, and spares the TLB."""
     size = _rounded(size + 1, _LARGEST_PAGE)
-    mapped = k.c_long("mmap", 0, size + _HUGE_PAGE, _READ_WRITE, _PRIVATE_ANONYMOUS, -1, 0)
+    mapped = k.c_long("mmap", 0, size + HUGE_PAGE, _READ_WRITE, _PRIVATE_ANONYMOUS, -1, 0)
     k.give(0, when=mapped.eq(-1))
-    start = _rounded(mapped + 1, _HUGE_PAGE)
+    start = _rounded(mapped + 1, HUGE_PAGE)
     k.c_int("munmap", mapped, start - mapped)
-    with k.when(start < mapped + _HUGE_PAGE):
-        k.c_int("munmap", start + size, mapped + _HUGE_PAGE - start)
+    with k.when(start < mapped + HUGE_PAGE):
+        k.c_int("munmap", start + size, mapped + HUGE_PAGE - start)
     k.c_int("madvise", start, size, _MADV_HUGEPAGE)
     k.give(start)
 

@@ -17,6 +17,7 @@ from stridewise.compat.schemas import operator_name
 from stridewise.compat.tensors import is_plain, version_of
 from stridewise.errors import Error, ShapeError, UnsupportedError
 from stridewise.frontend.capture.whole_ops import keep_whole
+from stridewise.frontend.export.rewrites import REWRITES
 from stridewise.frontend.lowering.table import RULES, fake
 
 
@@ -121,8 +122,9 @@ def captured(program: ExportedProgram, tensors: Sequence[torch.Tensor]) -> Captu
 
     # Unlike a weight that was made under `inference_mode`, a stand-in counts the writes to it.
     stand_ins = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu") for x in state.values()]
+    parts = {op: rule for op, rule in exported.decompositions().items() if operator_name(op) not in RULES}
     with reported("the captured model cannot be traced"):
-        traced = exported.trace(run, [*live.values(), *stand_ins], lambda op: operator_name(op) in RULES)
+        traced = exported.trace(run, [*live.values(), *stand_ins], parts | REWRITES)
     graph = traced.graph
     placeholders, results = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
     assert isinstance(results, Sequence)

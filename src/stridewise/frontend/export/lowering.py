@@ -62,7 +62,7 @@ def _place(node: Node) -> str:
     """The module that makes a call, and the last line of Python outside torch."""
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
-    lines = [f"{file}:{line}" for file, line in frames if "/torch/" not in file]
+    lines = [f"{file}:{line}" for file, line in frames if "/torch/" not in file and not file.startswith("<eval")]
     module = paths[-1] if paths and paths[-1] else "the model itself"
     return f"{module} ({lines[-1]})" if lines else module
 

@@ -43,6 +43,11 @@ def _literal(name: Name, placed: Placed) -> _Maker:
     return _Maker([Launch(reading.Literal(), arguments, 1)], {Operand(0): (name, 0)}, {name: WORD}, (), 0)
 
 
+def _touch(base: int, size: int) -> Located:
+    launch = Launch(reading.Touch(), reading.TouchArguments(Ref(Operand(0)), size), ceil_div(size, reading.HUGE_PAGE))
+    return Located(launch, lambda _: (base, 0))
+
+
 def _locate(places: Mapping[Name, Location], maker: _Maker, ref: Ref) -> Location:
     name, start = maker.buffers[ref.buffer]
     base, offset = places[name]
@@ -130,4 +135,6 @@ class Constants:
         launches = [
             Located(launch, functools.partial(_locate, places, maker)) for maker in makers for launch in maker.launches
         ]
-        return Pack(Linked(link(launches), arena), self._size)
+        return Pack(
+            Linked(link([_touch(self._base, self._size), _touch(Base.ARENA, arena), *launches]), arena), self._size
+        )

@@ -1,0 +1,99 @@
+"""A saved model of format version 1, which every later release must open.
+
+`python -m tests.released.test_saved_model` wrote it, with eager's answers, and refuses to write it again.
+"""
+
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import stridewise as sw
+from stridewise.cli.saved import explain, info
+from stridewise.deploy.format import SavedFile
+from tests.deploy.harness import Net, assert_close, eager, seeded, tools
+from tests.engines.harness import needs_kernels
+
+MODEL = Path(__file__).parent / "data/saved/version1.stridewise"
+ANSWERS = MODEL.with_suffix(".json")
+INPUTS = np.sin(np.arange(3 * 32 * 24 * 24)).astype(np.float32).reshape(3, 32, 24, 24), np.array([4, 0, 2])
+
+# A loader from docs/reference/saved-format.md alone. It does what `sw.load` does, for which there is no Python on qemu.
+LOADER = """
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+{declarations}
+static const void *imports[] = {{{imports}}};
+static float image[3 * 32 * 24 * 24], features[3 * 32 * 24 * 24], logits[9];
+static long label[] = {{4, 0, 2}};
+#define ENTRY(offset) ((long (*)(long, long, long, long, long, long))(code + offset))
+
+int main(int argc, char **argv) {{
+    char *code = mmap(0, {size}, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (!fread(code, {size}, 1, stdin) || !fread(image, sizeof image, 1, stdin)) return 1;
+    memcpy(code + {size} - sizeof imports, imports, sizeof imports);
+    mprotect(code, {size}, PROT_READ | PROT_EXEC);
+    void *inputs[] = {{image, label}}, *outputs[] = {{features, logits}};
+    long model;
+    if (ENTRY({usable})(0, 0, 0, 0, 0, 0) != 1) return 2;
+    if (ENTRY({start})(open(argv[1], O_RDONLY), {tensors}, 0, 2, (long)&model, 0)) return 3;
+    if (ENTRY({run_timed})(model, 0, 3, (long)inputs, (long)outputs, 0)) return 4;
+    ENTRY({destroy})(model, 0, 0, 0, 0, 0);
+    return !fwrite(logits, sizeof logits, 1, stdout);
+}}
+"""
+
+
+def answers():
+    return np.array(json.loads(ANSWERS.read_text()), np.float32)
+
+
+@pytest.fixture(autouse=True)
+def _any_target(monkeypatch):
+    monkeypatch.delenv("STRIDEWISE_TARGET", raising=False)
+
+
+@needs_kernels
+def test_it_gives_the_answers_that_eager_gave():
+    model, (image, label) = sw.load(MODEL), INPUTS
+    assert_close(model(image, label=label)[1], [answers()])
+    assert np.isnan(model(image * np.nan, label)[1]).all()
+    with pytest.raises(IndexError):
+        model(image, label + 1)
+
+
+@needs_kernels
+def test_it_is_described_and_explained():
+    facts = info.gather(str(MODEL))
+    assert (facts["file_version"], facts["targets"]) == (1, {"x86_64": ["avx2"], "aarch64": ["neon"]})
+    assert "'image' float32[N, 32, 24, 24], 'label' int64[N] -> 'features'" in info.describe(facts)
+    assert "convolution + batch_norm + relu" in str(explain.report_on(str(MODEL), 0, None, None))
+
+
+def test_its_code_for_aarch64_runs_as_the_format_says(tmp_path):
+    compiler, runner = tools("aarch64")
+    with SavedFile(str(MODEL)) as file:
+        code, entry = file.part("code.aarch64"), file.description["architectures"]["aarch64"]
+    source = LOADER.format(
+        declarations="\n".join(f'extern char c_{name}[] __asm__("{name}");' for name in entry["imports"]),
+        imports=", ".join(f"c_{name}" for name in entry["imports"]),
+        size=len(code),
+        tensors=file.start,
+        **entry["entries"],
+    )
+    subprocess.run(
+        [*compiler, "-xc", "-", "-lm", "-pthread", "-o", tmp_path / "load"], input=source.encode(), check=True
+    )
+    given = code + INPUTS[0].tobytes()
+    logits = subprocess.check_output([*runner, tmp_path / "load", MODEL], input=given)
+    assert_close(np.frombuffer(logits, np.float32).reshape(3, 3), [answers()])
+
+
+if __name__ == "__main__":
+    MODEL.parent.mkdir()
+    sw.export(seeded(Net), INPUTS, MODEL, batch_sizes=[2], targets=["avx2", "neon"], threads=2)
+    ANSWERS.write_text(json.dumps(eager(seeded(Net), *INPUTS)[1].tolist()) + "\n")

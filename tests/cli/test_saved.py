@@ -104,6 +104,12 @@ def test_tune_stores_choices_that_export_then_uses(run, folder, tmp_path, monkey
     assert json.loads(run("explain", *model, "--json").out)["steps"][0]["source"] == "cache"
 
 
+def test_a_command_that_needs_torch_says_so_without_it():
+    script = "import sys; sys.modules['torch'] = None; from stridewise.cli import main; main(['export', 'resnet18'])"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr[:29]) == (1, "error: torch is not installed")
+
+
 def test_a_saved_model_is_shown_and_timed_without_torch(folder):
     script = (
         "import sys; sys.modules['torch'] = None; from stridewise.cli import build_app\n"

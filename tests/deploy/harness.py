@@ -81,6 +81,8 @@ def tools(architecture, cpu="max"):
     for command in filter(None, (compiler, runner)):
         if not shutil.which(command[0]):
             pytest.skip(f"{command[0]} is not installed")
+    if runner and not subprocess.check_output([compiler[0], "-print-file-name=libc.a"]).startswith(b"/"):
+        pytest.skip(f"{compiler[0]} has no C library to link")
     return compiler, runner
 
 

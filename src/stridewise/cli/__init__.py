@@ -81,3 +81,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except Error as error:
         print("error:", *str(error).split(), file=sys.stderr)
         sys.exit(1)
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        sys.exit("error: torch is not installed, and without it only info, explain and bench work, on a saved model")

@@ -53,7 +53,10 @@ def problem_of(op, inputs, last=True, constant=(), threads=2):
 def offers(problem, engine=None):
     found = []
     for each in registered():
-        if each.name.startswith(engine or "cpu.") and isinstance(problem.anchor, each.ops):
+        takes = isinstance(problem.anchor, each.ops) and {*problem.neighbours} <= {
+            *getattr(each, "takes_neighbours", ())
+        }
+        if each.name.startswith(engine or "cpu.") and takes:
             try:
                 found += [replace(candidate, engine=each.name) for candidate in each.offer(problem)]
             except Declined:
@@ -92,7 +95,7 @@ def _in_float64(op):
     if isinstance(op, Pointwise):
         return replace(op, compute=DType.float64, dtypes=tuple(DType.float64 if d in FLOATS else d for d in op.dtypes))
     if isinstance(op, Fused):
-        return replace(op, epilogue=_in_float64(op.epilogue))
+        return replace(op, epilogue=_in_float64(op.epilogue), prologue=_in_float64(op.prologue))
     return replace(op, prologue=_in_float64(op.prologue)) if isinstance(op, Reduce) else op
 
 

@@ -43,6 +43,7 @@ class Target:
     byte_dot: str | None = None  # four-way int8 dot product: "unsigned" (VNNI: u8 × i8) or "signed" (Arm: i8 × i8)
     pair_dot: bool = True  # two-way int16 dot product; NEON multiplies the two halves apart
     half_dot: bool = False  # two-way bfloat16 dot product into float32 (AVX512-BF16, Arm's BFDOT)
+    slab_bytes: int = 64 << 10  # of weights, that a product uses for many rows before it goes on; they stay in L2
 
     def lanes(self, element: Type) -> int:
         """How many elements fill a register, once widened for arithmetic."""
@@ -61,7 +62,13 @@ _AVX2 = "avx2 fma f16c"
 _AVX512 = f"{_AVX2} avx512f avx512vl avx512bw avx512dq"
 _avx2 = Target("avx2", 32, 16, ((6, 2), (5, 2), (4, 3)), 512 << 10, _machine("x86_64", "haswell", _AVX2))
 _avx512 = Target(
-    "avx512", 64, 32, ((6, 4), (5, 4), (12, 2), (10, 2)), 1 << 20, _machine("x86_64", "skylake-avx512", _AVX512)
+    "avx512",
+    64,
+    32,
+    ((6, 4), (5, 4), (12, 2), (10, 2)),
+    1 << 20,
+    _machine("x86_64", "skylake-avx512", _AVX512),
+    slab_bytes=24 << 10,  # in L1: the L2 of Skylake and its heirs is too slow for two such multiply-adds a cycle
 )
 _neon = Target(
     "neon", 16, 32, ((5, 4), (4, 4), (8, 2)), 1 << 20, _machine("aarch64", "generic", "neon"), pair_dot=False
@@ -87,6 +94,7 @@ TARGETS = {
             name="avx512-bf16",
             byte_dot="unsigned",
             half_dot=True,
+            slab_bytes=128 << 10,
             machine=_machine("x86_64", "cooperlake", f"{_AVX512} avx512vnni avx512bf16"),
         ),
         _neon,

@@ -66,6 +66,11 @@ class Problem:
         return self.op.epilogue if isinstance(self.op, Fused) else Pointwise.copy(self.outputs[0].dtype)
 
     @property
+    def neighbours(self) -> tuple[str, ...]:
+        """What has joined the step beside its epilogue: see `Fused`."""
+        return self.op.neighbours if isinstance(self.op, Fused) else ()
+
+    @property
     def flops(self) -> int:
         return self.op.flops([spec.type for spec in self.inputs], self.outputs[0].type)
 
@@ -103,9 +108,10 @@ class Candidate:
 class Engine(Protocol):
     """A source of candidates. It is asked only about problems on one of `devices` whose anchor is one of `ops`.
 
-    Four attributes are optional. A new `version` or `revision` voids its stored times and rejections, and errata match
+    Five attributes are optional. A new `version` or `revision` voids its stored times and rejections, and errata match
     the first. `knob_defaults` gives, for each knob added since a release, the value that keeps the old behaviour.
-    An engine is asked about quantised products only if it sets `takes_zero_point`.
+    An engine is asked about quantised products only if it sets `takes_zero_point`, and about a step with
+    `neighbours` only if they are in its `takes_neighbours`.
     """
 
     name: str

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from stridewise.engines import Problem, aten
+from stridewise.engines.aten.reference import anchor_inputs, fused_results
 from stridewise.ir.ops import Fused
 
 # For one element, relative to its size plus the tensor's RMS. The worst of millions must pass, Winograd's too.
@@ -65,7 +66,8 @@ class Reference:
     def __init__(self, problem: Problem, inputs: Sequence[torch.Tensor], dtypes: Sequence[torch.dtype]) -> None:
         self._problem, self._dtypes = problem, dtypes
         self._inputs = list(map(_widened, inputs))
-        self._anchor = aten.reference(problem.anchor, *self._inputs[: problem.arity])
+        operands = anchor_inputs(problem.op, self._inputs) if isinstance(problem.op, Fused) else self._inputs
+        self._anchor = aten.reference(problem.anchor, *map(_widened, operands))
         self._slack = _SLACK.get(inputs[0].dtype, _SLACK[torch.float32])
         self._bands: dict[float, list[Band]] = {}
         self._banded(self._slack)
@@ -74,7 +76,7 @@ class Reference:
         op = self._problem.op
         if not isinstance(op, Fused):
             return [first, *self._anchor[1:]]
-        return [*aten.reference(op.epilogue, first, *self._inputs[op.arity :]), *self._anchor[1:]]
+        return fused_results(op, first, self._anchor[1:], self._inputs)
 
     def _banded(self, slack: float) -> list[Band]:
         """Each output for the anchor's result as it is, a little lower and a little higher."""

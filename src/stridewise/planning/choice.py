@@ -41,7 +41,7 @@ def is_faster(whole: Choice, parts: Sequence[Choice]) -> bool:
     if whole.seconds is not None and len(times) == len(parts):
         return whole.seconds < sum(times)
     total = sum(part.estimate for part in parts)
-    return whole.estimate < total or total == math.inf
+    return whole.estimate <= total
 
 
 def always_checked(device: str) -> bool:
@@ -104,7 +104,7 @@ class Planner:
                 found = True
                 reasons = declined | _reasons(offered, dropped)
                 # An epilogue only ever saves a pass over memory, so it is the anchor that has to earn its place.
-                contested = has_parts(problem.anchor) and self._may_split(problem)
+                contested = (has_parts(problem.anchor) or bool(problem.neighbours)) and self._may_split(problem)
                 seconds = record.seconds(offer.identity) if record and measured else None
                 yield Choice(offer.candidate, source if measured else "heuristic", reasons, split, contested, seconds)
         if not found:

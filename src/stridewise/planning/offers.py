@@ -111,6 +111,9 @@ def _ask(engine: Engine, problem: Problem) -> list[Offer]:
     ours = _is_ours(engine)
     if getattr(problem.anchor, "zero_point", False) and not getattr(engine, "takes_zero_point", False):
         raise Declined("it does not declare `takes_zero_point`")  # it would read the zero point as a bias
+    for name in problem.neighbours:
+        if name not in getattr(engine, "takes_neighbours", ()):
+            raise Declined(f"it takes no {name}")
     try:
         found = [Offer(problem, candidate, engine) for candidate in engine.offer(problem)]
         for offer in found:

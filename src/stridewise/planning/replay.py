@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from stridewise.engines import Problem
 from stridewise.errors import ArgumentTypeError, NoPlanError
 from stridewise.ir.graph import Graph
+from stridewise.ir.ops.base import NEIGHBOURS
 from stridewise.ir.passes.parts import has_parts
 from stridewise.planning import documents
 from stridewise.planning.choice import SPREADING_NOTES, Choice, Planner
@@ -23,9 +24,14 @@ class _Step(NamedTuple):
     operation: str
     fused: bool
     identity: Identity
+    neighbours: tuple[str, ...]
 
     def is_for(self, problem: Problem) -> bool:
-        return (self.operation, self.fused) == (problem.anchor.kind, problem.fused)
+        return (self.operation, self.fused, *self.neighbours) == (
+            problem.anchor.kind,
+            problem.fused,
+            *problem.neighbours,
+        )
 
     def names(self, offer: Offer) -> bool:
         return offer.is_named(self.identity.engine, json.loads(self.identity.knobs))
@@ -39,6 +45,7 @@ def config_of(planned: Sequence[Planned]) -> dict[str, Any]:
             "engine": step.choice.candidate.engine,
             "knobs": dict(step.choice.candidate.knobs),
         }
+        | dict.fromkeys(step.problem.neighbours, True)
         for step in planned
     ]
     return json.loads(json.dumps({"version": FORMAT_VERSION, "steps": steps}))
@@ -58,6 +65,7 @@ def _steps(config: Any) -> list[_Step]:
             step.required("operation", str),
             step.required("fused", bool),
             Identity.of(step.required("engine", str), "", step.required("knobs", dict)),
+            tuple(name for name in NEIGHBOURS if step.optional(name, bool)),
         )
         for step in document.objects("steps")
     ]

@@ -12,6 +12,7 @@ from stridewise.engines.procedure import Call, Host
 from stridewise.engines.protocol import API_VERSION, Candidate, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Linear, Op
+from stridewise.ir.ops.base import NEIGHBOURS
 
 __all__ = ["NAME", "reference"]
 NAME = "aten"
@@ -42,6 +43,7 @@ class Aten:
     devices = ("cpu", "cuda")
     ops = (Op,)
     takes_zero_point = True
+    takes_neighbours = NEIGHBOURS
 
     def offer(self, problem: Problem) -> Sequence[Candidate]:
         def run(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:

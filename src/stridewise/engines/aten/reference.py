@@ -64,8 +64,19 @@ def _pointwise(op: ops.Pointwise, *inputs: torch.Tensor) -> Tensors:
 
 @reference.register
 def _fused(op: ops.Fused, *inputs: torch.Tensor) -> Tensors:
-    first, *rest = reference(op.anchor, *inputs[: op.arity])
-    return [*reference(op.epilogue, first, *inputs[op.arity :]), *rest]
+    first, *rest = reference(op.anchor, *anchor_inputs(op, inputs))
+    return fused_results(op, first, rest, inputs)
+
+
+def anchor_inputs(op: ops.Fused, inputs: Tensors) -> Tensors:
+    first = reference(op.prologue, inputs[0], *inputs[op.prologue_start :]) if op.prologue else inputs[:1]
+    return [*first, *inputs[1 : op.arity]]
+
+
+def fused_results(op: ops.Fused, first: torch.Tensor, rest: Tensors, inputs: Tensors) -> Tensors:
+    """From the anchor's."""
+    y, *others = reference(op.epilogue, first, *inputs[op.arity : op.prologue_start])
+    return [y, *others, *rest, *([y.mean(tuple(range(2, y.ndim)), keepdim=True)] if op.mean else [])]
 
 
 def _product(

@@ -11,6 +11,8 @@ from stridewise.ir.formula import IDENTITY, Formula
 from stridewise.ir.types import DType, Shape, TensorType
 from stridewise.layout import Layout
 
+NEIGHBOURS = ("prologue", "mean")  # what may join a `Fused`, by the name of its field
+
 
 @dataclass(frozen=True)
 class Op:
@@ -88,16 +90,34 @@ class Fused(Op):
 
     The inputs are the anchor's `arity`, then the epilogue's arguments after its first. The results are the
     epilogue's, then the anchor's after its first.
+
+    Two neighbours may join it, for the engines that say so. A `prologue` turns the first input into the anchor's,
+    of the same shape and dtype, and its other arguments are the last inputs. With `mean`, one more result is the
+    first one's mean over space.
     """
 
     kind = "fused"
     anchor: Op
     arity: int
     epilogue: Pointwise
+    prologue: Pointwise | None = None
+    mean: bool = False
+
+    @property
+    def neighbours(self) -> tuple[str, ...]:
+        """Which have joined it."""
+        return tuple(name for name in NEIGHBOURS if getattr(self, name))
+
+    @property
+    def prologue_start(self) -> int:
+        """Where the epilogue's arguments end among the inputs."""
+        return self.arity + self.epilogue.formula.arity - 1
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         first, *rest = self.anchor.infer(*inputs[: self.arity])
-        return (*self.epilogue.infer(first, *inputs[self.arity :]), *rest)
+        y, *others = self.epilogue.infer(first, *inputs[self.arity : self.prologue_start])
+        mean = TensorType((*y.shape[:2], *[1] * (len(y.shape) - 2)), y.dtype)
+        return (y, *others, *rest, *[mean] * self.mean)
 
     def preferred_layout(self, inputs: Sequence[Layout], shape: Shape) -> Layout:
         return self.anchor.preferred_layout(inputs[: self.arity], shape)

@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from stridewise.ir.graph import Node
-from stridewise.ir.ops import Fused, Op
+from stridewise.ir.ops import Fused, Op, Pointwise, Reduce
 
 
 @functools.singledispatch
@@ -30,9 +31,31 @@ def parts_of(node: Node) -> Sequence[Node]:
 
 @parts.register
 def _fused(op: Fused, node: Node) -> Sequence[Node]:
+    if op.neighbours:
+        return _without_neighbour(op, node)
     count = len(op.epilogue.dtypes)
     first = Node.of(op.anchor, node.inputs[: op.arity], ()).outputs[0]
     return (
         Node(op.anchor, node.inputs[: op.arity], (first, *node.outputs[count:]), node.labels[:1]),
         Node(op.epilogue, (first, *node.inputs[op.arity :]), node.outputs[:count], node.labels[1:] or node.labels),
+    )
+
+
+def _without_neighbour(op: Fused, node: Node) -> Sequence[Node]:
+    """The epilogue stays with its anchor. A prologue's labels are joined as the first, and a mean's is the last."""
+
+    def bare(rest: Fused) -> Op:
+        is_idle = not rest.neighbours and rest.epilogue == Pointwise.copy(node.inputs[0].dtype)
+        return rest.anchor if is_idle else rest
+
+    if op.prologue:
+        labels = tuple(node.labels[0].split(" + ")) if node.labels else ()
+        first = Node.of(op.prologue, (node.inputs[0], *node.inputs[op.prologue_start :]), labels)
+        inputs = (*first.outputs, *node.inputs[1 : op.prologue_start])
+        return first, Node(bare(replace(op, prologue=None)), inputs, node.outputs, node.labels[1:] or node.labels)
+    y = node.outputs[0]
+    mean = Reduce("mean", tuple(range(2, y.ndim)), Pointwise.copy(y.dtype))
+    return (
+        Node(bare(replace(op, mean=False)), node.inputs, node.outputs[:-1], node.labels[:-1] or node.labels),
+        Node(mean, (y,), node.outputs[-1:], node.labels[-1:]),
     )

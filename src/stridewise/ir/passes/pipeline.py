@@ -5,6 +5,7 @@ from typing import Literal
 from stridewise.ir.graph import Graph
 from stridewise.ir.passes.attention import with_fused_attention
 from stridewise.ir.passes.fusion import fuse
+from stridewise.ir.passes.neighbours import with_neighbours
 from stridewise.ir.passes.quantized import in_integers
 from stridewise.ir.passes.training import arranged
 
@@ -16,4 +17,4 @@ def optimized(g: Graph, stage: Stage = "inference") -> Graph:
     g = with_fused_attention(in_integers(g))
     if stage != "inference":
         g = arranged(g, stage == "backward")
-    return fuse(g)
+    return with_neighbours(fuse(g))

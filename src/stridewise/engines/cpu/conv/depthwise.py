@@ -2,6 +2,9 @@
 
 8-bit pixels, and bfloat16 in pairs, are interleaved in registers with those below them, so that one dot product takes
 a column of two or four taps.
+
+Groups that fit a vector are as many depthwise passes as a group has channels. Between passes the sums turn by one lane
+within their group, so that each meets every input of the group, and no lane multiplies a zero.
 """
 
 import itertools
@@ -24,6 +27,7 @@ from stridewise.engines.cpu.elementwise.epilogue import (
     with_fixed_strides,
 )
 from stridewise.engines.cpu.elementwise.pointwise import add_copy, add_fill, copied, with_inner_channels
+from stridewise.engines.cpu.elementwise.reduce import add_reduce
 from stridewise.engines.cpu.product import packing
 from stridewise.engines.cpu.product.form import (
     Form,
@@ -39,13 +43,16 @@ from stridewise.engines.cpu.product.form import (
 )
 from stridewise.engines.cpu.product.long_sums import Bound, Carry, bound_of
 from stridewise.engines.cpu.product.microkernel import PAIRS_DEFAULT, Arithmetic
+from stridewise.engines.procedure import Ref
 from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
-from stridewise.ir.ops import Conv, ConvDgrad, Permute, Slice
+from stridewise.ir.ops import Conv, ConvDgrad, Permute, Pointwise, Slice
+from stridewise.ir.types import FLOATS
 
 _MAX_EDGES = 5  # kinds of tile; with more, padding the input is cheaper than their code
 _MAX_ROW_TAPS = 256  # a filter row is unrolled
 _ITEM_CYCLES = 12_000
+_GATHERED_GROUP = 8  # for so many passes a tile's pixels are copied side by side, or they might share a few sets of L1
 
 
 class Edge(NamedTuple):
@@ -61,13 +68,14 @@ class DepthwiseArguments(NamedTuple):
     zeros: Address  # where words span several lines: a line of padding. Else None
     starts: Address | None  # of integer sums
     channels: Int
-    lines: Int  # where words span several lines: how many the filter has, fixed. Else None
+    lines: Int  # for groups, or where words span several lines: how many the filter has, fixed. Else None
     words: Int  # of weights, for each channel
     block: Int
     blocks: Int
     bounds: tuple[Int, ...]
     new_lines: Int  # rows of x that the row before did not read
     epilogue: Matrices
+    totals: Address | None  # for a mean: each item's sum of its first result, for whole vectors of channels
 
 
 @dataclass(frozen=True)
@@ -88,6 +96,7 @@ class Depthwise:
     edges: tuple[Edge, ...]
     epilogue: Epilogue
     bound: Bound | None
+    group: int = 1  # channels in a group
 
     def emit(self, k: Kernel) -> None:
         self.run(k, k.read(DepthwiseArguments), k.item, k.scratch(I64))
@@ -98,7 +107,11 @@ class Depthwise:
         lines = self._list_lines(k, a, table, a.walk.x.cast(self.element) + sample * a.walk.x_sample, outer)
         row = a.walk.row_first + sample * a.walk.row_sample
         row = sum((position * a.walk.axes[axis].row_stride for axis, position in enumerate(outer)), row)
-        channels = a.channels
+        channels, totals = a.channels, None
+        if (start := a.totals) is not None:
+            totals = start.cast(self.epilogue.compute) + item * (ceil_div(channels, self.lanes) * self.lanes)
+            with k.loop(0, channels, self.lanes) as start:
+                (totals + start).store(k.constant(0, totals.type, self.lanes))
         for index, edge in enumerate(self.edges):
             with k.loop(k.max(part * block, a.bounds[index]), k.min((part + 1) * block, a.bounds[index + 1])) as tile:
                 first = k.min(tile * self.pixels, a.walk.axes[last].outputs - self.pixels)
@@ -111,8 +124,16 @@ class Depthwise:
                     sums = self._sums(k, a, table, lines, offset, channel, start, edge)
                     finish = self.epilogue.together(k, a.epilogue, channel, self.lanes)
                     size = even_block(self.pixels, CHAINS) if self.epilogue.is_heavy else 1
-                    for r in range(0, self.pixels, size):
-                        finish(sums[r : r + size], rows[r : r + size])
+                    results = [finish(sums[r : r + size], rows[r : r + size]) for r in range(0, self.pixels, size)]
+                    if totals:
+                        self._add_up(k, results, tile * self.pixels - first, totals + start)
+
+    def _add_up(self, k: Kernel, results: Sequence[Value], repeated: Value, total: Pointer) -> None:
+        """Add a tile's pixels to a total, but for the first `repeated`, which the tile before had too."""
+        lanes = self.lanes
+        pixels = [y.shuffle(range(at, at + lanes)).to(total.type) for y in results for at in range(0, y.lanes, lanes)]
+        pixels = [k.select(repeated <= r, pixel, 0.0) for r, pixel in enumerate(pixels)]
+        total.store(total.load(lanes) + sum(pixels[1:], pixels[0]))
 
     def _prefetch(
         self, k: Kernel, a: DepthwiseArguments, table: Pointer, lines: Index, offset: Value, row: Value, channel: Index
@@ -192,26 +213,48 @@ class Depthwise:
         carry = Carry(k, self.bound, sums)
         held = even_block(self.taps, k.target.registers - self.pixels - per_word)  # weights in registers at a time
 
-        def add_lines(line: Index, count: int) -> None:
-            sources = [(table + 2 * (line + i)).load_pointer(self.element) + offset + channel for i in range(count)]
+        reads = {r * self.step + tap * self.gap for r in range(self.pixels) for tap in range(self.taps)}
+        columns = sorted(column for column in reads if edge.low <= column <= edge.high)
+
+        def line_at(line: Index) -> Pointer:
+            return (table + 2 * line).load_pointer(self.element) + offset + channel
+
+        places = {column: column * stride for column in columns}
+        if self.group >= _GATHERED_GROUP:
+            gathered = k.stack(arithmetic.word, a.lines * len(columns) * self.lanes)
+            with k.loop(lines) as line:
+                for index, place in enumerate(places.values()):
+                    (gathered + (line * len(columns) + index) * self.lanes).store(self._words([line_at(line) + place]))
+            places = {column: index * self.lanes for index, column in enumerate(columns)}
+
+        def add_lines(line: Index, count: int, turn: Index) -> None:
+            if self.group >= _GATHERED_GROUP:
+                sources = [gathered + line * (len(columns) * self.lanes)]
+            else:
+                sources = [line_at(line + i) for i in range(count)]
             weights = (table + 2 * line + 1).load_pointer(arithmetic.word) + start * a.words
+            weights += turn * (a.words // self.group * self.lanes)
             carry.expect(self.taps)
             for first in range(0, self.taps, held):
                 taps = range(first, min(first + held, self.taps))
                 loaded = {tap: (weights + tap * self.lanes).load(self.lanes) for tap in taps}
                 uses = sorted((r * self.step + tap * self.gap, r, tap) for r in range(self.pixels) for tap in taps)
                 for column, group in itertools.groupby(uses, key=lambda use: use[0]):
-                    inside = edge.low <= column <= edge.high
-                    value = self._words([source + column * stride for source in sources]) if inside else padding
+                    inside = column in places
+                    value = self._words([source + places[column] for source in sources]) if inside else padding
                     if value is not None:
                         for _, r, tap in group:
                             sums[r].value = arithmetic.multiply_add(sums[r].value, value, loaded[tap])
 
         rest = lines % per_word if isinstance(lines, int) else 0
-        with k.loop(0, lines - rest, per_word) as line:
-            add_lines(line, per_word)
-        if rest:
-            add_lines(lines - rest, rest)
+        turned = [lane - lane % self.group + (lane + 1) % self.group for lane in range(self.lanes)]
+        with k.loop(self.group) as turn:
+            for total in sums:
+                total.value = total.value.shuffle(turned)
+            with k.loop(0, lines - rest, per_word) as line:
+                add_lines(line, per_word, turn)
+            if rest:
+                add_lines(lines - rest, rest, turn)
         carry.finish()
         return [total.value.to(self.epilogue.compute) for total in sums]
 
@@ -256,9 +299,24 @@ def _in_words(b: Builder, w: Array, arithmetic: Arithmetic) -> Array:
     return words.viewed(Permute((0, 1, 2, 4, 3)))
 
 
+def _by_turns(b: Builder, w: Array) -> Array:
+    """[groups, n, n, *taps] as [channels, 1, 1, turns, *taps]. At turn t, input i is for output (i + t + 1) % n."""
+    groups, size, _, *taps = w.shape
+    twice = b.temp(layout.contiguous((groups, 2 * size, size, *taps)), w.dtype, w.constant)
+    for start in (0, size):
+        add_copy(b, w, twice.viewed(Slice(1, start, size)))
+    group, output, step, *others = twice.strides
+    diagonals = copied(
+        b, twice.at(output, w.shape, (group, output + step, output, *others)), layout.contiguous(w.shape)
+    )
+    return diagonals._replace(layout=layout.contiguous((groups * size, 1, 1, size, *taps)))
+
+
 def _packed(b: Builder, w: Array, lanes: int, arithmetic: Arithmetic) -> Array:
     """[groups, outputs, 1, *taps] as [vector of channels][*taps][lanes]. The last vector overlaps, as in the kernel."""
-    if arithmetic.per_word > 1:
+    if w.shape[2] > 1:
+        w = _by_turns(b, w)
+    elif arithmetic.per_word > 1:
         w = _in_words(b, w, arithmetic)
     elif w.shape[1] > 1 and w.strides[0] != w.shape[1] * w.strides[1]:
         w = copied(b, w, layout.contiguous(w.shape))
@@ -271,11 +329,27 @@ def _packed(b: Builder, w: Array, lanes: int, arithmetic: Arithmetic) -> Array:
     return packed
 
 
+def _totals(b: Builder, items: int, lanes: int) -> Ref:
+    """Room for the items' sums, of which a later launch makes the mean. The last vector overlaps, as in the kernel."""
+    mean, (batch, channels, *space) = b.outputs[-1], b.outputs[0].shape
+    totals = b.temp(layout.contiguous((batch, items // batch, ceil_div(channels, lanes) * lanes)), mean.dtype)
+    result, whole = mean.at(0, (batch, 1, channels), (mean.strides[0], 0, mean.strides[1])), channels - channels % lanes
+
+    def add_launches() -> None:
+        for start, first, count in ((0, 0, whole), (totals.shape[2] - channels % lanes, whole, channels % lanes)):
+            if count:
+                source, destination = totals.viewed(Slice(2, start, count)), result.viewed(Slice(2, first, count))
+                add_reduce(b, "sum", Pointwise.copy(mean.dtype), [source], [destination], math.prod(space))
+
+    b.defer(add_launches)
+    return totals.ref
+
+
 def add_depthwise(b: Builder, pixels: int, pairs: bool = False) -> None:
     form = form_of(b.problem)
     (x, w, bias), zero = operands(b, form), zero_point(b)
     channels, arithmetic = form.groups * form.outputs, Arithmetic.of(x.dtype, b.target, pairs)
-    x = _repeated(b, x, form.outputs) if form.outputs > 1 else x
+    x = _repeated(b, x, form.outputs) if form.outputs > form.inputs else x
     epilogue, matrices = bind_epilogue(b, 1, bias)
     epilogue = replace(epilogue, flush=arithmetic.flushes)
     margins = [max(sweeps[-1].margins[side] for sweeps in form.parts) for side in (0, 1)]
@@ -290,29 +364,27 @@ def add_depthwise(b: Builder, pixels: int, pairs: bool = False) -> None:
         packed, row, last = _packed(b, taps_of(w, sweeps), lanes, arithmetic), sweeps[-1], len(sweeps) - 1
         count = min(pixels, row.outputs)
         kinds, tiles = _edges(row, count), ceil_div(row.outputs, count)
-        block = even_block(tiles, _ITEM_CYCLES * lanes // (count * channels * (tap_count(sweeps) + 4)))
+        block = even_block(tiles, _ITEM_CYCLES * lanes // (count * channels * (form.inputs * tap_count(sweeps) + 4)))
+        items = form.rows(sweeps[:-1]) * ceil_div(tiles, block)
+        totals = _totals(b, items, lanes) if b.problem.neighbours else None
         arguments = DepthwiseArguments(
             walk=with_fixed_steps(walk_of(x, sweeps, form)),
             w=packed.ref,
             zeros=zeros,
             starts=zero and packing.first_sums(b, taps_of(w, sweeps), zero, arithmetic.pixel, 1).ref,
             channels=Fixed(channels),
-            lines=Fixed(tap_count(sweeps[:-1])) if spans else None,
+            lines=Fixed(tap_count(sweeps[:-1])) if spans or form.inputs > 1 else None,
             words=math.prod(packed.shape[1:-1]),
             block=block,
             blocks=ceil_div(tiles, block),
             bounds=(*(tile for tile, _ in kinds), tiles),
             new_lines=Fixed(min(sweeps[-2].step, 2) if last else 1),
             epilogue=with_fixed_strides(matrices),
+            totals=totals,
         )
         schedule = (count, row.taps, row.step, row.gap, lanes, len(sweeps), tuple(edge for _, edge in kinds))
-        kernel = Depthwise(x.type, arithmetic, *schedule, epilogue, bound_of(tap_count(sweeps), x.dtype))
-        b.launch(
-            kernel,
-            arguments,
-            form.rows(sweeps[:-1]) * ceil_div(tiles, block),
-            2 * I64.size * max(tap_count(sweeps[:-1]), 1),
-        )
+        kernel = Depthwise(x.type, arithmetic, *schedule, epilogue, bound_of(tap_count(sweeps), x.dtype), form.inputs)
+        b.launch(kernel, arguments, items, 2 * I64.size * max(tap_count(sweeps[:-1]), 1))
 
 
 def _cost(problem: Problem, form: Form, arithmetic: Arithmetic, pixels: int) -> float:
@@ -323,13 +395,22 @@ def _cost(problem: Problem, form: Form, arithmetic: Arithmetic, pixels: int) -> 
         tiles = row.outputs / count + 0.5 if problem.dynamic else ceil_div(row.outputs, count)
         loads = row.taps + min((count - 1) * row.step + row.taps, count * row.taps)
         line = max(max(count, 8) * row.taps, 1.2 * loads) / 2 + 2
+        turning = count / 2 * (form.inputs > 1)
         cycles += (
             form.rows(outer)
             * vectors
             * tiles
-            * (ceil_div(tap_count(outer), arithmetic.per_word) * line + 2 * count + 4)
+            * (form.inputs * (ceil_div(tap_count(outer), arithmetic.per_word) * line + turning) + 2 * count + 4)
         )
     return costs.seconds(problem, cycles, math.prod(problem.inputs[1].shape) * dtype.size)
+
+
+def _can_turn(problem: Problem, form: Form) -> bool:
+    """Whether whole groups of floats fill a vector, and one accumulator can take all that a result sums."""
+    x, w = problem.inputs[:2]
+    if x.dtype not in FLOATS or form.inputs != form.outputs or bound_of(math.prod(w.shape[1:]), x.dtype):
+        return False
+    return form.inputs > 0 and target_of(problem).lanes(TYPES[x.dtype]) % form.inputs == 0
 
 
 @register
@@ -337,16 +418,17 @@ class DepthwiseEngine(CpuEngine):
     name = "cpu.depthwise"
     ops = (Conv, ConvDgrad)
     knob_defaults = PAIRS_DEFAULT
+    takes_neighbours = ("mean",)
 
     def offer(self, problem: Problem) -> Sequence[Candidate]:
         form = form_of(problem)
-        if form.inputs != 1 or form.groups == 1:
+        if form.groups == 1 or not (form.inputs == 1 or _can_turn(problem, form)):
             raise Declined("the convolution is not depthwise")
         if problem.inputs[1].shape[-1] > _MAX_ROW_TAPS:
             raise Declined(f"a filter row is longer than {_MAX_ROW_TAPS}")
         target, dtype, width = target_of(problem), problem.inputs[0].dtype, form.parts[0][-1].outputs
         choices, offers = (8, 7, 6, 4) if target.registers < 32 else (14, 8, 7, 4), []
-        for pairs in Arithmetic.pair_choices(dtype, target):
+        for pairs in Arithmetic.pair_choices(dtype, target) if form.inputs == 1 else (False,):
             arithmetic = Arithmetic.of(dtype, target, pairs)
             for pixels in dict.fromkeys(min(pixels, width) for pixels in choices):
                 knobs, cost = {"pixels": pixels, "pairs": pairs}, _cost(problem, form, arithmetic, pixels)

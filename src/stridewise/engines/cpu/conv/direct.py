@@ -8,18 +8,21 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stridewise.codegen import I64, Fixed, Target
+from stridewise import layout
+from stridewise.codegen import I64, Fixed, Target, Type
 from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu import costs
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
-from stridewise.engines.cpu.conv.direct_kernel import Blocking, Direct, DirectArguments
-from stridewise.engines.cpu.elementwise.epilogue import bind_epilogue, matrix_strides, with_fixed_strides
-from stridewise.engines.cpu.product import packing
+from stridewise.engines.cpu.conv.direct_kernel import MOST_TILES, Blocking, Direct, DirectArguments, Slabs
+from stridewise.engines.cpu.elementwise.epilogue import bind_epilogue, matrix_layout, matrix_strides, with_fixed_strides
+from stridewise.engines.cpu.elementwise.pointwise import add_map
+from stridewise.engines.cpu.product import packing, staging
 from stridewise.engines.cpu.product.form import (
     PRODUCTS,
     Form,
     Sweep,
     Walk,
+    channels_second,
     form_of,
     operands,
     tap_count,
@@ -27,12 +30,13 @@ from stridewise.engines.cpu.product.form import (
     walk_of,
     zero_point,
 )
-from stridewise.engines.cpu.product.long_sums import bound_of
+from stridewise.engines.cpu.product.long_sums import most_terms, total_type
 from stridewise.engines.cpu.product.microkernel import PAIRS_DEFAULT, Arithmetic, Lookahead, tile_cycles
+from stridewise.engines.cpu.product.staging import Stage, Staging
 from stridewise.engines.protocol import Candidate, Problem
 from stridewise.engines.registry import register
-from stridewise.ir.ops import Slice
-from stridewise.ir.types import FLOATS
+from stridewise.ir.ops import Conv, Slice
+from stridewise.ir.types import FLOATS, DType
 
 _ITEM_CYCLES = 30_000
 _L1_BYTES = 32 << 10
@@ -40,7 +44,7 @@ _WORTH_SPECIALISING = 1 << 20  # FLOP; smaller problems share kernels that take 
 
 
 def _blocking(
-    b: Builder, count: int, rows: int, panels: int, row_bytes: int, panel_bytes: int, tile_time: float
+    b: Builder, count: int, rows: int, panels: int, row_bytes: int, panel_bytes: int, tile_time: float, staged: bool
 ) -> tuple[Blocking, int]:
     """The blocks, and the number of items.
 
@@ -51,25 +55,39 @@ def _blocking(
     # Threads that split the columns each read every pixel, and those that split the rows each read every weight.
     # A pixel counts four times: it comes from another core's cache, where a weight is prefetched.
     parts = min(threads, panels, max(round(math.sqrt(threads * weights / (4 * pixels))), 1))
+    parts = 1 if staged else parts  # each part would stage the same rows
     shares = ceil_div(threads, parts)
     limit = max(l2 // 2 // max(row_bytes, 1), 4 * rows)
     small = weights <= l2 // 2
     if small:
         limit = min(limit, int(_ITEM_CYCLES / (tile_time * ceil_div(panels, parts)) + 1) * rows)
-    blocks = ceil_div(ceil_div(count, min(limit, 32 * rows)), shares) * shares
+    blocks = ceil_div(ceil_div(count, min(limit, MOST_TILES * rows)), shares) * shares
     block = ceil_div(ceil_div(count, blocks), rows) * rows
     per_part = ceil_div(panels, parts)
     run = (
         per_part
-        if small and blocks >= 8 * shares
+        if staged or (small and blocks >= 8 * shares)
         else even_block(per_part, int(_ITEM_CYCLES / (tile_time * block / rows)))
     )
     runs = ceil_div(per_part, run)
-    strip = even_block(block, _L1_BYTES * 3 // 8 // max(row_bytes, 1), rows) if small else block
+    weights_stream = b.target.slab_bytes > _L1_BYTES  # or else they stay in L1, and the pixels stream past them
+    strip = even_block(block, _L1_BYTES * 3 // 8 // max(row_bytes, 1), rows) if small and weights_stream else block
     is_warm = small and count > 64 * rows
     sparsity = Lookahead.sparsity(1) if b.problem.dynamic else 0 if is_warm else Lookahead.sparsity(strip // rows)
     blocking = Blocking(count, block, ceil_div(count, block), strip, panels, run, runs, Fixed(sparsity))
     return blocking, ceil_div(panels, run * runs) * blocking.row_blocks * runs
+
+
+def _slabs(
+    b: Builder, arithmetic: Arithmetic, taps: int, depth: int, width: int
+) -> tuple[Slabs, Type] | tuple[None, None]:
+    """With the type of their totals."""
+    limit = min(b.target.slab_bytes // (width * arithmetic.word.size), most_terms(b.problem.inputs[1].dtype))
+    if taps * depth <= limit:
+        return None, None
+    whole_taps, words = even_block(taps, limit // depth), even_block(depth, limit, arithmetic.unroll(b.target))
+    count = ceil_div(taps, whole_taps) * ceil_div(depth, words)
+    return Slabs(whole_taps, words), total_type(arithmetic.total, count)
 
 
 def _without_skipped_rows(x: Array, form: Form) -> tuple[Array, Form]:
@@ -103,6 +121,30 @@ def _walk(x: Array, sweeps: Sequence[Sweep], form: Form, rows: int, merged: bool
     return walk_of(x, sweeps, form), rows if merged and last.outputs >= 4 * rows else 1, last.step * x.strides[-1]
 
 
+def _may_stage(b: Builder, width: int) -> bool:
+    """Whether rows are read once each, and are so many that the threads need not share them by columns."""
+    problem, form = b.problem, form_of(b.problem)
+    sweeps, *others = form.parts
+    if others or form.groups > 1 or not form.inputs or not all(map(_is_dense_walk, sweeps)):
+        return False
+    if problem.dynamic:  # the kernel must not follow the number of rows
+        return form.outputs <= 2 * width
+    return 2 * form.rows(sweeps) >= b.threads * form.outputs
+
+
+def _pixels(b: Builder, form: Form, x: Array, dtype: DType, width: int) -> tuple[Array, Staging | None, Stage | None]:
+    """x after any prologue, in that dtype and with adjacent channels. Of a staged one only the strides count."""
+    formula = staging.formula_of(b, zero_point(b), dtype)
+    if formula and _may_stage(b, width) and (staged := staging.bind(b, *formula, form.channel)):
+        spaced = layout.channels_last((x.shape[0], staging.row_stride(form.inputs, dtype), *x.shape[2:]))
+        return x.at(0, x.shape, spaced.strides), *staged
+    if formula and b.problem.neighbours:
+        made = b.temp(matrix_layout(b.inputs[0].shape, form.channel), dtype)
+        add_map(b, *formula, [made])
+        return made if isinstance(b.problem.anchor, Conv) else channels_second(made), None, None
+    return packing.pixels(b, x, dtype, zero_point(b)), None, None
+
+
 def add_direct(b: Builder, rows: int, vectors: int, merge: bool, pairs: bool = False) -> None:
     form = form_of(b.problem)
     (x, w, bias), zero = operands(b, form), zero_point(b)
@@ -110,8 +152,7 @@ def add_direct(b: Builder, rows: int, vectors: int, merge: bool, pairs: bool = F
     word, width = arithmetic.word, vectors * b.target.lanes(arithmetic.word)
     if len(form.parts) == 1 and x.strides[1] != 1:
         x, form = _without_skipped_rows(x, form)
-    if not merge:
-        x = packing.pixels(b, x, arithmetic.pixel, zero)
+    x, stager, stage = (x, None, None) if merge else _pixels(b, form, x, arithmetic.pixel, width)
     epilogue, matrices = bind_epilogue(b, form.channel, bias)
     epilogue = replace(epilogue, flush=arithmetic.flushes)
     special = b.problem.flops >= _WORTH_SPECIALISING or b.problem.dynamic
@@ -132,8 +173,9 @@ def add_direct(b: Builder, rows: int, vectors: int, merge: bool, pairs: bool = F
         touched = span * depth * math.prod(min(sweep.taps, sweep.step) for sweep in sweeps) * word.size
         tile_time, panel_bytes = (taps * depth + 8) * tile_cycles(height, vectors), taps * depth * width * word.size
         blocking, items = _blocking(
-            b, entries, height // span, form.groups * group_panels, touched, panel_bytes, tile_time
+            b, entries, height // span, form.groups * group_panels, touched, panel_bytes, tile_time, bool(stage)
         )
+        slabs, total = _slabs(b, arithmetic, taps, depth, width)
         arguments = DirectArguments(
             walk=walk,
             x_rows=Fixed(0) if rank and span == 1 else Fixed(x_rows) if special else x_rows,
@@ -148,14 +190,16 @@ def add_direct(b: Builder, rows: int, vectors: int, merge: bool, pairs: bool = F
             columns=form.outputs,
             group_panels=group_panels if form.groups > 1 else None,
             blocking=blocking,
+            slabs=slabs,
+            stage=stage,
             epilogue=matrices,
             has_whole=form.outputs >= width,
             skips_padding=padded and _needed_share(b.problem, sweeps) < 1,
             scattered=rank > 0 and len(form.parts) > 1,
         )
-        bound = bound_of(taps * depth, w.dtype)
-        kernel = Direct(arithmetic, height, width, form.outputs % width, rank, span, epilogue, bound)
-        b.launch(kernel, arguments, items, blocking.row_block * (taps + 1) * I64.size if rank else 0)
+        kernel = Direct(arithmetic, height, width, form.outputs % width, rank, span, epilogue, total, stager)
+        table = blocking.row_block * (taps + 1) * I64.size if rank else 0
+        b.launch(kernel, arguments, items, blocking.strip * x.strides[-1] * arithmetic.pixel.size if stage else table)
 
 
 def _tiles(target: Target, form: Form, arithmetic: Arithmetic, lanes: int) -> list[tuple[int, int]]:
@@ -191,6 +235,7 @@ class DirectEngine(CpuEngine):
     name = "cpu.direct"
     ops = PRODUCTS
     knob_defaults = PAIRS_DEFAULT
+    takes_neighbours = ("prologue",)
 
     def offer(self, problem: Problem) -> Sequence[Candidate]:
         form, target, dtype = form_of(problem), target_of(problem), problem.inputs[0].dtype

@@ -7,11 +7,12 @@ any stride, padding and dilation cost the same, and all extents are run-time arg
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from stridewise.codegen import I32, I64, U8, Address, Index, Int, Kernel, Pointer, Value
+from stridewise.codegen import I32, I64, U8, Address, Index, Int, Kernel, Pointer, Type, Value
 from stridewise.engines.arrays import TYPES, ceil_div
 from stridewise.engines.cpu.builder import even_block
 from stridewise.engines.cpu.elementwise.epilogue import (
@@ -25,8 +26,10 @@ from stridewise.engines.cpu.elementwise.epilogue import (
     whole_or_ragged,
 )
 from stridewise.engines.cpu.product.form import Walk
-from stridewise.engines.cpu.product.long_sums import Bound, Carry
 from stridewise.engines.cpu.product.microkernel import Arithmetic, Lookahead, Tile
+from stridewise.engines.cpu.product.staging import Stage, Staging
+
+MOST_TILES = 32  # in a block
 
 
 class Blocking(NamedTuple):
@@ -38,6 +41,31 @@ class Blocking(NamedTuple):
     panel_block: Int
     panel_blocks: Int
     sparsity: Int
+
+
+class Slabs(NamedTuple):
+    """How a long panel is cut: into runs of whole taps, or each tap into runs of words."""
+
+    taps: Int
+    words: Int
+
+
+class _Strip(NamedTuple):
+    """Entries `start` to `stop` of the `count` in a block."""
+
+    table: Pointer
+    first: Value  # the block's first entry
+    count: Value
+    start: Value
+    stop: Value
+    pixels: Pointer
+
+
+class _Slab(NamedTuple):
+    taps: tuple[Index, Index]  # its first, and the one after its last
+    words: tuple[Index, Index]
+    ends_tap: Any
+    ends_panel: Any
 
 
 class DirectArguments(NamedTuple):
@@ -54,6 +82,8 @@ class DirectArguments(NamedTuple):
     columns: Int  # in a group
     group_panels: Int | None  # if there are groups
     blocking: Blocking
+    slabs: Slabs | None
+    stage: Stage | None
     epilogue: Matrices
     has_whole: bool  # is any panel not ragged?
     skips_padding: bool
@@ -67,6 +97,10 @@ class Direct:
     `rank` is the number of dimensions that the table walks; with 0 there is no table, and all rows are evenly spaced.
     An entry of the table stands for `span` evenly spaced pixels, one or a whole tile; blocks and strips count entries.
     A tile that would stick out is moved back. A group's last panel has `ragged` columns, if that is not 0.
+
+    With `total`, a panel goes over the strip slab by slab, and each tile's sums are added to totals of that type on
+    the stack. So the part of the panel that is in use stays in the cache, and long sums do not drift.
+    With `staging`, a strip's pixels are first made in scratch, where there is then no table.
     """
 
     arithmetic: Arithmetic
@@ -76,7 +110,8 @@ class Direct:
     rank: int
     span: int
     epilogue: Epilogue
-    bound: Bound | None = None
+    total: Type | None = None
+    staging: Staging | None = None
 
     def emit(self, k: Kernel) -> None:
         self.run(k, k.read(DirectArguments), k.item, k.scratch(I64))
@@ -96,25 +131,68 @@ class Direct:
         )
         if self.rank:
             self._fill_table(k, a, table, first, count)
-        with (
-            k.loop(0, count, strip) as start,
-            k.loop(first_panel, k.min(first_panel + run, a.blocking.panel_count)) as index,
-        ):
+        with k.loop(0, count, strip) as start:
             stop = k.min(start + strip, count)
-            group, within = (0, index) if (panels := a.group_panels) is None else k.unravel(index, [panels])
-            size = a.tap_count * (a.depth + min(a.short, 1)) * self.width
-            panel = a.panels.cast(self.arithmetic.word) + index * size
-            column = group * a.columns + within * self.width
-            for columns in whole_or_ragged(k, a.columns - within * self.width, self.width, self.ragged, a.has_whole):
-                row_bytes = self.width * self.arithmetic.word.size
-                ahead = Lookahead(k, panel + size, row_bytes, ceil_div(stop - start, entries), a.blocking.sparsity)
+            rows = _Strip(
+                table, first, count, start, stop, self._pixels(k, a, table, first, k.min(start, count - entries), stop)
+            )
+            with k.loop(first_panel, k.min(first_panel + run, a.blocking.panel_count)) as index:
+                self._panel(k, a, rows, index)
+
+    def _pixels(
+        self, k: Kernel, a: DirectArguments, table: Pointer, first: Value, start: Value, stop: Value
+    ) -> Pointer:
+        """Where the block's first row is, or would be, if there is no table."""
+        element = TYPES[self.arithmetic.pixel]
+        if a.stage is None or self.staging is None:
+            return a.walk.x.cast(element) + first * a.x_rows
+        staged = table.cast(element)
+        self.staging.run(k, a.stage, first + start, first + stop, staged, a.x_rows)
+        return staged + (0 - start) * a.x_rows
+
+    def _panel(self, k: Kernel, a: DirectArguments, strip: _Strip, index: Value) -> None:
+        table, first, count, start, stop, _ = strip
+        entries, stored = self.rows // self.span, a.depth + min(a.short, 1)
+        group, within = (0, index) if (panels := a.group_panels) is None else k.unravel(index, [panels])
+        panel = a.panels.cast(self.arithmetic.word) + index * (a.tap_count * stored * self.width)
+        column = group * a.columns + within * self.width
+        row_bytes, tiles = self.width * self.arithmetic.word.size, ceil_div(stop - start, entries)
+        starts = None if (sums := a.starts) is None else sums.cast(I32) + index * self.width
+        totals = self._cleared_totals(k, tiles, starts)
+        for columns in whole_or_ragged(k, a.columns - within * self.width, self.width, self.ragged, a.has_whole):
+            with self._slabs(k, a) as slab:
+                end = ((slab.taps[1] - 1) * stored + slab.words[1]) * self.width
+                ahead = Lookahead(k, panel + end, row_bytes, tiles, a.blocking.sparsity)
                 with k.loop(start, stop, entries) as at:
                     entry = k.min(at, count - entries)
-                    starts = None if (sums := a.starts) is None else sums.cast(I32) + index * self.width
-                    tile = Tile(k, self.arithmetic, self.rows, columns, starts)
-                    self._prefetch(a, self._result_rows(a, table, first, entry), column, columns)
-                    self._multiply(k, a, table, tile, first, entry, group, panel, ahead)
-                    self._finish(k, a, tile, self._result_rows(a, table, first, entry), column, columns)
+                    tile = Tile(k, self.arithmetic, self.rows, columns, None if totals else starts)
+                    with k.when(slab.ends_panel):
+                        self._prefetch(a, self._result_rows(a, table, first, entry), column, columns)
+                    self._multiply(k, a, strip, tile, entry, group, panel, slab, ahead)
+                    if totals:
+                        tile.add_to(totals + (at - start) * (self.span * self.width), self.width)
+                    with k.when(slab.ends_panel):
+                        self._finish(k, a, tile, self._result_rows(a, table, first, entry), column, columns)
+
+    @contextmanager
+    def _slabs(self, k: Kernel, a: DirectArguments) -> Iterator[_Slab]:
+        stored, slabs = a.depth + min(a.short, 1), a.slabs
+        if slabs is None:
+            yield _Slab((0, a.tap_count), (0, stored), True, True)
+            return
+        with k.loop(0, a.tap_count, slabs.taps) as tap, k.loop(0, stored, slabs.words) as word:
+            taps, words = (tap, k.min(tap + slabs.taps, a.tap_count)), (word, k.min(word + slabs.words, stored))
+            ends_tap = words[1] >= stored
+            yield _Slab(taps, words, ends_tap, ends_tap & (taps[1] >= a.tap_count))
+
+    def _cleared_totals(self, k: Kernel, tiles: Value, starts: Pointer | None) -> Pointer | None:
+        if self.total is None:
+            return None
+        totals = k.stack(self.total, MOST_TILES * self.rows * self.width)
+        first = k.constant(0, self.total, self.width) if starts is None else starts.load(self.width)
+        with k.loop(tiles * self.rows) as row:
+            (totals + row * self.width).store(first)
+        return totals
 
     def _fill_table(self, k: Kernel, a: DirectArguments, table: Pointer, first: Value, count: Value) -> None:
         """For each entry of the block: its row in the result, then a pointer for each tap."""
@@ -176,22 +254,22 @@ class Direct:
         self,
         k: Kernel,
         a: DirectArguments,
-        table: Pointer,
+        strip: _Strip,
         tile: Tile,
-        first: Value,
         entry: Value,
         group: Index,
         panel: Pointer,
+        slab: _Slab,
         ahead: Lookahead,
     ) -> None:
         word, element, depth, rest = self.arithmetic.word, TYPES[self.arithmetic.pixel], a.depth, a.depth_rest
-        carry, stored = Carry(k, self.bound, tile.sums), depth + min(a.short, 1)
+        table, stored = strip.table, depth + min(a.short, 1)
         channel = 0 if (step := a.x_group) is None else group * step
-        with k.loop(a.tap_count) as tap, k.when(self._is_needed(a, table, entry, tap)):
+        with k.loop(*slab.taps) as tap, k.when(self._is_needed(a, table, entry, tap)):
             if self.rank:
                 starts = [(place + 1 + tap).load_pointer(element) for place in self._entries(a, table, entry)]
             else:
-                starts = [a.walk.x.cast(element) + (first + entry) * a.x_rows]
+                starts = [strip.pixels + entry * a.x_rows]
             span = range(self.rows // len(starts))
             pixels = [(start + channel + r * a.x_rows).cast(word) for start in starts for r in span]
             weights = panel + tap * stored * self.width
@@ -205,13 +283,13 @@ class Direct:
                     tile.pin()
 
             unroll = self.arithmetic.unroll(k.target)
-            with carry.steps(stored, depth - rest, unroll) as start:
+            with k.loop(slab.words[0], k.select(slab.ends_tap, depth - rest, slab.words[1]), unroll) as start:
                 accumulate(start, unroll)
-            accumulate(depth - rest, rest)
-            if a.short:
-                tile.accumulate_short(lambda r: pixels[r] + depth, weights + depth * self.width, a.short)
-                tile.pin()
-        carry.finish()
+            with k.when(slab.ends_tap):
+                accumulate(depth - rest, rest)
+                if a.short:
+                    tile.accumulate_short(lambda r: pixels[r] + depth, weights + depth * self.width, a.short)
+                    tile.pin()
 
     def _finish(
         self, k: Kernel, a: DirectArguments, tile: Tile, rows: Sequence[Row], column: Value, columns: int

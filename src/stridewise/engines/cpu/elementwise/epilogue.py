@@ -102,20 +102,23 @@ class Epilogue:
             down, across = matrix.down, matrix.across
             yield matrix.start.cast(element) + column * across, down, across
 
-    def at(self, k: Kernel, matrices: Matrices, column: Index, lanes: int) -> Callable[[Value, Row], None]:
+    def at(self, k: Kernel, matrices: Matrices, column: Index, lanes: int) -> Callable[[Value, Row], Value]:
         """`finish(value, row)` for `lanes` channels from `column`. What does not vary by row is loaded now."""
         finish = self.together(k, matrices, column, lanes)
         return lambda value, row: finish([value], [row])
 
     def together(
         self, k: Kernel, matrices: Matrices, column: Index, lanes: int
-    ) -> Callable[[Sequence[Value], Sequence[Row]], None]:
-        """Like `at`, for several rows as one long vector. That interleaves the chains of a long formula."""
+    ) -> Callable[[Sequence[Value], Sequence[Row]], Value]:
+        """Like `at`, for several rows as one long vector, which interleaves the chains of a long formula.
+
+        `finish` gives back the first result.
+        """
         arrays = list(self._starts(matrices, column))
         operands, results = arrays[: self.formula.arity - 1], arrays[self.formula.arity - 1 :]
         steady = [start.load(lanes, across) if _is_zero(down) else None for start, down, across in operands]
 
-        def finish(values: Sequence[Value], rows: Sequence[Row]) -> None:
+        def finish(values: Sequence[Value], rows: Sequence[Row]) -> Value:
             others = [
                 k.join([at_row(start, row, down).load(lanes, across) if loaded is None else loaded for row in rows])
                 for loaded, (start, down, across) in zip(steady, operands, strict=True)
@@ -125,6 +128,7 @@ class Epilogue:
                 for index, row in enumerate(rows):
                     part = result.shuffle(range(index * lanes, (index + 1) * lanes))
                     at_row(start, row, down).store(part, flush=self.flush)
+            return computed[0]
 
         return finish
 
@@ -141,7 +145,8 @@ def with_fixed_strides(matrices: Matrices) -> Matrices:
 
 def biased_epilogue(b: Builder, channel: int, bias: Array | None) -> tuple[Pointwise, list[Array], list[Array]]:
     """The problem's epilogue with the adding of `bias` put first; its operands; and its outputs."""
-    op, operands = b.problem.epilogue, b.inputs[b.problem.arity :]
+    op = b.problem.epilogue
+    operands = b.inputs[b.problem.arity :][: op.formula.arity - 1]
     outputs = b.outputs[: len(op.dtypes)]
     if bias is not None:
         rest = op.formula

@@ -23,8 +23,17 @@ class Bound(NamedTuple):
 
 def bound_of(terms: int, dtype: DType) -> Bound | None:
     """For a sum of so many products of this dtype; None if one accumulator can take them all."""
-    limit = _TERMS.get(dtype, terms)
-    return None if terms <= limit else Bound(limit, F32 if terms <= limit * _CARRIES else F64)
+    limit = most_terms(dtype)
+    return None if terms <= limit else Bound(limit, total_type(F32, -(-terms // limit)))
+
+
+def most_terms(dtype: DType) -> int:
+    """That one accumulator may take."""
+    return _TERMS.get(dtype, 2**62)
+
+
+def total_type(accumulator: Type, carries: int) -> Type:
+    return F64 if accumulator is F32 and carries > _CARRIES else accumulator
 
 
 class Carry:

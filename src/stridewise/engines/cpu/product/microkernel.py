@@ -149,6 +149,14 @@ class Tile:
 
         self._add(word, panel)
 
+    def add_to(self, totals: Pointer, width: int) -> None:
+        """Add the sums to rows of totals, and take those for the sums."""
+        for r, sums in enumerate(self._sums):
+            for offset, total in zip(self.offsets, sums, strict=True):
+                place = totals + (r * width + offset)
+                place.store(whole := place.load(self.lanes) + total.value.to(totals.type))
+                total.value = whole.to(self.arithmetic.total)
+
     def pin(self) -> None:
         """Have the sums so far computed here, and not mixed into the code that follows."""
         for total in self.sums:

@@ -26,15 +26,17 @@ def byte_shift(source: DType, staged: DType) -> int:
     return {(DType.int8, DType.uint8): 128, (DType.uint8, DType.int8): -128}.get((source, staged), 0)
 
 
-def _stage(b: Builder, source: Array, zero: Array | None, destination: Array) -> None:
-    """Copy pixels to the dtype that they are multiplied in. int16 has the room to have the zero point subtracted."""
-    dtype = destination.dtype
+def conversion(source: Array, zero: Array | None, dtype: DType) -> tuple[Pointwise, list[Array]]:
+    """To the dtype that pixels are multiplied in, with its inputs. int16 has the room to subtract the zero point."""
     if zero is not None and dtype is DType.int16:
-        add_map(b, Pointwise(Formula.trace(lambda x, z: x - z, 2), (dtype,), dtype), [source, zero], [destination])
-    elif shift := byte_shift(source.dtype, dtype):
-        add_map(b, Pointwise(Formula.trace(lambda x: x + shift, 1), (dtype,), dtype), [source], [destination])
-    else:
-        add_copy(b, source, destination)
+        return Pointwise(Formula.trace(lambda x, z: x - z, 2), (dtype,), dtype), [source, zero]
+    if shift := byte_shift(source.dtype, dtype):
+        return Pointwise(Formula.trace(lambda x: x + shift, 1), (dtype,), dtype), [source]
+    return Pointwise.copy(source.dtype, dtype), [source]
+
+
+def _stage(b: Builder, source: Array, zero: Array | None, destination: Array) -> None:
+    add_map(b, *conversion(source, zero, destination.dtype), [destination])
 
 
 def _fill_padding(b: Builder, destination: Array, zero: Array | None) -> None:

@@ -147,3 +147,14 @@ def test_a_mistake_with_a_file_is_one_line(run, folder, monkeypatch, arguments, 
     assert (outcome.status, outcome.out) == (1, "")
     (line,) = outcome.err.splitlines()
     assert message in line
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", ["--dtype=float32", "--dtype=bfloat16 --autocast", "--dtype=int8"])
+def test_bench_checks_and_times_a_model_from_its_file(run, options):
+    pytest.importorskip("torchao")
+    outcome = run(
+        "bench", "sample_models:classifier", "--size=8", *options.split(), "--against=saved", "--json", *QUICK
+    )
+    (case,) = json.loads(outcome.out)["cases"]
+    assert (case["entries"]["saved"]["status"], case["entries"]["saved"]["settings"]) == ("ok", "sw.load")

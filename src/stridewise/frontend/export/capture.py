@@ -12,7 +12,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from stridewise.compat import exported
+from stridewise.compat import tracing
 from stridewise.compat.schemas import operator_name
 from stridewise.compat.tensors import is_plain, version_of
 from stridewise.errors import Error, ShapeError, UnsupportedError
@@ -64,7 +64,7 @@ def _arguments(program: ExportedProgram) -> list[fx.Node]:
 def declared_inputs(program: ExportedProgram) -> dict[str, torch.Tensor]:
     """Fake tensors, by name. Other arguments are built into the program."""
     nodes = _arguments(program)
-    names = exported.argument_names(program)
+    names = tracing.argument_names(program)
     names = names if len(names) == len(nodes) else [node.name for node in nodes]
     return {name: fake(node) for name, node in zip(names, nodes, strict=True) if isinstance(fake(node), torch.Tensor)}
 
@@ -76,7 +76,7 @@ def _state(program: ExportedProgram) -> dict[str, Any]:
     for spec in program.graph_signature.input_specs:
         if spec.kind is not InputKind.USER_INPUT:
             tensor = stored.get(spec.target or "")
-            if not (isinstance(tensor, torch.Tensor) and is_plain(tensor) and exported.is_ordinary(tensor)):
+            if not (isinstance(tensor, torch.Tensor) and is_plain(tensor) and tracing.is_ordinary(tensor)):
                 raise UnsupportedError(f"export: {spec.target} is a {type(tensor).__name__}, and not a dense tensor")
             if not tensor.is_cpu:
                 raise UnsupportedError(f"export: {spec.target} is on {tensor.device}; move the model to the CPU")
@@ -94,7 +94,7 @@ def _refuse_writes(targets: Sequence[str | None]) -> None:
 
 def _output_names(program: ExportedProgram, count: int) -> list[str]:
     """The keys of a dictionary or the fields of a named tuple, where the model returns one."""
-    names = ["_".join(path) for path in exported.output_paths(program, count)]
+    names = ["_".join(path) for path in tracing.output_paths(program, count)]
     names = [f"output_{name}".rstrip("_") if not name or name[0].isdigit() else name for name in names]
     return names if len(set(names)) == count else [f"output_{index}" for index in range(count)]
 
@@ -105,7 +105,7 @@ def captured(program: ExportedProgram, tensors: Sequence[torch.Tensor]) -> Captu
     _refuse_writes([*signature.buffers_to_mutate.values()])
     arguments = {n.name: next(given) if isinstance(fake(n), torch.Tensor) else fake(n) for n in _arguments(program)}
     with reported("the exported program does not take these inputs", ShapeError):
-        exported.check_inputs(program, _arguments(program), list(arguments.values()))
+        tracing.check_inputs(program, _arguments(program), list(arguments.values()))
     state, module = _state(program), copy.deepcopy(program.graph_module)
     keep_whole(module)
     live = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
@@ -113,7 +113,7 @@ def captured(program: ExportedProgram, tensors: Sequence[torch.Tensor]) -> Captu
 
     def run(*traced: torch.Tensor) -> list[Any]:
         values, versions = arguments | dict(zip(names, traced, strict=True)), list(map(version_of, traced))
-        results = exported.interpret(module, [values[spec.arg.name] for spec in signature.input_specs])
+        results = tracing.interpret(module, [values[spec.arg.name] for spec in signature.input_specs])
         written = {name for name, x, old in zip(names, traced, versions, strict=True) if version_of(x) != old}
         _refuse_writes([spec.target for spec in signature.input_specs if spec.arg.name in written - live.keys()])
         return [
@@ -122,9 +122,9 @@ def captured(program: ExportedProgram, tensors: Sequence[torch.Tensor]) -> Captu
 
     # Unlike a weight that was made under `inference_mode`, a stand-in counts the writes to it.
     stand_ins = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu") for x in state.values()]
-    parts = {op: rule for op, rule in exported.decompositions().items() if operator_name(op) not in RULES}
+    parts = {op: rule for op, rule in tracing.decompositions().items() if operator_name(op) not in RULES}
     with reported("the captured model cannot be traced"):
-        traced = exported.trace(run, [*live.values(), *stand_ins], parts | REWRITES)
+        traced = tracing.trace_in_parts(run, [*live.values(), *stand_ins], parts | REWRITES)
     graph = traced.graph
     placeholders, results = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
     assert isinstance(results, Sequence)

@@ -60,29 +60,6 @@ class Recorder:
         self.report.regions += 1
         self.report.arena_bytes = max(self.report.arena_bytes, executable.program.workspace_size)
         for planned in executable.planned:
-            if is_constant(planned.step):
-                continue
-            problem, candidate = planned.problem, planned.choice.candidate
-            tensors = problem.inputs + problem.outputs
-            declined = dict(planned.choice.declined)
-            self.report.steps.append(
-                StepReport(
-                    ops=list(planned.labels),
-                    engine=candidate.engine,
-                    milliseconds=1e3 * statistics.median(seconds.get(planned.step, 0.0) for seconds in runs),
-                    problem=str(problem),
-                    knobs=dict(candidate.knobs),
-                    notes=sorted(candidate.notes),
-                    source=planned.choice.source,
-                    declined=declined,
-                    flops=problem.flops,
-                    bytes=sum(_distinct(spec.layout.shape, spec.layout.strides) * spec.dtype.size for spec in tensors),
-                )
-            )
-
-
-def _distinct(shape: Sequence[int], strides: Sequence[int]) -> int:
-    count = 1
-    for size, stride in zip(shape, strides, strict=True):
-        count *= size if stride else min(size, 1)
-    return count
+            if not is_constant(planned.step):
+                spent = statistics.median(seconds.get(planned.step, 0.0) for seconds in runs)
+                self.report.steps.append(StepReport(**planned.described(), milliseconds=1e3 * spent))

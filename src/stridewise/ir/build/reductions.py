@@ -22,9 +22,23 @@ def reduce(
 
 
 def moments(g: Graph, x: Value, dims: Sequence[int], dtype: DType | None = None) -> tuple[Value, Value]:
-    """The mean and the biased variance, in two passes: one would lose the variance under a large mean."""
+    """The mean and the biased variance. Sums of x and its square would lose the variance under a large mean."""
+    if g.device == "cpu" and dtype is None and x.dtype is not DType.float64 and x.numel:
+        return _moments_in_one_pass(g, x, dims)
     (mean,) = reduce(g, "mean", dims, lambda a: a, x, dtype=dtype or x.dtype.accumulator)
     return mean, reduce(g, "mean", dims, lambda a, m: (a - m) * (a - m), x, mean, dtype=mean.dtype)[0]
+
+
+def _moments_in_one_pass(g: Graph, x: Value, dims: Sequence[int]) -> tuple[Value, Value]:
+    """From the distances to the first element, in float64. That lies within sqrt(n) deviations of the mean."""
+    first = x
+    for dim in dims:
+        first = g.slice(first, dim, 0, 1)
+    pivot = g.map(lambda a: (a.abs() < math.inf).where(a, 0), first, dtype=DType.float64)
+    shift, square = reduce(g, "mean", dims, lambda a, p: (a - p, (a - p) * (a - p)), x, pivot, dtype=DType.float64)
+    both = Formula.trace(lambda p, m, s: (p + m, (s - m * m).maximum(0)), 3)
+    mean, variance = g.add(Pointwise(both, (x.dtype.accumulator,) * 2, DType.float64), pivot, shift, square)
+    return mean, variance
 
 
 def _dims(x: Value, dim: Ints | None) -> list[int]:

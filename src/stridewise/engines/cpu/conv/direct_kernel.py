@@ -51,11 +51,11 @@ class Slabs(NamedTuple):
 
 
 class _Strip(NamedTuple):
-    """Entries `start` to `stop` of the `count` in a block."""
+    """Entries `start` to `stop` of the `size` in a block."""
 
     table: Pointer
     first: Value  # the block's first entry
-    count: Value
+    size: Value
     start: Value
     stop: Value
     pixels: Pointer

@@ -22,6 +22,7 @@ from stridewise.ir.types import DType
 from stridewise.layout import Layout, broadcast_shapes
 
 _TERMS = 256  # for one accumulator
+_AHEAD = 24  # terms
 _SHORT = 16  # terms that a sum, but not a mean, may add up in float32
 _COMBINE = {"sum": (Value.__add__, 0.0), "max": (maths.maximum, -math.inf), "min": (maths.minimum, math.inf)}
 
@@ -36,6 +37,14 @@ class ReductionArguments(NamedTuple):
     units: Int
     per_item: Int
     divisor: Real | None
+
+
+def _prefetch(pointers: Sequence[Pointer], down: Sequence[Index], across: Sequence[Index], lanes: int) -> None:
+    """A few lines out of each row are a walk that the processor's own prefetchers follow badly."""
+    for pointer, step, stride in zip(pointers, down, across, strict=True):
+        if isinstance(step, Value) and isinstance(stride, int) and stride == 1:
+            for lane in range(0, lanes, 64 // pointer.type.size):
+                (pointer + step * _AHEAD + lane).prefetch(2)
 
 
 @dataclass(frozen=True)
@@ -88,6 +97,8 @@ class Reduction:
                     halves = (combined(term + half * step, count // 2) for half in (0, count // 2))
                     return list(map(combine, *halves))
                 at = loops.moved(pointers, down, term)
+                if not self.along:
+                    _prefetch(at, down, across, lanes)
                 values = [pointer.load(lanes, stride) for pointer, stride in zip(at, spacing, strict=True)]
                 return [value.to(self.compute) for value in evaluate(k, self.formula, self.compute, values, lanes)]
 

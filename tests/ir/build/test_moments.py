@@ -21,8 +21,7 @@ def test_one_pass_keeps_the_variance_under_a_large_mean_and_a_stray_first_elemen
     x[0, 1, 0, 0] = 1e5
     x[:, 2] = 1e30
     x[0, 3, 0, 0] = torch.inf
-    with sw.use(sw.Policy(fallback=False)):
-        mean, variance = statistics(sw.functional.batch_norm, x)
+    mean, variance = statistics(sw.compile(lambda *a, **k: F.batch_norm(*a, **k), sw.Policy(fallback=False)), x)
     exact = torch.var_mean(x.double(), (0, 2, 3))
     torch.testing.assert_close(mean.double(), x.double().mean((0, 2, 3)), rtol=1e-6, atol=1e-7)
     torch.testing.assert_close(variance.double(), exact[0], rtol=1e-6, atol=0, equal_nan=True)

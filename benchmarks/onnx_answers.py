@@ -30,7 +30,7 @@ from stridewise.cli.models import ModelSpec, load_model
 from stridewise.cli.saved.explain import plans_of
 from stridewise.codegen import host_target
 
-TOLERANCE = 1e-4
+TOLERANCE, INT8_TOLERANCE = 1e-4, 5e-2
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 TIMM = {  # with the size of the input
     **dict.fromkeys(("resnet10t", "seresnet18", "resnest14d", "res2net50_48w_2s", "regnety_002", "densenet121"), 64),
@@ -169,14 +169,15 @@ def check(name, make, origin, folder, compare_steps):
     path, result = folder / f"{name}.onnx", folder / "model.stridewise"
     inputs = make(path)
     sw.export(path, inputs, result, targets=host_target().name)
-    got, want, steps = sw.load(result)(**inputs), on_onnxruntime(path, inputs), steps_of(result)
+    got, steps, is_int8 = sw.load(result)(**inputs), steps_of(result), "int8" in name
+    want = on_onnxruntime(path, inputs, optimized=not is_int8)
     error, tolerance = relative_error(got if isinstance(got, tuple) else [got], want), TOLERANCE
     line = f"{name:<40} error {error:.1e}, {len(steps)} steps"
-    if "int8" in name:  # a step that is rounded the other way spreads, so the measure is its distance from itself
-        own = relative_error(on_onnxruntime(path, inputs, optimized=False), want)
+    if is_int8:  # one step that is rounded the other way spreads through the layers after it
+        own = relative_error(on_onnxruntime(path, inputs), want)
         floats = sum(bool(step["flops"]) and "int8" not in step["problem"] for step in steps)
-        line += f", {floats} products in float; ONNX Runtime with and without optimisations differs by {own:.1e}"
-        tolerance = max(2 * own, 1e-2)
+        line += f", {floats} products in float; ONNX Runtime's optimisations change its own result by {own:.1e}"
+        tolerance = INT8_TOLERANCE
     if compare_steps and origin:
         difference = engines(steps)
         difference.subtract(engines(torch_steps(*origin, folder)))

@@ -32,7 +32,7 @@ class CaseFiles:
 
     folder: Path
     shelf: Shelf
-    source: Path = Path()  # the folder of the converted model that this contender reads, if it reads one
+    source: Path = Path()  # the folder of the converted model that this contender reads; or a file to run as it is
 
     @property
     def state(self) -> Path:

@@ -88,23 +88,32 @@ def bench(
     """Check a model's outputs, then time it on stridewise, eager, Inductor, ONNX Runtime, OpenVINO and ncnn."""
     from stridewise.cli.bench import plot as plots
     from stridewise.cli.bench.session import Session
+    from stridewise.cli.saved import beside_peers
 
     if len({files.is_file(model) for model in models}) > 1:
-        raise ArgumentError("files are timed alone, and other models beside their peers: give them in separate runs")
+        raise ArgumentError("files and models that are built have different peers: give them in separate runs")
     for model in models:
         files.check_options(context, model)
     if files.is_file(models[0]):
         _check_destinations(output, None, None)
-        results = Results(_environment(1, "system"))
+        results, alone = Results(_environment(1, "system")), []
         for model in models:
+            peers = beside_peers.peers_for(model, against)
             with files.as_saved(model, dim, batch, threads, tune=tune) as path:
-                results.cases += saved.measure(model, path, batch, threads, rounds, round_seconds)
+                timed = beside_peers.measure(model, path, peers, batch, threads, rounds, round_seconds, tune, verbose)
+                if not timed:
+                    alone += (timed := saved.measure(model, path, batch, threads, rounds, round_seconds))
+                elif not as_json:
+                    console().print(*beside_peers.described(timed), sep="\n")
+            results.cases += timed
         if output:
             output.write_text(results.to_json() + "\n")
         if as_json:
             print(results.to_json())
-        else:
-            console().print(saved.table(results.cases))
+        elif alone:
+            console().print(saved.table(alone))
+        if failures := [failure for case in results.cases for failure in _failures(case)]:
+            raise Error("; ".join(failures))
         return
     if freeze_norm and not train:
         raise ArgumentError("--freeze-norm applies only with --train")

@@ -11,6 +11,7 @@ from types import ModuleType
 
 import numpy as np
 
+import stridewise as sw
 from stridewise.cli.bench import onnx_tools
 from stridewise.cli.bench.case import Case, CaseFiles
 from stridewise.cli.bench.runner import Runner
@@ -61,11 +62,27 @@ def onnxruntime(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]
     return _those_that_work([partial(variant, name, *export) for export in exports for name in recipes])
 
 
-def _ort_runner(path: Path, files: CaseFiles, threads: int) -> Runner:
+def reference(files: CaseFiles) -> None:
+    """For an ONNX file, write the outputs that all are checked against: ONNX Runtime's, with each node as it stands."""
+    np.savez(files.outputs("reference"), *_ort_runner(files.source, files, 1, "ORT_DISABLE_ALL").outputs)
+
+
+def loaded(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]:
+    """Our own export of an ONNX file."""
+    arrays = dict(np.load(files.inputs))
+    start = time.perf_counter()
+    model = sw.load(files.source, threads)
+    call = partial(model, *(arrays[port.name] for port in model.inputs))
+    result = call()
+    outputs = list(result) if isinstance(result, tuple) else [result]
+    return {f"sw.load, {model.target}" + ", tuned" * case.tune: Runner(call, outputs, time.perf_counter() - start)}
+
+
+def _ort_runner(path: Path, files: CaseFiles, threads: int, level: str = "ORT_ENABLE_ALL") -> Runner:
     import onnxruntime as ort
 
     settings = ort.SessionOptions()
-    settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    settings.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
     settings.intra_op_num_threads = threads
     settings.inter_op_num_threads = 1
     arrays = dict(np.load(files.inputs))

@@ -14,6 +14,8 @@ _ORT = ("onnx", "onnxruntime")
 
 def exports(files: CaseFiles) -> dict[str, Path]:
     """The exported files, by what each adds to the description of a variant."""
+    if files.source.is_file():
+        return {"": files.source}
     paths = {"": files.source / TRACED, ", Attention operator": files.source / FUSED}
     return {label: path for label, path in paths.items() if path.exists()}
 
@@ -25,7 +27,7 @@ def operators(path: Path) -> set[str]:
 
 
 def is_transformer(files: CaseFiles) -> bool:
-    return {"Softmax", "MatMul"} <= operators(files.source / TRACED)
+    return {"Softmax", "MatMul"} <= operators(exports(files)[""])
 
 
 def _origin(export: Path) -> str:

@@ -19,7 +19,7 @@ from stridewise.cli.bench.worker import Worker, WorkerError
 from stridewise.cli.kept import Shelf
 
 # The relative L2 error allowed: this, or ten times eager's own where that is more (as it is for gradients).
-_TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2, "int8": 1e-2}
+TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2, "int8": 1e-2}
 _TIMES_EAGER_ERROR = 10
 _TIMES_EAGER_INT8_ERROR = 2  # the error of quantising is large already, and the same for all who run eager's model
 
@@ -77,11 +77,14 @@ class Session:
             variants = self._set_up(case, files, result)
             announce("checking")
             self._check(case, files, result, variants)
+        return self._timed(result, announce)
+
+    def _timed(self, result: CaseResult, announce: Callable[[str], None] = lambda stage: None) -> CaseResult:
         for index in range(self._rounds):
             announce(f"round {index + 1} of {self._rounds}")
             self._time_round(index, result)
         for name, entry in result.running().items():
-            with _recording_failure(entry):
+            with recording_failure(entry):
                 self._workers[name].ask("release")
         return result
 
@@ -91,7 +94,7 @@ class Session:
         variants = {}
 
         def set_up(contender: Contender) -> None:
-            with _recording_failure(result.entries[contender.name]):
+            with recording_failure(result.entries[contender.name]):
                 source = sources.get(contender.source(case))
                 if source and (failure := source.exception()):
                     raise WorkerError(f"converting the model failed: {failure}")
@@ -131,9 +134,9 @@ class Session:
         }
         eager_error = max(filter(math.isfinite, errors.get(EAGER, {}).values()), default=0.0)
         for name, entry in result.running().items():
-            tolerance = _tolerance(case, CONTENDERS[name], eager_error)
+            tolerance = self._tolerance(case, CONTENDERS[name], eager_error)
             right = [variant for variant, error in errors[name].items() if error <= tolerance and error < math.inf]
-            with _recording_failure(entry):
+            with recording_failure(entry):
                 vars(entry).update(self._workers[name].ask("settle", right or variants[name][:1]))
                 index = variants[name].index(entry.settings or "")
                 error = errors[name][variants[name][index]]
@@ -142,25 +145,24 @@ class Session:
                     entry.top_five = self._workers[EAGER].ask("run", "torch_runners:classify", files, name, index)
                 if not right:
                     fault = f"error {error:.1e} exceeds {tolerance:.1e}"
-                    fault = fault if math.isfinite(error) else "its shapes, NaNs or infinities are not eager's"
+                    fault = fault if math.isfinite(error) else "its shapes, NaNs or infinities are not the reference's"
                     entry.status, entry.reason = "wrong", f"{fault}, so it was not timed"
 
     def _time_round(self, index: int, result: CaseResult) -> None:
         order = list(result.running().items())
         for name, entry in order[::-1] if index % 2 else order:  # back and forth, so that a drift favours nobody
-            with _recording_failure(entry):
+            with recording_failure(entry):
                 entry.rounds_ms.append(1e3 * self._workers[name].ask("time_round", self._round_seconds))
 
-
-def _tolerance(case: Case, contender: Contender, eager_error: float) -> float:
-    if case.spec.quantized and contender.conversion:
-        return math.inf  # its own quantiser chose what to give up: the reader weighs that error against its time
-    factor = _TIMES_EAGER_INT8_ERROR if case.spec.quantized else _TIMES_EAGER_ERROR
-    return max(_TOLERANCES[case.spec.dtype], factor * eager_error)
+    def _tolerance(self, case: Case, contender: Contender, eager_error: float) -> float:
+        if case.spec.quantized and contender.conversion:
+            return math.inf  # its own quantiser chose what to give up: the reader weighs that error against its time
+        factor = _TIMES_EAGER_INT8_ERROR if case.spec.quantized else _TIMES_EAGER_ERROR
+        return max(TOLERANCES[case.spec.dtype], factor * eager_error)
 
 
 @contextlib.contextmanager
-def _recording_failure(entry: Entry) -> Iterator[None]:
+def recording_failure(entry: Entry) -> Iterator[None]:
     try:
         yield
     except WorkerError as error:

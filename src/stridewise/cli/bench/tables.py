@@ -6,7 +6,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from stridewise.cli.bench.contenders import CONTENDERS, EAGER, OURS, SAVED, TUNED
-from stridewise.cli.bench.results import FASTEST_PEER, CaseResult, Results, spread
+from stridewise.cli.bench.results import FASTEST_PEER, CaseResult, Entry, Results, spread
 from stridewise.cli.terminal import figures_table
 
 
@@ -29,7 +29,7 @@ def describe_case(case: CaseResult) -> Iterator[RenderableType]:
     for name, entry in case.entries.items():
         if entry.status != "ok":
             yield Text(f"{name} {entry.status}: {entry.reason}", style="dim" if entry.status == "skipped" else "red")
-    ours, eager = case.entries[OURS].top_five, case.entries[EAGER].top_five
+    ours, eager = (case.entries.get(name, Entry()).top_five for name in (OURS, EAGER))
     if ours and eager:
         table = figures_table("top five", OURS, "", EAGER, "")
         for rank, pair in enumerate(zip(ours, eager, strict=True), start=1):

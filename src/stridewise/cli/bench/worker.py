@@ -92,9 +92,9 @@ class Server:
         """Import what the contender needs, while eager's process builds the model."""
         importlib.import_module(f"{__package__}.{CONTENDERS[self._name].setup.partition(':')[0]}")
 
-    def set_up(self, case: Case, files: CaseFiles, threads: int) -> list[str]:
-        """Make the variants, write the outputs of each, and return their names."""
-        self._variants = self.run(CONTENDERS[self._name].setup, case, files, threads)
+    def set_up(self, case: Case, files: CaseFiles, threads: int, setup: str | None = None) -> list[str]:
+        """Make the variants, by default in the contender's usual way, write their outputs, and return their names."""
+        self._variants = self.run(setup or CONTENDERS[self._name].setup, case, files, threads)
         for index, runner in enumerate(self._variants.values()):
             np.savez(files.outputs(self._name, index), *runner.outputs)
         gc.collect()  # now, and not in the middle of a round

@@ -26,6 +26,10 @@ def is_source(name: str) -> bool:
     return name.lower().endswith(_SOURCES) and not os.path.isdir(name)
 
 
+def is_onnx(name: str) -> bool:
+    return name.lower().endswith(".onnx")
+
+
 def is_file(name: str) -> bool:
     """A file that happens to be called `resnet50` does not hide timm's model."""
     return is_source(name) or name.endswith(".stridewise") or (os.path.isfile(name) and not name.isidentifier())
@@ -36,6 +40,7 @@ def check_options(context: typer.Context, name: str) -> None:
     idle: tuple[str, ...]
     if is_source(name):
         idle, kind = (*_FOR_BUILT_MODELS, "program"), "a file that states its own inputs and weights"
+        idle = tuple(option for option in idle if option != "against" or not is_onnx(name))
     elif is_file(name):
         idle, kind = (*_FOR_BUILT_MODELS, "dim", "tune"), "a saved model, whose plans are fixed"
     else:

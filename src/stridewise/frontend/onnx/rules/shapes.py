@@ -15,7 +15,7 @@ from stridewise.frontend.onnx.tensors import NUMPY, Stored, dtype_of
 from stridewise.ir.build.indexing import arange, flip
 from stridewise.ir.build.matmul import transposed
 from stridewise.ir.graph import Value
-from stridewise.ir.ops import Cat, Permute, Regroup, Reshape
+from stridewise.ir.ops import Cat, Permute, Regroup
 from stridewise.ir.types import FLOATS, DType
 
 _ORDERS = {"mode": ("DCR", "CRD")}
@@ -76,21 +76,15 @@ def _if(g: Reading, condition: np.ndarray, *, then_branch: Body, else_branch: Bo
     return then_branch if condition.item() else else_branch
 
 
-def _transposed_batch(x: Value, shape: tuple[int, ...]) -> Value | None:
-    """The matrices that x is made of, if their batch was flattened only to transpose them. That would copy them."""
-    if x.node and x.node.op == Permute((0, 2, 1)) and (flat := x.node.inputs[0]).node:
-        source = flat.node.inputs[0]
-        if isinstance(flat.node.op, Reshape) and source.shape == (*shape[:-2], *flat.shape[1:]):
-            return source if shape[-2:] == x.shape[1:] else None
-    return None
-
-
 @rule("Reshape", known="shape")
 def _reshape(g: Reading, x: Value, shape: Ints, *, allowzero: int = 0) -> Value:
     sizes = [x.shape[dim] if size == 0 and not allowzero else size for dim, size in enumerate(ints(shape))]
     resolved = layout.view(layout.contiguous(x.shape), sizes).shape
-    source = _transposed_batch(x, resolved)
-    return transposed(g, source) if source else g.reshape(x, resolved)
+    if x.node and x.node.op == Permute((0, 2, 1)) and len(resolved) > 3 and resolved[-2:] == x.shape[1:]:
+        # An exporter flattens the heads of attention's keys only to transpose them, and that would copy them.
+        (flat,) = x.node.inputs
+        return transposed(g, g.reshape(flat, (*resolved[:-2], *flat.shape[1:])))
+    return g.reshape(x, resolved)
 
 
 @rule("Flatten")

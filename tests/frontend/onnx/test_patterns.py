@@ -135,3 +135,15 @@ def test_group_norm_leaves_channels_last_data_where_it_is(tmp_path):
     found = _steps(nodes, {"x": random(2, 8, 5, 6)}, tmp_path, **constants)
     whole = [step for step in found if step.outputs[0].shape == (2, 8, 5, 6)]
     assert len(whole) == 3 and all(step.outputs[0].layout.strides[1] == 1 for step in whole[:2])
+
+
+def test_a_roll_along_two_dimensions_is_one_lookup(tmp_path):
+    nodes = _written("a = Slice x,cut,end,rows; b = Slice x,start,cut,rows")
+    nodes += [
+        node("Concat", "a,b", "c", axis=1),
+        *_written("d = Slice c,cut,end,columns; e = Slice c,start,cut,columns"),
+    ]
+    nodes += [node("Concat", "d,e", axis=2)]
+    bounds = {"start": [0], "cut": [-2], "end": [99], "rows": [1], "columns": [2]}
+    (step,) = _steps(nodes, {"x": random(2, 5, 7, 3)}, tmp_path, **bounds)
+    assert step.anchor.kind == "gather"

@@ -6,7 +6,7 @@ import random as choices
 import numpy as np
 import pytest
 
-from tests.frontend.onnx.support import REFERENCES, agrees, model_of, node, random, run, saved
+from tests.frontend.onnx.support import REFERENCES, agrees, assert_close, model_of, node, random, run, saved
 
 
 def test_softmax_spans_the_trailing_dimensions_before_opset_13(tmp_path):
@@ -123,3 +123,16 @@ def test_outputs_that_are_inputs_constants_or_repeated(tmp_path):
     nodes = [node("Shape", "x", "shape"), node("Identity", "x", "same"), node("Relu", "x"), node("Identity", "y", "z")]
     model = model_of([*nodes, node("Neg", "w", "v")], inputs, outputs=["shape", "same", "y", "z", "v"], w=random(3))
     agrees(model, inputs, tmp_path)
+
+
+@pytest.mark.parametrize(("opset", "outputs"), [(9, "s,a,b,c,d"), (14, "s,a,b")])
+def test_weights_standardised_by_batch_norm_in_training_mode(tmp_path, opset, outputs):
+    inputs, w, gain = {"x": random(2, 9)}, random(1, 4, 9), random(4)
+    mode = {"training_mode": 1} if opset >= 14 else {}
+    nodes = [
+        node("BatchNormalization", "w,gain,zeros,zeros,gain", outputs, **mode),
+        node("Transpose", "s", "t", perm=[0, 2, 1]),
+    ]
+    model = model_of([*nodes, node("MatMul", "x,t")], inputs, opset, ["y"], w=w, gain=gain, zeros=0 * gain)
+    standard = (w - w.mean(2, keepdims=True)) / np.sqrt(w.var(2, keepdims=True) + 1e-5) * gain[:, None]
+    assert_close(run(saved(model, tmp_path), inputs), [inputs["x"] @ standard.transpose(0, 2, 1)])

@@ -1,4 +1,4 @@
-"""Puts together what exporters take apart: activations, layer norm, softmax, and a linear layer's bias.
+"""Puts together what exporters take apart: activations, layer norm, softmax, rolls, and a linear layer's bias.
 
 Arithmetic is matched as algebra, so the order in which an exporter multiplies does not matter. Attention itself is
 found later, by `ir.passes.attention`.
@@ -14,11 +14,12 @@ from typing import Any
 from stridewise.frontend.onnx.rewriting import Rewriting
 from stridewise.frontend.onnx.tensors import NUMPY
 from stridewise.ir.build.attention import safe_softmax
+from stridewise.ir.build.indexing import arange, reordered
 from stridewise.ir.build.norms import affine, layer_norm
 from stridewise.ir.build.reductions import precise_log_softmax, softmax
 from stridewise.ir.formula import IDENTITY, Expr, Formula
 from stridewise.ir.graph import Graph, Node, Value
-from stridewise.ir.ops import Linear, MatMul, Pointwise, Reduce
+from stridewise.ir.ops import Cat, Linear, MatMul, Pointwise, Reduce, Slice
 from stridewise.ir.types import FLOATS, HALVES, DType
 
 _MAX_FACTORS = 8
@@ -132,6 +133,18 @@ class _Deviation:
         return None
 
 
+def _rotation(y: Value) -> tuple[Value, int, int] | None:
+    """(x, dim, cut), if y is x from `cut` on along `dim`, followed by what came before."""
+    if y.node is None or not isinstance(y.node.op, Cat) or len(y.node.inputs) != 2:
+        return None
+    dim, (tail, head) = y.node.op.dim, y.node.inputs
+    cut = head.shape[dim]
+    if not (tail.node and head.node) or tail.node.inputs != head.node.inputs or tail.node.inputs[0].shape != y.shape:
+        return None
+    is_rotated = (tail.node.op, head.node.op) == (Slice(dim, cut, tail.shape[dim]), Slice(dim, 0, cut))
+    return (tail.node.inputs[0], dim, cut) if is_rotated else None
+
+
 class _Recognizer(Rewriting):
     def __init__(self, source: Graph) -> None:
         super().__init__(source)
@@ -165,7 +178,7 @@ class _Recognizer(Rewriting):
     def replacement(self, node: Node) -> Value | None:
         (y,) = node.outputs
         if (term := self._note(node)) is None:
-            return self._guarded_softmax(node)
+            return self._guarded_softmax(node) or self._roll(node.outputs[0])
         if (found := _activation(term, y.dtype)) and (x := found[1].value) and x.shape == y.shape:
             self.g.label = found[0]
             return self.g.map(lambda a: Expr(found[0], a), self.new(x))
@@ -222,6 +235,17 @@ class _Recognizer(Rewriting):
                 self.g.label = product.labels[0]
                 return self.g.apply(product.op, *map(self.new, (*product.inputs, bias)))
         return None
+
+    def _roll(self, y: Value) -> Value | None:
+        """Along several dimensions, as shifted windows do, it is one lookup in place of a copy for each."""
+        x, cuts = y, {}
+        while (found := _rotation(x)) and found[1] not in cuts:
+            x, cuts[found[1]] = found[0], found[2]
+        if len(cuts) < 2:
+            return None
+        self.g.label = "roll"
+        sources = {dim: arange(self.g, x.shape[dim], cut - x.shape[dim]) for dim, cut in cuts.items()}
+        return reordered(self.g, self.new(x), sources)
 
     def _guarded_softmax(self, node: Node) -> Value | None:
         """Where(IsNaN(p), 0, p) before a product is how PyTorch writes attention whose rows may be wholly masked."""

@@ -87,8 +87,9 @@ def manual() -> str:
     rows = ["| Operator | Inputs that must be constants | Limits |", "|---|---|---|"]
     for (domain, name), entry in sorted(RULES.items()):
         plain.setdefault(domain or "ai.onnx", []).append(name)
-        limits = [f"`{key}`: {', '.join(map(str, allowed))}" for key, allowed in entry.choices.items()]
-        if limits := "; ".join(filter(None, [*limits, entry.limits])) or " " * bool(entry.known):
-            rows.append(f"| {f'{domain}.' * bool(domain)}{name} | {', '.join(entry.known)} | {limits.strip()} |")
+        choices = [f"`{key}`: {', '.join(map(str, allowed))}" for key, allowed in entry.choices.items()]
+        limits = "; ".join(filter(None, [*choices, entry.limits]))
+        if limits or entry.known:
+            rows.append(f"| {f'{domain}.' * bool(domain)}{name} | {', '.join(entry.known)} | {limits} |")
     sections = [f"## {domain}\n\n{', '.join(names)}." for domain, names in plain.items()]
     return "\n\n".join([*sections, "## Conditions", "\n".join(rows)]) + "\n"

@@ -17,6 +17,7 @@ from stridewise.frontend.onnx.reading import NeverComputed, Reading
 from stridewise.frontend.onnx.table import OPSETS, RULES, Rule
 from stridewise.frontend.onnx.tensors import CODES, DTYPES, type_name
 from stridewise.ir.graph import Value
+from stridewise.ir.types import DType
 
 
 class Unknown:
@@ -51,7 +52,8 @@ def _input_types(name: str, opset: int) -> list[tuple[str, frozenset[str]]]:
 
 
 def _check_types(name: str, opset: int, operands: Sequence[Value | None]) -> None:
-    formals, bound = _input_types(name, opset), {}
+    formals = _input_types(name, opset)
+    bound: dict[str, DType] = {}
     for position, x in enumerate(operands):
         if x is not None:
             variable, allowed = formals[min(position, len(formals) - 1)]
@@ -114,7 +116,7 @@ class Walk:
                 results = self._body(built, ChainMap({}, scope), opsets, arguments)
             else:
                 results = built
-            if any(node.proto.output[len(results) :]):
+            if needed.intersection(node.proto.output[len(results) :]):
                 self._refuse_node(node, f"only its first {len(results)} output(s) can be computed")
             scope.update(dict.fromkeys(node.proto.output, Unknown(constant=True)))
             scope.update(zip(node.proto.output, results, strict=False))

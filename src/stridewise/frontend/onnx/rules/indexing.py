@@ -108,7 +108,8 @@ def _scatter_elements(
 ) -> Value:
     if indices.shape != updates.shape:
         raise ShapeError(f"indices of shape {list(indices.shape)} do not fit the updates")
-    dim, coordinates = dim_of(axis, x.ndim), list(np.indices(indices.shape, sparse=True))
+    dim = dim_of(axis, x.ndim)
+    coordinates: list[np.ndarray] = list(np.indices(indices.shape, sparse=True))
     coordinates[dim] = _wrapped(indices, x.shape[dim])
     places = np.ravel_multi_index(coordinates, x.shape).ravel()
     return g.reshape(

@@ -11,7 +11,7 @@ from stridewise.frontend.onnx.rules.pointwise import power
 from stridewise.frontend.onnx.table import dim_of, rule
 from stridewise.ir.build import norms
 from stridewise.ir.build.attention import rms_norm
-from stridewise.ir.build.reductions import vector_norm
+from stridewise.ir.build.reductions import moments, vector_norm
 from stridewise.ir.build.resample import constant_pad
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Reshape
@@ -20,7 +20,7 @@ from stridewise.ir.types import DType
 _MAX_LRN_SIZE = 31
 
 
-@rule("BatchNormalization", choices={"training_mode": (0,), "spatial": (1,)})
+@rule("BatchNormalization", choices={"spatial": (1,)})
 def _batch_norm(
     g: Reading,
     x: Value,
@@ -29,9 +29,15 @@ def _batch_norm(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-) -> Value:
+) -> list[Value]:
+    """Inference has a use for training mode too: it is how a net standardises its weights."""
     weight, bias, mean, variance = (p if p.dtype is x.dtype else g.cast(p, x.dtype.accumulator) for p in parameters)
-    return norms.batch_norm(g, x, mean, variance, weight, bias, epsilon)
+    if not (training_mode if g.opset >= 14 else g.result_count > 1):
+        return [norms.batch_norm(g, x, mean, variance, weight, bias, epsilon)]
+    norms.check_parameters("batch_norm", x, x.shape[1:2], weight, bias, mean, variance)
+    y = norms.batch_norm_training(g, x, [], weight, bias, momentum, epsilon)[0]
+    pairs = zip(parameters[2:], moments(g, x, (0, *range(2, x.ndim))), strict=True)
+    return [y, *(g.map(lambda a, b: a * momentum + b * (1 - momentum), a, g.reshape(b, a.shape)) for a, b in pairs)]
 
 
 def _repeated(g: Reading, parameter: Value, channels: int) -> Value:

@@ -72,7 +72,8 @@ def _quantize(
     require_floats(x)
     if (dtype_of(precision) if precision else F32) is not F32:
         raise UnsupportedError("it divides in another precision than float32")
-    return _quantized(g, x, *(_along(g, x, factor, axis, block_size) for factor in (scale, zero)), dtype)
+    scales, zeros = (_along(g, x, factor, axis, block_size) for factor in (scale, zero))
+    return _quantized(g, x, scales, zeros, dtype)
 
 
 @rule("DequantizeLinear", widens=True)
@@ -118,6 +119,11 @@ def _real_bias(g: Reading, bias: Value, *scales: Value) -> Value:
     return g.map(lambda b, s, t: b * (s * t), bias, *(g.reshape(s, (s.numel,)) for s in scales), dtype=F32, compute=F32)
 
 
+def _padded(inputs: tuple[Any, ...], count: int) -> list[Any]:
+    """With None for the optional inputs that a node leaves off its end."""
+    return [*inputs, *[None] * (count - len(inputs))]
+
+
 def _with_attributes_of(source: Callable[..., Any]) -> Callable[[Any], Any]:
     """For a rule that hands its attributes on: the table reads their names from its signature."""
 
@@ -133,7 +139,7 @@ def _with_attributes_of(source: Callable[..., Any]) -> Callable[[Any], Any]:
 @rule("QLinearConv", choices=pools.AUTO_PAD)
 @_with_attributes_of(products.convolution)
 def _qlinear_conv(g: Reading, *inputs: Any, **attributes: Any) -> Value:
-    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias = (*inputs, None)[:9]
+    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias = _padded(inputs, 9)
     operands = _real(g, x, x_scale, x_zero), _real(g, w, w_scale, w_zero)
     y = products.convolution(g, *operands, bias and _real_bias(g, bias, x_scale, w_scale), **attributes)
     return _steps(g, y, scale, zero, x)
@@ -174,7 +180,7 @@ def _conv_integer(
 
 @rule("QGemm", domain=MICROSOFT)
 def _qgemm(g: Reading, *inputs: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Value:
-    a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero = (*inputs, None, None, None)[:9]
+    a, a_scale, a_zero, b, b_scale, b_zero, bias, scale, zero = _padded(inputs, 9)
     operands = _real(g, a, a_scale, a_zero), _real(g, b, b_scale, b_zero, 0 if transB else 1)
     real_bias = bias and _real_bias(g, bias, a_scale, b_scale)
     y = products.gemm(g, *operands, real_bias, alpha=alpha, beta=alpha, transA=transA, transB=transB)
@@ -185,7 +191,7 @@ def _qlinear(name: str, build: Callable[..., Value], arity: int, **settings: Any
     @rule(f"QLinear{name}", domain=MICROSOFT, **settings)
     @_with_attributes_of(build)
     def qlinear(g: Reading, *inputs: Any, channels_last: int = 0, **attributes: Any) -> Value:
-        *triples, scale, zero = (*inputs, None)[: 3 * arity + 2]
+        *triples, scale, zero = _padded(inputs, 3 * arity + 2)
         operands = [_real(g, *triples[start : start + 3]) for start in range(0, 3 * arity, 3)]
         ndim = operands[0].ndim
         if channels_last:

@@ -132,14 +132,14 @@ def _resize(
     dims, crops = dims_of(range(x.ndim) if axes is None else axes, x.ndim), placing == "tf_crop_and_resize"
     found = _resized_axes(x, dims, scales, sizes, keep_aspect_ratio_policy)
     if crops and roi is not None and roi.size:
+        if not np.isfinite(roi).all():
+            raise ShapeError("the region of interest must be finite")
         found = [a._replace(roi=tuple(ends)) for a, ends in zip(found, roi.reshape(2, -1).T.tolist(), strict=True)]
     changed = {dim: axis for dim, axis in zip(dims, found, strict=True) if (axis.scale, axis.roi) != (1, (0, 1))}
     g.reserve(sum(axis.size for axis in changed.values()))
     # Which input is nearest turns on the last digit, so that is computed as ONNX Runtime does, in float32.
     real = np.float32 if mode == "nearest" else np.float64
     centres = {dim: _CENTRES[placing](np.arange(axis.size, dtype=real), axis) for dim, axis in changed.items()}
-    if not all(np.isfinite(places).all() for places in centres.values()):
-        raise ShapeError("the region of interest must be finite")
 
     def nearest(dim: int, axis: _Axis) -> np.ndarray:
         rounding = ("ceil" if axis.scale < 1 else "floor") if is_old else nearest_mode

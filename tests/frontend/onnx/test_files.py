@@ -189,6 +189,7 @@ def test_huge_shapes_are_refused_before_they_are_allocated(tmp_path, text, cause
 @pytest.mark.parametrize(
     ("nodes", "error", "cause"),
     [
+        ([node("ConvTranspose", "x,w", strides=[10**6, 2])], UnsupportedError, "limit of 4096"),
         ([node("Conv", "x,w", name="stem")], ShapeError, r"Conv node 'stem' on .* expects 3 input channels"),
         ([node("Add", "x,n")], DTypeError, "one type, but are float32 and int64"),
         ([node("Conv", "x")], FormatError, "input size 1"),

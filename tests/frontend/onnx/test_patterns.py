@@ -5,7 +5,8 @@ import math
 import numpy as np
 import pytest
 
-from stridewise.ir.ops import Attention, Conv, Linear, Normalize
+from stridewise.ir.ops import Attention, Conv, Linear, Normalize, Pointwise
+from stridewise.ir.types import DType
 from tests.frontend.onnx.support import REFERENCES, agrees, model_of, node, random, steps
 
 NUMBERS = {"half": 0.5, "one": 1.0, "two": 2.0, "three": 3.0, "six": 6.0, "zero": 0.0, "eps": 1e-5, "cubic": 0.044715}
@@ -133,8 +134,8 @@ def test_group_norm_leaves_channels_last_data_where_it_is(tmp_path):
     nodes += _written("back = Reshape n,s; y = Conv back,w")
     constants = {"w": random(8, 8, 1, 1), "groups": [0, 2, -1], "scale": random(2), "shift": random(2, seed=1)}
     found = _steps(nodes, {"x": random(2, 8, 5, 6)}, tmp_path, **constants)
-    whole = [step for step in found if step.outputs[0].shape == (2, 8, 5, 6)]
-    assert len(whole) == 3 and all(step.outputs[0].layout.strides[1] == 1 for step in whole[:2])
+    assert found[0].outputs[0].layout.strides[1] == 1
+    assert not any(step.op == Pointwise.copy(DType.float32) and step.outputs[0].layout.numel == 480 for step in found)
 
 
 def test_a_roll_along_two_dimensions_is_one_lookup(tmp_path):

@@ -15,6 +15,7 @@ from stridewise.ir.build.reductions import reduction
 from stridewise.ir.graph import Value
 
 _FLOATS = "floating point only"
+_MAX_PHASES = 4096  # of a transposed convolution: each is planned by itself
 
 
 def _filter(w: Value, kernel_shape: Ints | None) -> tuple[int, ...]:
@@ -49,7 +50,11 @@ def convolution(
     return conv.conv(g, "conv", x, w, bias, groups=group, **_settings(axes))
 
 
-@rule("ConvTranspose", choices=AUTO_PAD, limits="no size that would take negative padding on both sides")
+@rule(
+    "ConvTranspose",
+    choices=AUTO_PAD,
+    limits=f"strides whose product is up to {_MAX_PHASES}; no size that would take negative padding",
+)
 def _conv_transpose(
     g: Reading,
     x: Value,
@@ -66,6 +71,8 @@ def _conv_transpose(
     strides: Ints | None = None,
 ) -> Value:
     axes = axes_of(x, _filter(w, kernel_shape), strides, dilations, pads if auto_pad == "NOTSET" else None, "NOTSET")
+    if math.prod(axis.stride for axis in axes) > _MAX_PHASES:
+        raise UnsupportedError(f"the product of its strides is above the limit of {_MAX_PHASES}")
     extra = [0] * len(axes) if output_padding is None else ints(output_padding)
     if output_shape is not None or auto_pad.startswith("SAME"):
         sizes = [a.extent * a.stride for a in axes] if output_shape is None else ints(output_shape)[-len(axes) :]

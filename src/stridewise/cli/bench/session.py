@@ -134,7 +134,7 @@ class Session:
         }
         eager_error = max(filter(math.isfinite, errors.get(EAGER, {}).values()), default=0.0)
         for name, entry in result.running().items():
-            tolerance = self._tolerance(case, CONTENDERS[name], eager_error)
+            tolerance = self._allowed_error(case, CONTENDERS[name], eager_error)
             right = [variant for variant, error in errors[name].items() if error <= tolerance and error < math.inf]
             with recording_failure(entry):
                 vars(entry).update(self._workers[name].ask("settle", right or variants[name][:1]))
@@ -154,11 +154,15 @@ class Session:
             with recording_failure(entry):
                 entry.rounds_ms.append(1e3 * self._workers[name].ask("time_round", self._round_seconds))
 
-    def _tolerance(self, case: Case, contender: Contender, eager_error: float) -> float:
-        if case.spec.quantized and contender.conversion:
-            return math.inf  # its own quantiser chose what to give up: the reader weighs that error against its time
-        factor = _TIMES_EAGER_INT8_ERROR if case.spec.quantized else _TIMES_EAGER_ERROR
-        return max(TOLERANCES[case.spec.dtype], factor * eager_error)
+    def _allowed_error(self, case: Case, contender: Contender, eager_error: float) -> float:
+        return _tolerance(case, contender, eager_error)
+
+
+def _tolerance(case: Case, contender: Contender, eager_error: float) -> float:
+    if case.spec.quantized and contender.conversion:
+        return math.inf  # its own quantiser chose what to give up: the reader weighs that error against its time
+    factor = _TIMES_EAGER_INT8_ERROR if case.spec.quantized else _TIMES_EAGER_ERROR
+    return max(TOLERANCES[case.spec.dtype], factor * eager_error)
 
 
 @contextlib.contextmanager

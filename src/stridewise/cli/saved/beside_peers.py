@@ -50,7 +50,7 @@ def write_inputs(path: Path, inputs: Mapping[str, np.ndarray]) -> None:
 class _FileSession(Session):
     tolerance = TOLERANCES["float32"]
 
-    def _tolerance(self, case: Case, contender: Contender, eager_error: float) -> float:
+    def _allowed_error(self, case: Case, contender: Contender, eager_error: float) -> float:
         return self.tolerance
 
     def measure_file(self, case: Case, export: str, inputs: Mapping[str, np.ndarray], threads: int) -> CaseResult:

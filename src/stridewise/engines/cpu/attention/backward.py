@@ -17,8 +17,8 @@ from stridewise.engines.cpu.attention.blocks import (
     blocks_at,
     clear,
     copy,
-    in_dtype,
     pack,
+    packed_heads,
     storing,
 )
 from stridewise.engines.cpu.attention.scores import Scoring, along_queries, key_block
@@ -144,7 +144,7 @@ def _add_gradients(b: Builder) -> None:
     op, (q, k, v, dy, y, statistics, *operands) = b.problem.op, b.inputs
     assert isinstance(op, AttentionGrad)
     tiling, (*batch, queries, width), (keys, depth) = Tiling.of(q.dtype, b.target), y.shape, k.shape[-2:]
-    tables = [in_dtype(b, x, q.dtype.accumulator) for x in (k, v)]
+    tables = [packed_heads(b, x, tiling.parts(queries)) for x in (k, v)]
     arrays = [q, *tables, dy, y, statistics, *(along_queries(b, x, tiling) for x in operands), *b.outputs]
     block = key_block(keys, tiling, _BLOCK_BYTES)
     arguments = BackwardArguments(batch_of(arrays, tuple(batch)), queries, keys, depth, width, block, op.scale)

@@ -14,6 +14,8 @@ from stridewise.engines.cpu.product.microkernel import Arithmetic, Tile, tile_cy
 from stridewise.ir.ops import Slice
 from stridewise.ir.types import DType, Shape
 
+_WORTH_PACKING = 8  # passes over a head
+
 
 class Block(NamedTuple):
     """A matrix in a kernel."""
@@ -68,6 +70,18 @@ def in_dtype(b: Builder, array: Array, dtype: DType) -> Array:
         return array
     compact = unexpanded(array)
     return copied(b, compact, layout.contiguous(compact.shape), dtype)
+
+
+def packed_heads(b: Builder, array: Array, passes: int) -> Array:
+    """Keys or values that are read so many times over, in the dtype of their sums.
+
+    The rows of a head in a joint projection lie kilobytes apart, where no prefetcher follows them and they share a few
+    sets of the caches. A copy pays for itself after a few passes.
+    """
+    if array.strides[-2:] == (array.shape[-1], 1) or (passes < _WORTH_PACKING and not b.problem.dynamic):
+        return in_dtype(b, array, array.dtype.accumulator)
+    compact = unexpanded(array)
+    return copied(b, compact, layout.contiguous(compact.shape), array.dtype.accumulator)
 
 
 def transposed_copy(b: Builder, array: Array, multiple: int) -> Array:
@@ -214,9 +228,10 @@ class Tiling:
         with k.loop(0, rows, height) as top:
             tile = Tile(k, self.arithmetic, height, len(offsets) * self.lanes)
             lines = [left.at(k.min(top + r, rows - 1)) for r in range(height)]
-            with k.loop(depth) as c:
-                words = panel.at(c).cast(self.arithmetic.word)
-                tile.accumulate(lambda r, _: lines[r] + c * left.across, words, self.width, 1)
+            for first, stop, step in ((0, depth - depth % 2, 2), (depth - depth % 2, depth, 1)):
+                with k.loop(first, stop, step) as c:
+                    words = panel.at(c).cast(self.arithmetic.word)
+                    tile.accumulate(lambda r, i: lines[r] + c * left.across + i * left.across, words, self.width, step)
             for r in range(height):
                 for offset in offsets:
                     finish(tile[r, offset], top + r, offset)

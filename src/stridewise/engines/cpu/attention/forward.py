@@ -1,6 +1,6 @@
 """Attention in one kernel, which holds only a block of scores at a time, with a running maximum and sum.
 
-It works on the transposes, scoresᵀ = k qᵀ and yᵀ = vᵀ weightsᵀ. So keys and values are read where they lie, one
+It works on the transposes, scoresᵀ = k qᵀ and yᵀ = vᵀ weightsᵀ. So keys and values are read by rows, one
 element at a time, and the softmax runs down the lanes, with no shuffle. Only q and y are transposed.
 Where bfloat16 is multiplied in pairs, v is transposed beforehand too, and the weights are rounded, as in eager.
 """
@@ -24,9 +24,9 @@ from stridewise.engines.cpu.attention.blocks import (
     blocks_at,
     clear,
     copy,
-    in_dtype,
     in_pairs,
     pack,
+    packed_heads,
     storing,
 )
 from stridewise.engines.cpu.attention.scores import Scoring, along_queries, key_block
@@ -162,7 +162,7 @@ def _add_attention(b: Builder, kilobytes: int, pairs: bool) -> None:
     if pairs:
         factors = [in_pairs(b, q, -1), in_pairs(b, k, -1), in_pairs(b, v, -2)]
     else:
-        factors = [q, *(in_dtype(b, x, q.dtype.accumulator) for x in (k, v))]
+        factors = [q, *(packed_heads(b, x, tiling.parts(queries)) for x in (k, v))]
     arrays, depth = [*factors, *(along_queries(b, x, tiling) for x in operands), *statistics, y], factors[0].shape[-1]
     block, hidden = key_block(keys, tiling, kilobytes << 10), 0.0 if op.safe else math.nan
     arguments = ForwardArguments(batch_of(arrays, tuple(batch)), queries, keys, depth, width, block, op.scale, hidden)

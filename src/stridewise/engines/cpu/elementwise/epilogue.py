@@ -184,13 +184,18 @@ def bind_arrays(
 
 
 def channel_blocks(k: Kernel, channels: int, width: int, body: Callable[[Index, int], None]) -> None:
-    """`body(column, lanes)` for whole blocks of `width` channels in a run-time loop, then for the rest."""
+    """`body(column, lanes)` for whole blocks of `width` channels in a run-time loop, then for the rest.
+
+    That goes in powers of two until it fits a register: LLVM takes any other long vector round a loop lane by lane.
+    """
     whole = channels - channels % width
     if whole:
         with k.loop(0, whole, width) as column:
             body(column, width)
-    if channels > whole:
-        body(whole, channels - whole)
+    while rest := channels - whole:
+        lanes = rest if rest <= k.target.vector_bytes // 4 else 1 << rest.bit_length() - 1
+        body(whole, lanes)
+        whole += lanes
 
 
 def whole_or_ragged(k: Kernel, left: Value, width: int, ragged: int, has_whole: bool = True) -> Iterator[int]:

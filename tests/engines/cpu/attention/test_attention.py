@@ -17,6 +17,7 @@ from tests.engines.harness import best_of_each, check, make, needs_kernels, offe
 pytestmark = needs_kernels
 # Queries, keys, and the widths of a key and of a value: below, at and above vectors, panels and blocks.
 SIZES = [(2, 3, 4, 4), (16, 6, 16, 16), (49, 49, 32, 32), (65, 131, 36, 20), (197, 197, 64, 64), (33, 300, 80, 72)]
+SIZES += [(460, 21, 16, 20)]  # so many queries that keys and values are packed
 
 
 def heads(queries, keys, depth, width, dtype=torch.float32):

@@ -228,10 +228,9 @@ class Tiling:
         with k.loop(0, rows, height) as top:
             tile = Tile(k, self.arithmetic, height, len(offsets) * self.lanes)
             lines = [left.at(k.min(top + r, rows - 1)) for r in range(height)]
-            for first, stop, step in ((0, depth - depth % 2, 2), (depth - depth % 2, depth, 1)):
-                with k.loop(first, stop, step) as c:
-                    words = panel.at(c).cast(self.arithmetic.word)
-                    tile.accumulate(lambda r, i: lines[r] + c * left.across + i * left.across, words, self.width, step)
+            with k.loop(depth) as c:
+                words = panel.at(c).cast(self.arithmetic.word)
+                tile.accumulate(lambda r, _: lines[r] + c * left.across, words, self.width, 1)
             for r in range(height):
                 for offset in offsets:
                     finish(tile[r, offset], top + r, offset)

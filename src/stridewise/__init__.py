@@ -1,4 +1,4 @@
-"""stridewise: fused, tuned execution plans for conv nets, with eager PyTorch's values and strides.
+"""stridewise: fused, tuned execution plans for neural nets, with eager PyTorch's values and strides.
 
 Exports load on first use, so that `load`, `stridewise.layout` and `stridewise.codegen` do without torch.
 """

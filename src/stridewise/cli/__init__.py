@@ -55,7 +55,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    """Fused, tuned execution plans for conv nets, with eager PyTorch's values and strides."""
+    """Fused, tuned execution plans for neural nets, with eager PyTorch's values and strides."""
 
 
 def build_app() -> typer.Typer:

@@ -140,6 +140,8 @@ def movement(d, x):
     return d.pick(
         *(f"torch.cat([{x}, {y}], 1)", f"torch.cat([{y}, {x}, {x}], {dim})", f"torch.stack([{x}, {y}], {dim})"),
         *(f"{x}.contiguous()", f"{x}.clone()", f"{x}.contiguous(memory_format=torch.channels_last)"),
+        f"{y} * torch.cat([-{x}.chunk(2, -1)[-1], {x}.chunk(2, -1)[0]], -1) + {x}",
+        f"{y} * torch.stack([-{x}[..., 1::2], {x}[..., ::2]], -1).flatten(-2) + {x}",
         *(f"{x}.roll(2, {dim})", f"{x}.flip({dim})", f"{x}.repeat(1, 2, *[1] * {x.ndim - 2})"),
         *(f"{x}.half().to({x}.dtype)", f"F.dropout({x}, 0.25, self.training)", f"{x}.cumsum({dim})"),
     )

@@ -45,6 +45,9 @@ class Pointer:
         if lanes > 1 and not (isinstance(stride, int) and stride == 1):
             if isinstance(stride, int) and stride == 0:
                 return self.broadcast(lanes)
+            if isinstance(stride, int) and stride == 2:  # two vectors that overlap by one, to end with the last lane
+                picks = (place + (place >= lanes) for place in range(0, 2 * lanes, 2))
+                return self.load(lanes).shuffle(picks, (self + (lanes - 1)).load(lanes))
             return self.k.vector([(self + stride * lane).load() for lane in range(lanes)])
         stored = U8 if self.type is BOOL else self.type
         value = self.k.emit(f"load {spelled(stored.llvm, lanes)}, {self.address}, align 1", stored, lanes)

@@ -7,6 +7,7 @@ from stridewise.ir.passes.attention import with_fused_attention
 from stridewise.ir.passes.fusion import fuse
 from stridewise.ir.passes.neighbours import with_neighbours
 from stridewise.ir.passes.quantized import in_integers
+from stridewise.ir.passes.rotary import with_fused_rotations
 from stridewise.ir.passes.training import arranged
 
 Stage = Literal["inference", "forward", "backward"]
@@ -17,4 +18,4 @@ def optimized(g: Graph, stage: Stage = "inference") -> Graph:
     g = with_fused_attention(in_integers(g))
     if stage != "inference":
         g = arranged(g, stage == "backward")
-    return with_neighbours(fuse(g))
+    return with_neighbours(with_fused_rotations(fuse(g)))

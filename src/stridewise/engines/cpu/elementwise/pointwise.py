@@ -19,6 +19,7 @@ from stridewise.layout import Layout
 
 # A plain copy of a narrow type moves its bits, and converts nothing.
 _BITS = {DType.bfloat16: DType.int16, DType.float16: DType.int16, DType.int8: DType.int8, DType.uint8: DType.int8}
+_UNIT_ELEMENTS = 128
 
 
 def transposed(vectors: Sequence[Value]) -> list[Value]:
@@ -106,6 +107,20 @@ class Map:
             pointer.store(k.interleave(result))
 
 
+def _pairs(axes: Sequence[Axis], columns: Axis, arity: int) -> Axis | None:
+    """The axis along which the results lie in pairs, if vectors of pairs can be parted and interleaved again."""
+    if not axes or columns.size != 2 or axes[-1].size < 8 or max(axes[-1].strides) > 2:
+        return None
+    return axes[-1] if set(zip(axes[-1].strides[arity:], columns.strides[arity:], strict=True)) == {(2, 1)} else None
+
+
+def _rows(axes: Sequence[Axis], columns: Axis) -> Axis | None:
+    """The innermost axis that makes a unit of work worth finding, which takes divisions; or else the innermost."""
+    whole_lines = columns.size >= 16  # or skipping an axis would come back to the same lines
+    worthy = (axis for axis in reversed(axes) if whole_lines and axis.size * columns.size >= _UNIT_ELEMENTS)
+    return next(worthy, axes[-1] if axes else None)
+
+
 def add_map(b: Builder, op: Pointwise, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
     """outputs = op(inputs). No output may overlap an input."""
     if op.formula == IDENTITY and inputs[0].dtype is outputs[0].dtype and (bits := _BITS.get(inputs[0].dtype)):
@@ -118,7 +133,8 @@ def add_map(b: Builder, op: Pointwise, inputs: Sequence[Array], outputs: Sequenc
     columns = axes.pop() if axes else Axis(1, (1,) * len(arrays))
     crossing = [index for index, stride in enumerate(columns.strides[:arity]) if stride > 1]
     along = next((axis for axis in axes if any(axis.strides[index] == 1 for index in crossing)), None)
-    rows = along or (axes[-1] if axes else Axis(1, (0,) * len(arrays)))
+    paired = _pairs(axes, columns, arity) if along is None else None
+    rows = along or paired or _rows(axes, columns) or Axis(1, (0,) * len(arrays))
     outer = [axis for axis in axes if axis is not rows]
 
     compute, heavy = TYPES[op.compute], is_heavy(op.formula)
@@ -126,7 +142,7 @@ def add_map(b: Builder, op: Pointwise, inputs: Sequence[Array], outputs: Sequenc
     side = min(vector, 8)
     transposes = along is not None and rows.size >= side and not heavy
     packed = set(zip(rows.strides[arity:], columns.strides[arity:], strict=True)) == {(columns.size, 1)}
-    narrow = transposes and packed and columns.size < side
+    narrow = (transposes and packed and columns.size < side) or paired is not None
     if narrow:
         lanes, height = columns.size, max(side, loops.fitting_lanes(rows.size, 32 // outputs[0].dtype.size))
     elif transposes and columns.size >= side:
@@ -143,7 +159,8 @@ def add_map(b: Builder, op: Pointwise, inputs: Sequence[Array], outputs: Sequenc
     units = math.prod(axis.size for axis in outer) * row_blocks * column_blocks
     per_item = even_block(units, ITEM_ELEMENTS // (row_block * column_block))
     nest, blocks = loops.nest_of(arrays, outer), (row_block, row_blocks, column_block, column_blocks)
-    rows, columns = loops.axis_arguments(rows, (0, 1) if height > 1 else (0,)), loops.axis_arguments(columns, (0, 1))
+    fixed = (0, 1, 2) if paired else (0, 1) if height > 1 else (0,)
+    rows, columns = loops.axis_arguments(rows, fixed), loops.axis_arguments(columns, (0, 1))
     arguments = MapArguments(nest, rows, columns, *blocks, units, per_item)
     kernel = Map(compute, lanes, height, narrow, tuple(array.type for array in arrays), op.formula)
     b.launch(kernel, arguments, ceil_div(units, per_item), ahead=outputs[0].constant)

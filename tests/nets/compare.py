@@ -35,6 +35,8 @@ def observe(net, module, run=None, dtype=None):
         generator = torch.Generator().manual_seed(call)
         followed = [y for y in outputs.values() if y.requires_grad]
         seeds = [torch.randn(y.shape, generator=generator).bfloat16().to(y.dtype) for y in followed]
+        # AOTAutograd gives a gradient its output's format before any backend sees it. So eager starts from that too.
+        seeds = [torch.empty_like(y).copy_(seed) for y, seed in zip(followed, seeds, strict=True)]
         leaves = {"x": x, **dict(module.named_parameters())}
         gradients = torch.autograd.grad(followed, list(leaves.values()), seeds, allow_unused=True) if followed else ()
         for (name, leaf), gradient in zip(leaves.items(), gradients, strict=False):
@@ -74,6 +76,8 @@ def _values(net, got, eager):
         if not y[finite].isfinite().all():
             return f"values: {name} is not finite where eager's is"
         error, size = norm((y - wanted)[finite]), norm(wanted[finite])
+        if net.dtype is torch.float64 and not y.any() and size < 1e-12:
+            continue  # eager, its own reference here, leaves rounding in place of 0: in a norm of one element
         if error <= TOLERANCES[_precision(net)] * size or torch.equal(y[finite], theirs[finite]):
             continue
         others = itertools.chain([theirs], (shaken(seed)[name] for seed in range(_SHAKES)))

@@ -1,21 +1,28 @@
-"""What `torch.compile(...).aot_compile` asks of a backend."""
+"""What `torch.compile(...).aot_compile` asks of a backend. Older torches lack it, so it is imported when it is used."""
 
 import copy
+import importlib
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.aot_compile_types import GraphModuleSerializableCallable, SerializableCallable
 from torch._functorch import config
-
-__all__ = ["SerializableCallable", "copied", "dumps", "is_ahead_of_time", "loads", "without_autograd_cache"]
 
 _CACHE_SETTINGS = ("force_autograd_cache", "bundled_autograd_cache", "strict_autograd_cache")
 
 
 def is_ahead_of_time() -> bool:
-    return config.force_autograd_cache and config.bundled_autograd_cache
+    return getattr(config, "force_autograd_cache", False) and config.bundled_autograd_cache
+
+
+def _types() -> Any:
+    return importlib.import_module("torch._dynamo.aot_compile_types")
+
+
+def declare_storable(kind: type) -> None:
+    """`kind` has the class methods `serialize_compile_artifacts` and `deserialize_compile_artifacts`."""
+    _types().SerializableCallable.register(kind)
 
 
 def without_autograd_cache() -> AbstractContextManager[Any]:
@@ -34,8 +41,9 @@ def copied(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def dumps(module: fx.GraphModule) -> bytes:
-    return GraphModuleSerializableCallable.serialize_compile_artifacts(GraphModuleSerializableCallable(module))
+    kind = _types().GraphModuleSerializableCallable
+    return kind.serialize_compile_artifacts(kind(module))
 
 
 def loads(data: bytes) -> torch.nn.Module:
-    return GraphModuleSerializableCallable.deserialize_compile_artifacts(data).graph_module
+    return _types().GraphModuleSerializableCallable.deserialize_compile_artifacts(data).graph_module

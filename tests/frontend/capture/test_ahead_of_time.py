@@ -8,6 +8,7 @@ from tests.engines.harness import needs_kernels
 from tests.frontend.capture.support import aten_calls, noise
 
 pytestmark = needs_kernels
+pytest.importorskip("torch._dynamo.aot_compile_types")
 
 
 def layer(x, weight):

@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 Backend = Callable[..., Callable[..., Any]]
 
 
-class Storable(stored_graphs.SerializableCallable):
+class Storable:
     """A compiled graph, with what it takes to compile it in another process."""
 
     def __init__(self, run: Callable[..., Any], graph: Any, backend: Backend, settings: dict[str, Any]) -> None:
@@ -45,6 +45,7 @@ def storable(backend: Backend) -> Backend:
     def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
         if not stored_graphs.is_ahead_of_time():
             return backend(module, example_inputs, **settings)
+        stored_graphs.declare_storable(Storable)
         graph = stored_graphs.copied(module)  # before the backend rewrites it
         with stored_graphs.without_autograd_cache():
             return Storable(backend(module, example_inputs, **settings), graph, compile_graph, settings)

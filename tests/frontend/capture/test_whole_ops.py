@@ -67,3 +67,12 @@ def test_a_dtype_that_eager_cannot_resize_is_refused(dtype):
     for run in (resize, sw.compile(resize)):
         with pytest.raises(RuntimeError, match="not implemented"):
             run(torch.ones(1, 1, 4, 4, dtype=dtype))
+
+
+def test_the_gradient_of_circular_padding_is_contiguous_whatever_reads_it():
+    def padded(x):
+        return F.pad(x, (1, 2, 0, 1), mode="circular").permute(0, 2, 3, 1).flatten(1).sin()
+
+    x = noise(2, 3, 4, 5).requires_grad_()
+    found = (torch.autograd.grad(f(x).sum(), x) for f in (sw.compile(padded), padded))
+    torch.testing.assert_close(*found, check_stride=True)

@@ -90,7 +90,7 @@ def _circular_pad_fake(x: Tensor, pad: Sequence[int]) -> Tensor:
 
 
 def circular_pad_backward(grad: Tensor, pad: Sequence[int]) -> Tensor:
-    """Each border is added to the opposite edge, and what was cropped gets zeros."""
+    """Each border is added to the opposite edge, and what was cropped gets zeros. Eager's result is contiguous."""
     for index in range(len(pad) // 2):
         dim, (before, after) = -1 - index, pad[2 * index : 2 * index + 2]
         low, high, inner = max(before, 0), max(after, 0), [0] * (2 * index)
@@ -101,7 +101,7 @@ def circular_pad_backward(grad: Tensor, pad: Sequence[int]) -> Tensor:
         if high:
             middle = middle + F.pad(tail, [*inner, 0, count - high])
         grad = F.pad(middle, [*inner, low - before, high - after]) if min(before, after) < 0 else middle
-    return grad
+    return grad.clone(memory_format=torch.contiguous_format)
 
 
 _library.impl("upsample", _upsample, "CompositeExplicitAutograd")

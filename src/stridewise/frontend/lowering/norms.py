@@ -25,9 +25,13 @@ def batch_norm_inference(
     return [y, *(g.full((0,), 0, dtype or x.dtype) for dtype in g.dtypes[1:3])]
 
 
-def _statistics_dtype(x: Value, *parameters: Value | None) -> DType:
-    """ATen keeps statistics in the parameters' type, which may be float32 beside an input of half precision."""
-    return next((parameter.dtype for parameter in parameters if parameter is not None), x.dtype)
+def _statistics_dtype(captured: DType | None, x: Value, *parameters: Value | None) -> DType:
+    """ATen keeps statistics in the parameters' type, which may be float32 beside an input of half precision.
+
+    On a CPU capture gives them the input's type even then, and a mean so rounded would spoil the gradients.
+    """
+    own = next((parameter.dtype for parameter in parameters if parameter is not None), x.dtype)
+    return own if captured is None or own.size > captured.size else captured
 
 
 @lowers("_native_batch_norm_legit_functional", unless=not_floating)
@@ -49,7 +53,7 @@ def batch_norm(
             raise ShapeError("batch_norm: running_mean and running_var are needed outside training")
         return [*batch_norm_inference(g, x, weight, bias, running[0], running[1], momentum, eps), *running]
     y, mean, factor, *running = norms.batch_norm_training(g, x, running, weight, bias, momentum, eps)
-    dtype = g.dtypes[1] or _statistics_dtype(x, weight, bias, *running)
+    dtype = _statistics_dtype(g.dtypes[1], x, weight, bias, *running)
     return [y, g.cast(mean, dtype), g.cast(factor, dtype), *running]
 
 
@@ -66,7 +70,7 @@ def _group_norm(
         raise ShapeError(f"group_norm: input {list(x.shape)} is not {n} samples of {c} channels of {area} elements")
     source = x if x.shape[:2] == (n, c) else g.reshape(x, (n, c, area))
     y, mean, factor = norms.group_norm(g, source, groups, weight, bias, eps)
-    dtype = g.dtypes[1] or _statistics_dtype(x, weight, bias)
+    dtype = _statistics_dtype(g.dtypes[1], x, weight, bias)
     return [g.reshape(y, x.shape), *(g.reshape(g.cast(s, dtype), (n, groups)) for s in (mean, factor))]
 
 
@@ -82,7 +86,7 @@ def _layer_norm(
 ) -> list[Value]:
     y, *statistics = norms.layer_norm(g, x, shape, weight, bias, eps)
     kept = (*x.shape[: x.ndim - len(shape)], *[1] * len(shape))
-    return [
-        y,
-        *(g.reshape(g.cast(s, dtype or s.dtype), kept) for s, dtype in zip(statistics, g.dtypes[1:], strict=True)),
+    dtypes = [
+        _statistics_dtype(dtype or s.dtype, x, weight, bias) for s, dtype in zip(statistics, g.dtypes[1:], strict=True)
     ]
+    return [y, *(g.reshape(g.cast(s, dtype), kept) for s, dtype in zip(statistics, dtypes, strict=True))]

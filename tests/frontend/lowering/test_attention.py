@@ -127,3 +127,13 @@ def test_aten_runs_attention_on_its_fused_kernel():
     assert any("flash_attention" in event.name for event in seen.events())
     expected = (qkv[0] @ qkv[1].mT * 0.3 + masks[0] + masks[1]).softmax(-1) @ qkv[2]
     torch.testing.assert_close(y, expected, equal_nan=True)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_an_encoder_layer_takes_a_half_input_under_autocast(norm_first):
+    torch.compiler.reset()
+    layer = nn.TransformerEncoderLayer(24, 4, 16, batch_first=True, norm_first=norm_first).eval()
+    x = make(2, 9, 24).bfloat16()
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(sw.compile(layer, STRICT)(x), layer(x), rtol=0.03, atol=0.03)

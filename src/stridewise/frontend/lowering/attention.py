@@ -18,6 +18,7 @@ from stridewise.ir.build.matmul import matmul, transposed
 from stridewise.ir.build.norms import layer_norm
 from stridewise.ir.build.reductions import reduce, reduction, softmax
 from stridewise.ir.graph import Value
+from stridewise.ir.types import HALVES, DType
 
 _FLASH = "_scaled_dot_product_flash_attention_for_cpu"
 
@@ -102,6 +103,8 @@ def _is_on_gpu(node: Node) -> str | None:
 
 
 def _linear(g: Lowering, x: Value, weight: Value, bias: Value) -> Value:
+    if x.dtype in HALVES and weight.dtype is DType.float32:  # autocast, which capture cannot see inside the layer
+        weight, bias = g.cast(weight, x.dtype), g.cast(bias, x.dtype)
     return products.matmul(g, x, transposed(g, weight), bias)
 
 

@@ -7,6 +7,7 @@ import torch
 
 import stridewise as sw
 from stridewise.compat.schemas import Operator, operator_name
+from stridewise.frontend.capture.whole_ops import restore_gradients
 from stridewise.frontend.lowering.table import RULES
 from stridewise.testing import Make, check, op_db
 from stridewise.testing.case import Case
@@ -94,6 +95,7 @@ def test_every_lowered_operator_is_reached_by_an_entry():
         for sample in samples[:1] if info.name.startswith(("conv", "avg_pool", "max_pool")) else samples:
             case = Case(info, sample, dtype, 0, "given", 0)
             graph = Native(both_ways(case) if info.differentiable else info.op.function).graph(sample)
+            restore_gradients(graph.graph)  # as the backend does
             targets = [node.target for node in graph.graph.nodes]
             missing -= {operator_name(target) for target in targets if isinstance(target, Operator)}
     assert not missing, " ".join(sorted(missing))

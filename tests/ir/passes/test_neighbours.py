@@ -30,7 +30,8 @@ def example(batch=2):
 
 @torch.no_grad()
 @pytest.mark.parametrize("policy", [sw.Policy(fallback=False), sw.Policy(tune=True)], ids=["untuned", "tuned"])
-def test_squeeze_and_excitation_and_a_norm_have_no_pass_of_their_own(policy):
+def test_squeeze_and_excitation_and_a_norm_have_no_pass_of_their_own(policy, monkeypatch, tmp_path):
+    monkeypatch.setenv("STRIDEWISE_CACHE_DIR", str(tmp_path))  # or other tests would find its tuned plans
     model, x = example()
     fast = sw.compile(model, policy)
     torch.testing.assert_close(fast(x), model(x), check_stride=True)

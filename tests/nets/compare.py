@@ -66,6 +66,13 @@ def _shaken(net, seed):
     return observe(plain, plain.module(watch).double(), dtype=torch.float64).tensors
 
 
+def _eagers_error(net, exact):
+    """A float64 net has no better reference than eager, so eager's error is taken from float32, and scaled."""
+    single = observe(net, net.module().float(), dtype=torch.float32).tensors
+    scale = torch.finfo(torch.float64).eps / torch.finfo(torch.float32).eps
+    return {name: (y.detach().double() - exact[name].detach().double()) * scale for name, y in single.items()}
+
+
 def _values(net, got, eager):
     """A result may be as far from float64 as the promise allows, or as eager and other rounding errors take it."""
     exact = observe(net, net.module().double(), dtype=torch.float64).tensors
@@ -76,12 +83,13 @@ def _values(net, got, eager):
         if not y[finite].isfinite().all():
             return f"values: {name} is not finite where eager's is"
         error, size = norm((y - wanted)[finite]), norm(wanted[finite])
-        if net.dtype is torch.float64 and not y.any() and size < 1e-12:
-            continue  # eager, its own reference here, leaves rounding in place of 0: in a norm of one element
+        if net.dtype is torch.float64 and max(error, size) < 1e-12:
+            continue  # rounding in place of 0, on either side: the gradients of a norm of one element
         if error <= TOLERANCES[_precision(net)] * size or torch.equal(y[finite], theirs[finite]):
             continue
-        others = itertools.chain([theirs], (shaken(seed)[name] for seed in range(_SHAKES)))
-        if not any(error <= _MARGIN * norm((other - wanted)[finite]) for other in others):
+        own = _eagers_error(net, exact)[name] if net.dtype is torch.float64 else theirs - wanted
+        others = itertools.chain([own], (shaken(seed)[name] - wanted for seed in range(_SHAKES)))
+        if not any(error <= _MARGIN * norm(other[finite]) for other in others):
             return f"values: {name} is off by {error:.1e} in {size:.1e}"
     return None
 

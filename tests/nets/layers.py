@@ -47,6 +47,20 @@ def linear(d, x):
     return f"{module}({x}.movedim(1, -1)).movedim(-1, 1)"
 
 
+@layer(2)
+def int8(d, x):
+    channels, size = x.shape[1], d.pick(1, 1, 3)
+    taps = (size,) * d.pick(0, *[_rank(x) or 0] * 3)
+    groups = d.pick(1, 1, 2, channels) if taps else 1
+    settings = f"{channels}, {channels if groups > 1 else d.pick(channels, *CHANNELS)}, {taps}"
+    settings += f", {d.pick('torch.uint8, 0', 'torch.uint8, 118', 'torch.int8, -6')}"  # even, so that ties fall alike
+    settings += f", {d.pick('float', 'steps', 'relu', 'sum')!r}"
+    settings += f", groups={groups}, padding={size // 2}, stride={d.pick(1, 1, 2)}" if taps else ""
+    levels, module = f"(({x} > 0) * 2.75 - ({d.other(x)} < 0.5) * 1.5)", d.module(f"Int8({settings})")
+    y = f"{module}({levels})" if taps else f"{module}({levels}.movedim(1, -1)).movedim(-1, 1)"
+    return f"{y}.to({x}.dtype)"
+
+
 @layer(6)
 def norm(d, x):
     channels, rank = x.shape[1], _rank(x) or 1

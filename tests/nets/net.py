@@ -12,9 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 from stridewise.testing import LAYOUTS, Sample
 from stridewise.testing.variants import variant
+from tests.nets.int8 import Int8
 from tests.nets.layers import LAYERS
 
-SCOPE = {"torch": torch, "F": F, "nn": nn, "checkpoint": checkpoint}
+SCOPE = {"torch": torch, "F": F, "nn": nn, "checkpoint": checkpoint, "Int8": Int8}
 
 
 class Line(NamedTuple):

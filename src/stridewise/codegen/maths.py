@@ -39,10 +39,10 @@ def minimum(a: Value, b: Value) -> Value:
     return a.k.select(b.is_nan(), b, a.k.min(a, b))
 
 
-def _exp2_parts(x: Value) -> tuple[Value, Value]:
-    """(p, s) with 2**x = p * s, for x in [-127, 128]. s is exactly 0 and infinity at the two ends."""
-    shifted = x + (_ROUNDER + 127)
-    fraction = x - (shifted - (_ROUNDER + 127))  # in [-0.5, 0.5]
+def _exp2_parts(x: Value, rate: Any) -> tuple[Value, Value]:
+    """(p, s) with 2**(x * rate) = p * s, for exponents in [-127, 128]. s is exactly 0 and infinity at the two ends."""
+    shifted = x.k.fma(x, rate, _ROUNDER + 127)
+    fraction = x.k.fma(x, rate, (_ROUNDER + 127) - shifted)  # in [-0.5, 0.5]
     power = _polynomial(fraction, (1, 0.693146977, 0.24022242, 0.0555073399, 0.00967151899, 0.00132646515))
     return power, (shifted.bitcast(I32) << 23).bitcast(F32)
 
@@ -71,7 +71,7 @@ def decay(x: Value) -> Value:
     """e**x for x <= 0, as a softmax needs it: cheaper than `exp`, and 0 where that is subnormal."""
     if x.type is F64:
         return library("exp", x)
-    power, scale = _exp2_parts(x.k.max(x * (1 / math.log(2)), -127.0))
+    power, scale = _exp2_parts(x.k.max(x, -127 * math.log(2)), 1 / math.log(2))
     return power * scale
 
 
@@ -91,7 +91,7 @@ def _one_plus_exp_minus(x: Value) -> Value:
     if x.type is F64:
         return exp(-x) + 1.0
     k = x.k
-    return k.fma(*_exp2_parts(k.min(k.max(x * (-1 / math.log(2)), -127.0), 128.0)), 1.0)
+    return k.fma(*_exp2_parts(k.min(k.max(x, -128 * math.log(2)), 127 * math.log(2)), -1 / math.log(2)), 1.0)
 
 
 def sigmoid(x: Value) -> Value:
@@ -110,10 +110,14 @@ def tanh(x: Value) -> Value:
 
 
 def _normal_tail(t: Value) -> Value:
-    """P(Z > t) for t >= 0, as 2**polynomial. The fit is over [0, 6], and falls steadily beyond."""
-    terms = (-1, -1.15110793, -0.459176101, -0.0526174149, 0.00726959862, -3.15443219e-4, -1.05191348e-4)
-    power, scale = _exp2_parts(t.k.max(_polynomial(t, (*terms, 2.12013406e-5, -1.25771287e-6)), -127.0))
-    return power * scale
+    """P(Z > t) for t >= 0, as (1 + 2z)**4 / 2 with z a polynomial. That passes -1/2 at 5.67, and stays below it.
+
+    (1 + 2z)² = 1 + 4(z + z²), so the 1 joins late and costs fewer digits.
+    """
+    k, terms = t.k, (-0.0997351035, -0.0298482198, 0.00276489533, 0.0022578116, -2.22262333e-5, -1.82094562e-4)
+    z = k.max(_polynomial(t, (*terms, 3.45623303e-5, -2.00612294e-6)) * t, -0.5)
+    root = k.fma(k.fma(z, z, z), 4 * math.sqrt(0.5), math.sqrt(0.5))
+    return root * root
 
 
 def normal_cdf(x: Value) -> Value:

@@ -3,11 +3,11 @@
 The second also sums the distances from the first's mean, which corrects its rounding: a constant row gives exact zeros.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stridewise.codegen import F64, Index, Int, Kernel, Pointer, Real, Type, Value, Var
+from stridewise.codegen import F64, I32, Index, Int, Kernel, Pointer, Real, Type, Value
 from stridewise.engines.arrays import ceil_div
 from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, even_block
 from stridewise.engines.cpu.elementwise.epilogue import Epilogue, Matrices, Rows, as_matrix, bind_epilogue
@@ -15,6 +15,7 @@ from stridewise.engines.registry import register
 from stridewise.ir.ops import Normalize
 
 _CHUNK_VECTORS = 32  # terms for one accumulator
+_SHORT_ROWS = 4  # that go together, or each would wait for its own sums and square root
 
 
 class LayerNormArguments(NamedTuple):
@@ -27,62 +28,78 @@ class LayerNormArguments(NamedTuple):
     epilogue: Matrices
 
 
+def _row_sums(rows: Value, count: int) -> Value:
+    """A lane for each of `count` vectors that lie end to end. Their length is a power of two."""
+    while half := rows.lanes // count // 2:
+        low, high = (rows.shuffle(i for i in range(rows.lanes) if i & half == side) for side in (0, half))
+        rows = low + high
+    return rows
+
+
 @dataclass(frozen=True)
 class LayerNorm:
-    """Rows of any length: vectors of `lanes`, then single elements."""
+    """Takes `height` rows at a time, in vectors of `lanes`. A last row or vector that would stick out is moved back."""
 
     element: Type
     lanes: int
+    height: int
     ragged: bool
     long: bool  # summed in chunks, and those in float64
     epilogue: Epilogue
 
     def _means(
-        self, k: Kernel, columns: Value, row: Pointer, terms: Callable[[Value], list[Value]], count: int
+        self, k: Kernel, columns: Value, rows: Sequence[Pointer], terms: Callable[[Value], list[Value]], count: int
     ) -> list[Value]:
-        compute = self.element.computed
-        whole = columns - columns % self.lanes if self.ragged else columns
+        """Of each of `count` terms, with a lane for each row. `terms` takes a vector of each row, end to end."""
+        compute, lanes = self.element.computed, self.lanes
+        whole = columns - columns % lanes if self.ragged else columns
 
-        def add(totals: list[Var], values: list[Value]) -> None:
-            for total, value in zip(totals, values, strict=True):
-                total.value += value
+        def at(column: Index) -> list[Value]:
+            return terms(k.join([(row + column).load(lanes) for row in rows]))
 
-        def zeros(element: Type, lanes: int) -> list[Var]:
-            return [k.var(k.constant(0, element, lanes)) for _ in range(count)]
-
-        def sums(start: Index, stop: Value, lanes: int) -> list[Value]:
-            totals = zeros(compute, lanes)
+        def sums(start: Index, stop: Value, first: Sequence[Value]) -> list[Value]:
+            totals = list(map(k.var, first))
             with k.loop(start, stop, lanes) as column:
-                add(totals, terms((row + column).load(lanes)))
-            return [total.value.sum() for total in totals]
+                for total, term in zip(totals, at(column), strict=True):
+                    total.value += term
+            return [_row_sums(total.value, self.height) for total in totals]
 
+        zeros = last = [k.constant(0, compute, lanes * self.height)] * count
+        if self.ragged:
+            is_new = k.join([k.iota(I32, lanes)] * self.height) >= (whole + lanes - columns).to(I32)
+            last = [k.select(is_new, term, 0.0) for term in at(columns - lanes)]
         if self.long:
-            wide, chunk = zeros(F64, 1), self.lanes * _CHUNK_VECTORS
+            wide, chunk = [k.var(_row_sums(term, self.height).to(F64)) for term in last], lanes * _CHUNK_VECTORS
             with k.loop(0, whole, chunk) as start:
-                add(wide, [total.to(F64) for total in sums(start, k.min(start + chunk, whole), self.lanes)])
+                for total, part in zip(wide, sums(start, k.min(start + chunk, whole), zeros), strict=True):
+                    total.value += part.to(F64)
             totals = [total.value for total in wide]
         else:
-            totals = sums(0, whole, self.lanes)
-        if self.ragged:
-            totals = [total + rest.to(total.type) for total, rest in zip(totals, sums(whole, columns, 1), strict=True)]
+            totals = sums(0, whole, last)
         return [(total * (1.0 / columns.to(total.type))).to(compute) for total in totals]
+
+    def _spread(self, statistic: Value) -> Value:
+        return statistic.shuffle(row for row in range(self.height) for _ in range(self.lanes))
 
     def emit(self, k: Kernel) -> None:
         a = k.read(LayerNormArguments)
-        compute, columns, block = self.element.computed, a.columns, a.block
-        with k.loop(k.item * block, k.min((k.item + 1) * block, a.rows)) as index:
-            row = a.x.start.cast(self.element) + index * a.x.stride
-            (rough,) = self._means(k, columns, row, lambda x: [x], 1)
-            error, square = self._means(k, columns, row, lambda x: [x - rough, (x - rough) * (x - rough)], 2)
+        compute, columns, stop = self.element.computed, a.columns, k.min((k.item + 1) * a.block, a.rows)
+        with k.loop(k.item * a.block, stop, self.height) as top:
+            indices = [k.min(top + r, stop - 1) for r in range(self.height)]
+            rows = [a.x.start.cast(self.element) + index * a.x.stride for index in indices]
+            (rough,) = self._means(k, columns, rows, lambda x: [x], 1)
+            pivot = self._spread(rough)
+            error, square = self._means(k, columns, rows, lambda x: [x - pivot, (x - pivot) * (x - pivot)], 2)
             mean, variance = rough + error, k.max(k.fma(-error, error, square), 0.0)
             factor = 1.0 / k.intrinsic("sqrt", variance + a.eps.to(compute))
             for place, statistic in zip(a.statistics, (mean, factor), strict=False):
-                (place.start.cast(compute) + index * place.stride).store(statistic)
+                for r, index in enumerate(indices):
+                    (place.start.cast(compute) + index * place.stride).store(statistic[r])
+            shifts, factors = ([y[r].splat(self.lanes) for r in range(self.height)] for y in (mean, factor))
             with k.loop(0, columns, self.lanes) as start:
                 column: Index = k.min(start, columns - self.lanes) if self.ragged else start
-                self.epilogue.at(k, a.epilogue, column, self.lanes)(
-                    ((row + column).load(self.lanes) - mean) * factor, index
-                )
+                values = [((row + column).load(self.lanes) - shifts[r]) * factors[r] for r, row in enumerate(rows)]
+                self.epilogue.together(k, a.epilogue, column, self.lanes)(values, indices)
 
 
 @register
@@ -98,10 +115,12 @@ class NormalizeEngine(CpuEngine):
         rows = b.outputs[-1].layout.numel // b.outputs[-1].shape[last]
         x, element = as_matrix(b, b.inputs[0], last), b.inputs[0].type
         epilogue, matrices = bind_epilogue(b, last)
-        block = even_block(rows, ITEM_ELEMENTS // max(columns, 1))
+        vector = b.target.lanes(element)
+        height = _SHORT_ROWS if columns <= vector * _CHUNK_VECTORS else 1
+        lanes = min(vector * _SHORT_ROWS // height, 1 << max(columns, 1).bit_length() - 1)
+        block = even_block(rows, ITEM_ELEMENTS // max(columns, 1), height)
         statistics = tuple(as_matrix(b, y, last, written=True) for y in b.outputs[-2:] if op.statistics)
         arguments = LayerNormArguments(x, rows, columns, block, float(op.eps), statistics, matrices)
-        vector = b.target.lanes(element)
-        lanes = next((n for n in (4 * vector, 2 * vector) if columns % n == 0), vector if columns >= vector else 1)
-        kernel = LayerNorm(element, lanes, columns % lanes != 0, columns > lanes * _CHUNK_VECTORS, epilogue)
+        ragged = columns % lanes != 0
+        kernel = LayerNorm(element, lanes, height, ragged, columns > lanes * _CHUNK_VECTORS, epilogue)
         b.launch(kernel, arguments, ceil_div(rows, block))

@@ -44,6 +44,7 @@ class Target:
     pair_dot: bool = True  # two-way int16 dot product; NEON multiplies the two halves apart
     half_dot: bool = False  # two-way bfloat16 dot product into float32 (AVX512-BF16, Arm's BFDOT)
     slab_bytes: int = 64 << 10  # of weights, that a product uses for many rows before it goes on; they stay in L2
+    vector_passes: int = 1  # that a vector takes through the arithmetic units
 
     def lanes(self, element: Type) -> int:
         """How many elements fill a register, once widened for arithmetic."""
@@ -73,6 +74,9 @@ _avx512 = Target(
 _neon = Target(
     "neon", 16, 32, ((5, 4), (4, 4), (8, 2)), 1 << 20, _machine("aarch64", "generic", "neon"), pair_dot=False
 )
+
+# Processors whose arithmetic units are narrower than their registers, by LLVM's name.
+_UNIT_BYTES = {"znver1": 16, "znver4": 32}
 
 # The host takes the last one whose features it has.
 TARGETS = {
@@ -148,4 +152,6 @@ def _host_target(requested: str) -> Target | None:
     usable = [target for target in TARGETS.values() if target.machine.features <= host_machine().features]
     if not usable:
         return None
-    return (TARGETS[requested] if requested else usable[-1]).on_host()
+    target = (TARGETS[requested] if requested else usable[-1]).on_host()
+    unit = _UNIT_BYTES.get(target.machine.cpu, target.vector_bytes)
+    return replace(target, vector_passes=max(target.vector_bytes // unit, 1))

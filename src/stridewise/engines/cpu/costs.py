@@ -1,5 +1,6 @@
-"""A nominal core, to rank candidates by. Only the ratios matter."""
+"""A nominal core, to rank candidates by. Only the ratios matter. Its cycle is the time of a whole vector's turn."""
 
+from stridewise.engines.cpu.builder import target_of
 from stridewise.engines.protocol import Problem
 from stridewise.ir.ops import Conv, ConvDgrad
 
@@ -24,7 +25,7 @@ def _transposed_bytes(problem: Problem) -> int:
 
 def seconds(problem: Problem, cycles: float, weight_bytes: float, copied_bytes: float = 0) -> float:
     """Arithmetic overlaps with the streaming of packed weights, though never wholly; copies add to both."""
-    stream = weight_bytes / _COLD_BYTES_PER_CYCLE
+    stream = weight_bytes / (_COLD_BYTES_PER_CYCLE * target_of(problem).vector_passes)
     if not problem.inputs[1].constant:
         copied_bytes += 2 * weight_bytes
     total = max(cycles, stream) + 0.25 * min(cycles, stream) + copied_bytes / _COPIED_BYTES_PER_CYCLE

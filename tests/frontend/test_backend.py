@@ -77,7 +77,7 @@ def test_explain_shows_one_region_of_fused_steps():
     steps = {" ".join(step.ops): step for step in report.steps}
     assert (report.regions, report.native_share) == (1, 1)
     assert steps["convolution batch_norm add relu"].engine == "cpu.winograd"
-    assert "3 or 5 taps" in steps["convolution sigmoid"].declined["cpu.winograd"]
+    assert "3, 5 or 7 taps" in steps["convolution sigmoid"].declined["cpu.winograd"]
     assert "fallback=False" in steps["addmm gelu"].declined["aten"]
     assert {"addmm add", "layer_norm"} <= set(steps)
     assert all(step["milliseconds"] > 0 for step in json.loads(report.to_json())["steps"])

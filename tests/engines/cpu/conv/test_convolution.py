@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -74,7 +75,10 @@ def test_depthwise_with_padding_wider_than_its_tiles():
     [
         ((3, 16, 30, 30), (16, 16, 3, 3), 1),  # blocks transform their own tiles
         ((1, 160, 5, 6), (100, 160, 3, 3), 0),  # threads share transformed tiles
+        ((1, 32, 14, 14), (32, 32, 3, 3), 1),  # too few columns to share
         ((2, 32, 41), (24, 32, 5), 2),
+        ((2, 32, 41), (24, 32, 7), 3),
+        ((1, 160, 17, 9), (80, 160, 7, 1), 0),
         ((1, 16, 5, 6, 7), (16, 16, 3, 3, 3), 1),
         ((1, 16, 3, 9, 9), (12, 16, 1, 3, 3), 2),
     ],
@@ -84,6 +88,13 @@ def test_winograd_and_its_gradient(x, w, pad):
     check(op, [make(*x, last=True), make(*w)], "cpu.winograd", constant=(1,), pick=lambda c: [c[0], c[-1]])
     dy = make(x[0], w[0], *op.output_size(x[2:], w[2:]))
     check(conv(len(x) - 2, pad=pad, size=x[2:]), [dy, make(*w)], "cpu.winograd", last=False, pick=best_of_each)
+
+
+def test_winograd_has_an_item_for_each_thread_however_few_its_columns():
+    problem = problem_of(conv(pad=1), [make(1, 128, 28, 28, last=True), make(32, 128, 3, 3)], constant=(1,))
+    for threads in (2, 4):
+        offered = offers(replace(problem, threads=threads), "cpu.winograd")
+        assert min(candidate.procedure.run[-1].items for candidate in offered) >= threads
 
 
 @pytest.mark.parametrize("x", [(2, 32, 19, 22), (1, 16, 37), (1, 16, 5, 6, 7)])

@@ -289,7 +289,7 @@ class WinogradWeightGradientEngine(CpuEngine):
         form, op, lanes = gradient_form(problem), problem.anchor, target_of(problem).lanes(F32)
         assert isinstance(op, ConvWgrad)
         choices = [cook_toom.output_counts(taps) for taps in op.taps]
-        if not all(choices) or max(map(max, choices)) == 1:
+        if not all(choices) or max(op.taps) not in (3, 5):
             raise Declined("it needs filters of 3 or 5 taps")
         if max(*op.stride, *op.dilation, op.groups) > 1:
             raise Declined("it needs stride, dilation and groups of 1")

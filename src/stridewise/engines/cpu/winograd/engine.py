@@ -1,4 +1,4 @@
-"""Winograd convolution: fewer multiplications for filters of 3 or 5 taps, at the price of larger weights.
+"""Winograd convolution: fewer multiplications for filters of 3, 5 or 7 taps, at the price of larger weights.
 
 One infinity would turn a whole tile into NaN, so the kernel reports non-finite results and the run is redone directly.
 8-bit operands give exact sums.
@@ -40,6 +40,8 @@ from stridewise.ir.types import FLOATS, DType
 
 _MIN_CHANNELS = 12
 _MAX_POSITIONS = 144  # F(4, 3) in all three dimensions would lose too many digits
+_REREAD_TILES = 6  # that take as long as one more reading of the weights
+_LOCAL_SHARE = 0.85  # of the time, if no transformed tile passes between cores
 _SKEW = 16  # floats between positions, so that they do not all fall into one cache set
 
 
@@ -90,20 +92,33 @@ def _whole_chunks(b: Builder, x: Array, chunk: int) -> Array:
     return copy
 
 
-def _block(target: Target, form: Form, scheme: Scheme, threads: int) -> tuple[int, bool]:
+def _block(problem: Problem, form: Form, scheme: Scheme, threads: int) -> tuple[int, bool]:
     """Tiles in a block, and whether each block transforms its own.
 
     Every block reads all the weights, so few tiles with large weights are better shared out by columns.
+    They are cut further only where the columns would leave threads idle.
     """
-    count = form.batch * math.prod(_tile_counts(form, scheme))
+    target, count = target_of(problem), form.batch * math.prod(_tile_counts(form, scheme))
     weights = scheme.positions * scheme.words(form.inputs) * form.outputs * F32.size
     fitting = target.l2_bytes * 5 // 8 // (scheme.positions * (scheme.words(form.inputs) + scheme.columns) * F32.size)
     limit = max(fitting, 4 * scheme.rows)
     if weights <= 8 * target.l2_bytes and count >= 4 * threads * limit * (weights > target.l2_bytes):
         return even_block(count, min(limit, ceil_div(count, 4 * threads)), scheme.rows), True
-    return even_block(
-        count, max(target.l2_bytes // 2 // (scheme.positions * scheme.columns * F32.size), 4 * scheme.rows), scheme.rows
-    ), False
+    most = max(target.l2_bytes // 2 // (scheme.positions * scheme.columns * F32.size), 4 * scheme.rows)
+    if problem.dynamic or not problem.inputs[1].constant:  # one block alone may transform live weights for itself
+        return even_block(count, most, scheme.rows), False
+    fewest, columns = ceil_div(count, most), min(scheme.columns, form.outputs)
+
+    def time(choice: tuple[int, bool]) -> float:
+        (block, local), blocks = choice, ceil_div(count, choice[0])
+        if local:
+            return (block + _REREAD_TILES) * ceil_div(blocks, threads) * form.outputs * _LOCAL_SHARE
+        waves = ceil_div(blocks * (form.outputs // columns), threads)
+        return (block + _REREAD_TILES) * max(waves * columns, blocks * form.outputs / threads)
+
+    sizes = [ceil_div(count, blocks * scheme.rows) * scheme.rows for blocks in range(fewest, fewest + threads)]
+    choices = [(block, False) for block in sizes] + [(block, True) for block in sizes if block <= limit + scheme.rows]
+    return min(choices, key=time)
 
 
 def add_winograd(b: Builder, tile: str, rows: int) -> None:
@@ -114,7 +129,7 @@ def add_winograd(b: Builder, tile: str, rows: int) -> None:
     x, counts = _whole_chunks(b, x, CHUNK * scheme.arithmetic.per_word), _tile_counts(form, scheme)
     words = scheme.words(form.inputs)
     epilogue, matrices = bind_epilogue(b, 1, bias)
-    count, (block, local) = form.batch * math.prod(counts), _block(b.target, form, scheme, b.threads)
+    count, (block, local) = form.batch * math.prod(counts), _block(b.problem, form, scheme, b.threads)
     blocks, block_stride, product_stride = (
         ceil_div(count, block),
         block * scheme.words(x.shape[1]) + _SKEW,
@@ -167,7 +182,7 @@ def _cost(problem: Problem, target: Target, form: Form, scheme: Scheme) -> float
     weights, x = scheme.positions * words * form.outputs * F32.size, problem.inputs[0]
     copied = (x.layout.strides[1] != 1 or words % CHUNK != 0) * x.layout.numel * x.dtype.size
     if not problem.inputs[1].constant and weights > 8 * target.l2_bytes:  # each further block reads them from memory
-        copied += weights * (ceil_div(count, _block(target, form, scheme, problem.threads)[0]) - 1)
+        copied += weights * (ceil_div(count, _block(problem, form, scheme, problem.threads)[0]) - 1)
     return costs.seconds(problem, scheme.positions * (product + transforms), weights, copied)
 
 
@@ -181,7 +196,7 @@ class WinogradEngine(CpuEngine):
         assert isinstance(op, Conv | ConvDgrad)
         choices = list(map(Filtering.choices, problem.inputs[1].shape[2:], op.stride))
         if not all(choices) or max(problem.inputs[1].shape[2:]) == 1:
-            raise Declined("it needs filters of 3 or 5 taps, or of 3 taps at stride 2")
+            raise Declined("it needs filters of 3, 5 or 7 taps, or of 3 taps at stride 2")
         if op.groups > 1:
             raise Declined("it takes no groups")
         if any(min(pair) > 1 for pair in zip(op.stride, op.dilation, strict=True)):
@@ -191,6 +206,8 @@ class WinogradEngine(CpuEngine):
         if problem.inputs[0].dtype is DType.float64:
             raise Declined("it computes in float32")
         whole = problem.inputs[0].dtype not in FLOATS
+        if 7 in (taps := problem.inputs[1].shape[2:]) and (whole or math.prod(taps) > 7):
+            raise Declined("it takes 7 taps only in floats, and along one dimension alone")
         if whole and max(op.stride) > 1:
             raise Declined("it needs integers to have stride 1")
         if min(form.inputs, form.outputs) < _MIN_CHANNELS:

@@ -341,6 +341,7 @@ class Product:
                         ahead.advance(min(4, depth - c))
                         pixel = functools.partial(_in_chunk, source + start * rows + c)
                         tile.accumulate(pixel, panel + start * width + c * width, width, min(4, depth - c))
+                        tile.pin()
 
                 carry = Carry(k, self.bound, tile.sums)
                 with carry.steps(channels, channels - rest, CHUNK) as start:

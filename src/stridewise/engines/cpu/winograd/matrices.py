@@ -18,7 +18,13 @@ from stridewise.codegen import Value
 
 Matrix = tuple[tuple[float, ...], ...]
 # ±√2 and ±1/√2 give half the error of the usual ±1 and ±2.
-_POINTS = {1: (), 4: (0, 1, -1), 6: (0, math.sqrt(2), -math.sqrt(2), math.sqrt(0.5), -math.sqrt(0.5))}
+_POINTS = {
+    1: (),
+    4: (0, 1, -1),
+    6: (0, math.sqrt(2), -math.sqrt(2), math.sqrt(0.5), -math.sqrt(0.5)),
+    8: (0, 1, -1, 2, -2, 0.5, -0.5),
+}
+_OUTPUT_COUNTS = {1: [1], 3: [2, 4], 5: [2], 7: [2]}  # by taps. Eight points lose digits, so only seven taps get them
 _WHOLE_POINTS = {1: (), 4: (0, 1, -1), 6: (0, 1, -1, 2, -2)}
 _UNPAIRED_POINTS = {3: (0, 1), 5: (0, 1, -1, 2)}  # for the two-tap phase of a strided filter
 
@@ -32,7 +38,7 @@ class Transforms(NamedTuple):
 
 def output_counts(taps: int) -> list[int]:
     """The m for which F(m, taps) exists and saves something, or [1] for a single tap."""
-    return [1] if taps == 1 else [size - taps + 1 for size in _POINTS if size > taps and taps % 2]
+    return _OUTPUT_COUNTS.get(taps, [])
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from tests.engines.harness import needs_kernels, offers, problem_of
 
 pytestmark = needs_kernels
 MULTIPLY_ADD = re.compile(r"\b(vfmadd\w+|fmla|vpmaddwd|vpdpbusd|vpdpwssd|sdot|smlal2?|vdpbf16ps|bfdot)\b")
+ACTIVATION = re.compile(r"vpslld|\bshl\s+v|vandps|vpmovd2m|\bfabs")  # an exponential, or GELU
 VECTOR_ON_STACK = re.compile(r"%[xyz]mm.*\(%rsp\)|\(%rsp\).*%[xyz]mm|\b(ldr|str|ldp|stp|ldur|stur)\s+q\d+.*\[sp")
 CASES = {
     "1x1": ("cpu.direct", conv(), (1, 256, 28, 28), (192, 256, 1, 1)),
@@ -28,13 +29,21 @@ CASES = {
 
 
 def product_loops(text):
-    """The loops of one basic block that are mostly multiply-adds on a tile of accumulators."""
+    """The innermost loops that are mostly multiply-adds on a tile of accumulators: those of one block, and of one more
+    that prefetches.
+    """
     text = re.sub(r"\t(#|//)(NO_)?APP\n", "", text)  # what `Kernel.pinned` leaves
-    for label, body in re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)+)", text, re.MULTILINE):
-        closing = re.search(rf"{re.escape(label)}\n", body)
-        loop = body[: closing.end()] if closing else ""
-        if len(MULTIPLY_ADD.findall(loop)) >= 10 and not re.search(r"vpslld|\bshl\s+v", loop):  # not an exponential
+    blocks = dict(re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)+)", text, re.MULTILINE))
+    for (label, body), following in zip(blocks.items(), [*list(blocks)[1:], ""], strict=True):
+        heads = [label, *(head for head, code in blocks.items() if f"{label}\n" in code and is_prefetching(code))]
+        jumps = [found.end() for head in heads for found in re.finditer(rf"{re.escape(head)}\n", body)]
+        loop = body[: max(jumps)] if jumps else body if following in heads else ""
+        if len(MULTIPLY_ADD.findall(loop)) >= 10 and not ACTIVATION.search(loop):
             yield loop
+
+
+def is_prefetching(block):
+    return re.search("prefetch|prfm", block) and not MULTIPLY_ADD.search(block)
 
 
 def emitted(name, case, dtype, monkeypatch):

@@ -57,6 +57,17 @@ def test_a_stem_and_a_depthwise_layer_are_padded_with_the_zero_point(target, dty
     check(op, depthwise, "cpu.depthwise", exact=True, constant=(1, 2), pick=best_of_each)
 
 
+@pytest.mark.parametrize("zero", [0, 128, 171])
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize("target", ["avx2", "avx512-vnni", "neon-dot"])
+def test_padding_is_skipped_only_where_it_adds_nothing(target, dtype, zero, monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_TARGET", target)
+    inputs = [pixels(1, 250, 3, 14, dtype=dtype), make(70, 250, 3, 3, dtype=torch.int8), torch.tensor(zero).to(dtype)]
+    op = replace(conv(pad=1), zero_point=True)
+    assert offers(problem_of(op, inputs), "cpu.direct")[0].procedure.run[-1].signature.skips_padding
+    check(op, inputs, "cpu.direct", exact=True, pick=best_of_each)
+
+
 @pytest.mark.parametrize(
     ("target", "dtype", "x", "taps", "tiles"),
     [

@@ -145,7 +145,12 @@ class Depthwise:
         ahead = a.channels + channel
         newest = [k.max(lines - line - 1, 0) for line in range(a.new_lines)]
         streams = [((table + 2 * line).load_pointer(self.element) + offset, self.step) for line in newest]
-        streams += [(start + row * stride, 1) for start, stride in self.epilogue.streams(a.epilogue, 0)]
+        if (spacing := a.walk.axes[-1].row_stride) > 1:  # a phase of a transposed convolution has rows that lie apart
+            for start, stride in self.epilogue.streams(a.epilogue, channel):
+                for r in range(self.pixels, 2 * self.pixels):
+                    (start + row * stride + r * spacing * stride).prefetch(2)
+        else:
+            streams += [(start + row * stride, 1) for start, stride in self.epilogue.streams(a.epilogue, 0)]
         for start, step in streams:
             for lane in range(0, self.pixels * step * self.lanes, 64 // start.type.size):
                 (start + ahead * (self.pixels * step) + lane).prefetch(2)

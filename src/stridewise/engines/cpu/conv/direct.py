@@ -36,7 +36,7 @@ from stridewise.engines.cpu.product.staging import Stage, Staging
 from stridewise.engines.protocol import Candidate, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Conv, Slice
-from stridewise.ir.types import FLOATS, DType
+from stridewise.ir.types import DType
 
 _ITEM_CYCLES = 30_000
 _L1_BYTES = 32 << 10
@@ -102,7 +102,7 @@ def _without_skipped_rows(x: Array, form: Form) -> tuple[Array, Form]:
 
 def _needed_share(problem: Problem, sweeps: Sequence[Sweep]) -> float:
     """The share of the taps that tiles multiply: whole rows in the padding are skipped, where that is worth a test."""
-    if problem.dynamic or problem.inputs[0].dtype not in FLOATS or problem.flops < _WORTH_SPECIALISING:
+    if problem.dynamic or problem.flops < _WORTH_SPECIALISING:
         return 1.0
     share = math.prod(sweep.inside_share for sweep in sweeps[:-1])
     return share if share < 0.96 else 1.0

@@ -7,7 +7,7 @@ any stride, padding and dilation cost the same, and all extents are run-time arg
 import functools
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,7 +21,6 @@ from stridewise.engines.cpu.elementwise.epilogue import (
     Matrices,
     Near,
     Row,
-    at_row,
     channel_blocks,
     whole_or_ragged,
 )
@@ -64,6 +63,7 @@ class _Strip(NamedTuple):
 class _Slab(NamedTuple):
     taps: tuple[Index, Index]  # its first, and the one after its last
     words: tuple[Index, Index]
+    starts_panel: Any
     ends_tap: Any
     ends_panel: Any
 
@@ -158,19 +158,21 @@ class Direct:
         column = group * a.columns + within * self.width
         row_bytes, tiles = self.width * self.arithmetic.word.size, ceil_div(stop - start, entries)
         starts = None if (sums := a.starts) is None else sums.cast(I32) + index * self.width
-        totals = self._cleared_totals(k, tiles, starts)
+        totals = self.total and k.stack(self.total, MOST_TILES * self.rows * self.width)
         for columns in whole_or_ragged(k, a.columns - within * self.width, self.width, self.ragged, a.has_whole):
             with self._slabs(k, a) as slab:
                 end = ((slab.taps[1] - 1) * stored + slab.words[1]) * self.width
                 ahead = Lookahead(k, panel + end, row_bytes, tiles, a.blocking.sparsity)
                 with k.loop(start, stop, entries) as at:
                     entry = k.min(at, count - entries)
-                    tile = Tile(k, self.arithmetic, self.rows, columns, None if totals else starts)
-                    with k.when(slab.ends_panel):
-                        self._prefetch(a, self._result_rows(a, table, first, entry), column, columns)
-                    self._multiply(k, a, strip, tile, entry, group, panel, slab, ahead)
+                    tile = Tile(k, self.arithmetic, self.rows, columns, starts, slab.starts_panel)
+                    coming = self._coming_rows(
+                        k, a, self._result_rows(a, table, first, entry)[0], slab, column, columns
+                    )
+                    self._multiply(k, a, strip, tile, entry, group, panel, slab, ahead, coming)
                     if totals:
-                        tile.add_to(totals + (at - start) * (self.span * self.width), self.width)
+                        place = totals + (at - start) * (self.span * self.width)
+                        tile.carry(place, self.width, slab.starts_panel, slab.ends_panel)
                     with k.when(slab.ends_panel):
                         self._finish(k, a, tile, self._result_rows(a, table, first, entry), column, columns)
 
@@ -178,21 +180,12 @@ class Direct:
     def _slabs(self, k: Kernel, a: DirectArguments) -> Iterator[_Slab]:
         stored, slabs = a.depth + min(a.short, 1), a.slabs
         if slabs is None:
-            yield _Slab((0, a.tap_count), (0, stored), True, True)
+            yield _Slab((0, a.tap_count), (0, stored), True, True, True)
             return
         with k.loop(0, a.tap_count, slabs.taps) as tap, k.loop(0, stored, slabs.words) as word:
             taps, words = (tap, k.min(tap + slabs.taps, a.tap_count)), (word, k.min(word + slabs.words, stored))
             ends_tap = words[1] >= stored
-            yield _Slab(taps, words, ends_tap, ends_tap & (taps[1] >= a.tap_count))
-
-    def _cleared_totals(self, k: Kernel, tiles: Value, starts: Pointer | None) -> Pointer | None:
-        if self.total is None:
-            return None
-        totals = k.stack(self.total, MOST_TILES * self.rows * self.width)
-        first = k.constant(0, self.total, self.width) if starts is None else starts.load(self.width)
-        with k.loop(tiles * self.rows) as row:
-            (totals + row * self.width).store(first)
-        return totals
+            yield _Slab(taps, words, k.unify(tap + word)[0].eq(0), ends_tap, ends_tap & (taps[1] >= a.tap_count))
 
     def _fill_table(self, k: Kernel, a: DirectArguments, table: Pointer, first: Value, count: Value) -> None:
         """For each entry of the block: its row in the result, then a pointer for each tap."""
@@ -235,19 +228,36 @@ class Direct:
         row = self._entries(a, table, entry)[0].load() if self.rank else first + entry
         return [Near(row, r) for r in range(self.rows)]
 
-    def _prefetch(self, a: DirectArguments, rows: Sequence[Row], column: Value, columns: int) -> None:
-        """The lines that the next tile's epilogue will read and write."""
-        for start, stride in self.epilogue.streams(a.epilogue, column):
-            for row, lane in itertools.product(rows, range(0, columns, 64 // start.type.size)):
-                (at_row(start, row, stride) + self.rows * stride + lane).prefetch()
+    def _coming_rows(
+        self, k: Kernel, a: DirectArguments, first: Row, slab: _Slab, column: Value, columns: int
+    ) -> Callable[[], None]:
+        """Each call prefetches a row that the epilogue of the tile after next will read and write.
+
+        A whole tile's lines at once would fill the processor's miss buffers, and hold up the product's own loads.
+        """
+        if not isinstance(first, Near):
+            return lambda: None
+        stop = first.row + 3 * self.rows
+        row = k.var(k.select(slab.ends_panel, stop - self.rows, stop))
+
+        def advance() -> None:
+            with k.when(row.value < stop):
+                for start, stride in self.epilogue.streams(a.epilogue, column):
+                    for lane in range(0, columns, 64 // start.type.size):
+                        (start + row.value * stride + lane).prefetch(2)
+                row.value += 1
+
+        return advance
 
     def _is_needed(self, a: DirectArguments, table: Pointer, entry: Value, tap: Value) -> Any:
-        """Whether any pixel of the tile has this tap outside the padding."""
+        """Whether any pixel of the tile has this tap outside the padding, or padding is a byte that adds to sums."""
         if not a.skips_padding:
             return True
         inside = [
             (place + 1 + tap).load_pointer(U8).address.ne(a.zeros.address) for place in self._entries(a, table, entry)
         ]
+        if self.arithmetic.pixel.size == 1:
+            inside.append(a.zeros.cast(U8).load().ne(0))
         return functools.reduce(operator.or_, inside)
 
     def _multiply(
@@ -261,6 +271,7 @@ class Direct:
         panel: Pointer,
         slab: _Slab,
         ahead: Lookahead,
+        coming: Callable[[], None],
     ) -> None:
         word, element, depth, rest = self.arithmetic.word, TYPES[self.arithmetic.pixel], a.depth, a.depth_rest
         table, stored = strip.table, depth + min(a.short, 1)
@@ -284,6 +295,7 @@ class Direct:
 
             unroll = self.arithmetic.unroll(k.target)
             with k.loop(slab.words[0], k.select(slab.ends_tap, depth - rest, slab.words[1]), unroll) as start:
+                coming()
                 accumulate(start, unroll)
             with k.when(slab.ends_tap):
                 accumulate(depth - rest, rest)

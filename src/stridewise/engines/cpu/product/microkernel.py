@@ -111,15 +111,21 @@ INT16_PAIRS = Arithmetic(I32, DType.int16, DType.int16)
 
 class Tile:
     def __init__(
-        self, k: Kernel, arithmetic: Arithmetic, rows: int, columns: int, start: Pointer | None = None
+        self,
+        k: Kernel,
+        arithmetic: Arithmetic,
+        rows: int,
+        columns: int,
+        start: Pointer | None = None,
+        is_first: Value | bool = True,
     ) -> None:
-        """Zeros, or in every row the sums at `start`."""
+        """Zeros, or in every row the sums at `start` if this `is_first` of the tiles that `carry` adds up."""
         self.k, self.arithmetic, self.rows = k, arithmetic, rows
         self.lanes = k.target.lanes(arithmetic.word)
         self.offsets = range(0, columns, self.lanes)
+        zero = k.constant(0, arithmetic.total, self.lanes)
         first = [
-            k.constant(0, arithmetic.total, self.lanes) if start is None else (start + v).load(self.lanes)
-            for v in self.offsets
+            zero if start is None else k.select(is_first, (start + v).load(self.lanes), zero) for v in self.offsets
         ]
         self._sums = [[k.var(value) for value in first] for _ in range(rows)]
 
@@ -149,13 +155,19 @@ class Tile:
 
         self._add(word, panel)
 
-    def add_to(self, totals: Pointer, width: int) -> None:
-        """Add the sums to rows of totals, and take those for the sums."""
-        for r, sums in enumerate(self._sums):
-            for offset, total in zip(self.offsets, sums, strict=True):
-                place = totals + (r * width + offset)
-                place.store(whole := place.load(self.lanes) + total.value.to(totals.type))
+    def carry(self, totals: Pointer, width: int, is_first: Value, is_last: Value) -> None:
+        """Add the sums to rows of totals, which the first call sets. After the last, those are the sums."""
+        places = [totals + (r * width + offset) for r in range(self.rows) for offset in self.offsets]
+        pairs, k, is_wide = list(zip(places, self.sums, strict=True)), self.k, totals.type is not self.arithmetic.total
+        with k.when(~is_first):
+            for place, total in pairs:
+                whole = place.load(self.lanes) + total.value.to(totals.type)
                 total.value = whole.to(self.arithmetic.total)
+                if is_wide:
+                    place.store(whole)
+        with k.when(is_first if is_wide else ~is_last):
+            for place, total in pairs:
+                place.store(total.value)
 
     def pin(self) -> None:
         """Have the sums so far computed here, and not mixed into the code that follows."""

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 from stridewise.codegen import Target, host_target
 from stridewise.engines.procedure import Procedure
 from stridewise.ir.ops import Fused, Op, Pointwise
+from stridewise.ir.ops.base import anchor_of
 from stridewise.ir.types import DType, Shape, TensorType
 from stridewise.layout import Layout
 
@@ -53,7 +54,7 @@ class Problem:
     @property
     def anchor(self) -> Op:
         """The operator without its epilogue."""
-        return self.op.anchor if isinstance(self.op, Fused) else self.op
+        return anchor_of(self.op)
 
     @property
     def arity(self) -> int:

@@ -12,8 +12,8 @@ from stridewise.engines import Problem, TensorSpec
 from stridewise.engines.dtypes import TO_TORCH
 from stridewise.errors import NoPlanError
 from stridewise.ir.graph import Graph, Node, Value
-from stridewise.ir.ops import Attention, AttentionGrad, Cat, Fused, MatMul, Op, Permute, Pointwise, Reshape, Slice, View
-from stridewise.ir.ops.base import ordered_like
+from stridewise.ir.ops import Attention, AttentionGrad, Cat, MatMul, Op, Permute, Pointwise, Reshape, Slice, View
+from stridewise.ir.ops.base import anchor_of, ordered_like
 from stridewise.ir.passes.parts import parts_of
 from stridewise.layout import Layout
 from stridewise.planning.choice import Choice, is_faster
@@ -190,7 +190,7 @@ class Schedule:
 
     def _preferred(self, op: Op, layouts: Sequence[Layout], value: Value) -> Layout:
         """Attention and batched products write each row anywhere at no cost."""
-        is_free = isinstance(op.anchor if isinstance(op, Fused) else op, Attention | AttentionGrad | MatMul)
+        is_free = isinstance(anchor_of(op), Attention | AttentionGrad | MatMul)
         as_read = self._as_read(value) if is_free and self._graph.device == "cpu" else None
         return as_read or op.preferred_layout(layouts, value.shape)
 

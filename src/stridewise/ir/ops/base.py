@@ -124,3 +124,8 @@ class Fused(Op):
 
     def flops(self, inputs: Sequence[TensorType], result: TensorType) -> int:
         return self.anchor.flops(inputs[: self.arity], result)
+
+
+def anchor_of(op: Op) -> Op:
+    """The operator without what has been fused to it."""
+    return op.anchor if isinstance(op, Fused) else op

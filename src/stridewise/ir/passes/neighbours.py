@@ -8,6 +8,7 @@ from dataclasses import replace
 from stridewise.ir.formula import Formula
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Conv, Fused, Linear, Pointwise, Reduce
+from stridewise.ir.ops.base import anchor_of
 from stridewise.ir.types import FLOATS, DType
 
 Readers = dict[Value, list[Node | None]]
@@ -55,7 +56,7 @@ def _with_first(node: Node, first: Value) -> Pointwise:
 
 def _prologue(node: Node, readers: Readers) -> Node | None:
     """The pointwise node whose result only this product reads, each element once."""
-    op = node.op.anchor if isinstance(node.op, Fused) else node.op
+    op = anchor_of(node.op)
     if not isinstance(op, Conv | Linear):
         return None
     (x, w, *_), source = node.inputs, node.inputs[0].node
@@ -69,7 +70,7 @@ def _prologue(node: Node, readers: Readers) -> Node | None:
 
 def _mean(node: Node, readers: Readers) -> Node | None:
     """The mean over space of a grouped convolution's first result."""
-    op, y = node.op.anchor if isinstance(node.op, Fused) else node.op, node.outputs[0]
+    op, y = anchor_of(node.op), node.outputs[0]
     if not isinstance(op, Conv) or op.groups == 1 or not node.inputs[0].dtype is y.dtype is DType.float32:
         return None
     mean = Reduce("mean", tuple(range(2, y.ndim)), Pointwise.copy(y.dtype))

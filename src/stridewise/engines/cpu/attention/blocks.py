@@ -64,12 +64,14 @@ def unexpanded(array: Array, rank: int | None = None) -> Array:
     )
 
 
-def in_dtype(b: Builder, array: Array, dtype: DType) -> Array:
-    """For an operand that is read many times, one element at a time."""
-    if array.dtype is dtype:
-        return array
+def _dense_copy(b: Builder, array: Array, dtype: DType) -> Array:
     compact = unexpanded(array)
     return copied(b, compact, layout.contiguous(compact.shape), dtype)
+
+
+def in_dtype(b: Builder, array: Array, dtype: DType) -> Array:
+    """For an operand that is read many times, one element at a time."""
+    return array if array.dtype is dtype else _dense_copy(b, array, dtype)
 
 
 def packed_heads(b: Builder, array: Array, passes: int) -> Array:
@@ -80,8 +82,7 @@ def packed_heads(b: Builder, array: Array, passes: int) -> Array:
     """
     if array.strides[-2:] == (array.shape[-1], 1) or (passes < _WORTH_PACKING and not b.problem.dynamic):
         return in_dtype(b, array, array.dtype.accumulator)
-    compact = unexpanded(array)
-    return copied(b, compact, layout.contiguous(compact.shape), array.dtype.accumulator)
+    return _dense_copy(b, array, array.dtype.accumulator)
 
 
 def transposed_copy(b: Builder, array: Array, multiple: int) -> Array:

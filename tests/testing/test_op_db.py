@@ -81,6 +81,17 @@ def both_ways(case):
     return lambda *args, **kwargs: (forward(*args, **kwargs), backward(*args, **kwargs))
 
 
+def spelling(sample):
+    """What picks an operator's overload, and its gradient's: the kinds of the arguments, and words among them."""
+
+    def kind(argument):
+        if isinstance(argument, torch.Tensor):
+            return argument.ndim, argument.dtype
+        return argument if isinstance(argument, str | bool) else type(argument)
+
+    return tuple(map(kind, sample.args)), tuple((name, kind(value)) for name, value in sample.kwargs.items())
+
+
 def test_every_lowered_operator_is_reached_by_an_entry():
     # Tracing one function gives none of these: the backend's own rewrites do, and the training tests run them.
     missing = set(RULES) - {"batch_norm_elemt.default", "detach.default", "lift_fresh.default", "reshape.default"}
@@ -91,8 +102,8 @@ def test_every_lowered_operator_is_reached_by_an_entry():
     missing -= {"_fused_rms_norm.default", "_fused_rms_norm_backward.default"}
     for info in filter(is_captured, op_db):
         dtype = info.dtypes_on("cpu")[0]
-        samples = list(info.samples(Make(dtype)))
-        for sample in samples[:1] if info.name.startswith(("conv", "avg_pool", "max_pool")) else samples:
+        samples = list({spelling(sample): sample for sample in reversed(list(info.samples(Make(dtype))))}.values())
+        for sample in samples[-1:] if info.name.startswith(("conv", "avg_pool", "max_pool")) else samples:
             case = Case(info, sample, dtype, 0, "given", 0)
             graph = Native(both_ways(case) if info.differentiable else info.op.function).graph(sample)
             restore_gradients(graph.graph)  # as the backend does

@@ -30,7 +30,7 @@ def _dims(d, x):
 @layer(10)
 def convolution(d, x):
     if rank := _rank(x):
-        channels, taps = x.shape[1], d.pick(1, 1, 2, 3, 3, 3, 5)
+        channels, taps = x.shape[1], d.pick(1, 1, 2, 3, 3, 3, 5, 7 if rank == 1 else 3)
         groups = d.pick(1, 1, 1, 2, channels)
         outputs = channels * d.pick(1, 1, 2) if groups > 1 else d.pick(channels, *CHANNELS)
         settings = f"{channels}, {outputs}, {taps}, {d.pick(1, 1, 1, 2)}, groups={groups}, bias={d.pick(True, False)}"
@@ -39,6 +39,15 @@ def convolution(d, x):
             return f"{d.module(f'nn.ConvTranspose{rank}d({settings})')}({x})"
         settings += f", padding_mode={d.pick(*['zeros'] * 6, 'reflect', 'replicate', 'circular')!r}"
         return f"{d.module(f'nn.Conv{rank}d({settings})')}({x})"
+
+
+@layer(2)
+def branches(d, x):
+    if rank := _rank(x):
+        sizes = [(d.pick(*CHANNELS), d.pick(1, 3)) for _ in range(d.pick(2, 3))]
+        convs = [d.module(f"nn.Conv{rank}d({x.shape[1]}, {n}, {taps}, padding={taps // 2})") for n, taps in sizes]
+        joined = f"torch.cat([{', '.join(f'{conv}({x})' for conv in convs)}], 1)"
+        return d.pick(joined, f"{d.module(f'nn.BatchNorm{rank}d({sum(n for n, _ in sizes)})')}({joined})")
 
 
 @layer(4)

@@ -20,6 +20,7 @@ _PIECE, _BLOCK = 16 << 10, 64  # bytes
 _BYTES_PER_THREAD = 512 << 10  # fewer would not pay for waking it
 _AHEAD = 96  # words
 _FIRST_LINES = 8  # of a piece, fetched ahead: the processor would take that long to see a stream
+_PIECES_AHEAD = 4
 _CLAIM = 8  # pieces that a thread takes at once
 _KEYS = np.frombuffer(hashlib.shake_128(b"stridewise").digest(_PIECE + _BLOCK), np.int64)
 _NEXT, _STOP, _PIECES, _KEY, _STORE, _DIFFERS = range(6)  # the words of one call of `_Sum`
@@ -108,7 +109,7 @@ class _Sum:
             leave_if(first >= stop)
             with k.loop(first, k.min(first + _CLAIM, stop)) as index:
                 piece = pieces + 3 * index
-                following = (pieces + 3 * k.min(index + 2, stop - 1)).load_pointer(U8)
+                following = (pieces + 3 * k.min(index + _PIECES_AHEAD, stop - 1)).load_pointer(U8)
                 for line in range(_FIRST_LINES):
                     (following + line * _BLOCK).prefetch(2)
                 found = _checksum(k, piece.load_pointer(U8), (piece + 1).load(), keys)

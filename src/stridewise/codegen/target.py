@@ -52,7 +52,8 @@ class Target:
 
     def on_host(self) -> "Target":
         """This schedule, emitted for the processor we are running on."""
-        return replace(self, machine=host_machine())
+        unit = _UNIT_BYTES.get(host_machine().cpu, self.vector_bytes)
+        return replace(self, machine=host_machine(), vector_passes=max(self.vector_bytes // unit, 1))
 
 
 def _machine(architecture: str, cpu: str, features: str) -> Machine:
@@ -152,6 +153,4 @@ def _host_target(requested: str) -> Target | None:
     usable = [target for target in TARGETS.values() if target.machine.features <= host_machine().features]
     if not usable:
         return None
-    target = (TARGETS[requested] if requested else usable[-1]).on_host()
-    unit = _UNIT_BYTES.get(target.machine.cpu, target.vector_bytes)
-    return replace(target, vector_passes=max(target.vector_bytes // unit, 1))
+    return (TARGETS[requested] if requested else usable[-1]).on_host()

@@ -66,6 +66,13 @@ def _shaken(net, seed):
     return observe(plain, plain.module(watch).double(), dtype=torch.float64).tensors
 
 
+def _with_plain_gradient(y):
+    """For one sample, ATen's instance norm misreads a gradient that has its channels innermost."""
+    if y.requires_grad:
+        y.register_hook(lambda gradient: gradient if gradient is None else gradient.contiguous())
+    return y
+
+
 def _eagers_error(net, exact):
     """A float64 net has no better reference than eager, so eager's error is taken from float32, and scaled."""
     single = observe(net, net.module().float(), dtype=torch.float32).tensors
@@ -75,7 +82,7 @@ def _eagers_error(net, exact):
 
 def _values(net, got, eager):
     """A result may be as far from float64 as the promise allows, or as eager and other rounding errors take it."""
-    exact = observe(net, net.module().double(), dtype=torch.float64).tensors
+    exact = observe(net, net.module(_with_plain_gradient).double(), dtype=torch.float64).tensors
     shaken = functools.cache(lambda seed: _shaken(net, seed))
     for name, y in got.items():
         y, theirs, wanted = y.detach().double(), eager[name].detach().double(), exact[name].detach().double()

@@ -78,7 +78,8 @@ def norm(d, x):
         module = d.module(f"nn.LayerNorm({channels})" if kind == "layer" else f"nn.RMSNorm({channels}, eps=1e-5)")
         return f"{module}({x}.movedim(1, -1)).movedim(-1, 1)"
     if kind == "unit":
-        return f"F.normalize({x}, dim={_dim(d, x)}, eps=1e-2)"
+        dim = _dim(d, x) or 1  # of a batch of one it is the sign, whose gradient is rounding noise in eager too
+        return f"F.normalize({x}, dim={dim}, eps=1e-2)" if x.shape[dim] > 1 else None
     source = {
         "batch": f"nn.BatchNorm{rank}d({channels}, affine={d.pick(True, True, False)})",
         "frozen": f"nn.BatchNorm{rank}d({channels}, track_running_stats=False)",

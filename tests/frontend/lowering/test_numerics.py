@@ -68,6 +68,18 @@ def test_norms_of_a_constant_are_zero(shape, memory_format):
         assert not result.any()
 
 
+def test_instance_norm_of_one_sample_takes_a_gradient_with_its_channels_innermost():
+    def loss(x, norm):
+        return (norm(x).flatten(2).mT.unsqueeze(1) @ x.flatten(2).unsqueeze(1)).sin().sum()
+
+    def written_out(x):
+        return (x - x.mean((2, 3), keepdim=True)) / (x.var((2, 3), correction=0, keepdim=True) + 1e-5).sqrt()
+
+    x = normal(1, 3, 8, 8).double().requires_grad_()
+    (got,) = torch.autograd.grad(sw.compile(loss)(x, F.instance_norm), x)
+    torch.testing.assert_close(got, torch.autograd.grad(loss(x, written_out), x)[0])
+
+
 @pytest.mark.parametrize("scale", [1e-25, 1e18, 1e30])
 def test_std_near_the_ends_of_the_range(scale):
     assert_as_eager(lambda x: (x.std(), x.std(0)), normal(2000, 10) * scale, rtol=1e-6, atol=0)

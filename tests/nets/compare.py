@@ -67,7 +67,7 @@ def _shaken(net, seed):
 
 
 def _with_plain_gradient(y):
-    """For one sample, ATen's instance norm misreads a gradient that has its channels innermost."""
+    """ATen's instance norm may misread a gradient that has its channels innermost."""
     if y.requires_grad:
         y.register_hook(lambda gradient: gradient if gradient is None else gradient.contiguous())
     return y

@@ -193,6 +193,8 @@ def attention(d, x):
     if kind == "module":
         module = d.module(f"nn.MultiheadAttention({channels}, {heads}, batch_first=True)")
         return f"{module}(*[{tokens}] * 3, need_weights={d.pick(False, True)})[0].mT"
+    if kind == "block" and channels == 1:  # a norm of one element has a gradient of 0, or rounding noise
+        return None
     if kind == "block":
         settings = f"{channels}, {heads}, 16, 0.0, {d.pick('relu', 'gelu')!r}, norm_first={d.pick(False, True)}"
         return f"{d.module(f'nn.TransformerEncoderLayer({settings}, batch_first=True)')}({tokens}).mT"

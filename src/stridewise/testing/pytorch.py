@@ -20,7 +20,7 @@ CHECKS = ("values", "strides", "inputs", "dtypes", "errors")
 
 _PREFIX = "nn.functional."
 _VIEWS = {*VIEWS, "as_strided", "view", "split_with_sizes"}
-_ALIASES = {"view": "reshape", "split_with_sizes": "split"}
+_ALIASES = {"view": "reshape", "split_with_sizes": "split", "matmul": "matmul.batched", "__getitem__": "index"}
 # Variants of an offered operator that are another operator underneath.
 _NOT_OFFERED = frozenset({
     *("max.reduction_with_dim", "min.reduction_with_dim", "norm.nuc"),
@@ -28,9 +28,15 @@ _NOT_OFFERED = frozenset({
 })  # fmt: skip
 
 
+def _is_left_to_aten(name: str, sample: Sample) -> bool:
+    """Attention's dropout, an embedding that rewrites its table, and indexing by a mask."""
+    by_mask = name == "__getitem__" and any(index.dtype in (torch.bool, torch.uint8) for index in sample.tensors[1:])
+    return by_mask or bool(sample.kwargs.get("dropout_p") or sample.kwargs.get("max_norm"))
+
+
 def _samples(theirs: Any, make: Make) -> list[Sample]:
-    calls = sample_calls(theirs, make.device, make.dtype)
-    return [Sample(*args, **kwargs) for args, kwargs in calls if not kwargs.get("dropout_p")]  # dropout is ATen's
+    samples = (Sample(*args, **kwargs) for args, kwargs in sample_calls(theirs, make.device, make.dtype))
+    return [sample for sample in samples if not _is_left_to_aten(theirs.name, sample)]
 
 
 def _error_inputs(theirs: Any, make: Make) -> list[ErrorInput]:

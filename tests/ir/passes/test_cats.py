@@ -34,6 +34,13 @@ def test_a_norm_a_sum_and_an_activation_after_a_cat_become_epilogues(dim):
     assert engines(Branches(lambda self, y, side: F.silu(self.norm(y) + side), dim)) == ["cpu.direct"] * 2
 
 
+def test_in_training():
+    model, x = Branches(lambda self, y, side: (y + side).sigmoid()), torch.randn(2, 8, 5, 7, requires_grad=True)
+    side, leaves = torch.randn(2, 32, 5, 7), [x, model.narrow.weight, model.wide.bias]
+    got, wanted = (torch.autograd.grad(run(x, side).square().sum(), leaves) for run in (sw.compile(model), model))
+    torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     "after",
     [lambda self, y, side: (y, y.relu()), lambda self, y, side: y * side[:, :, :1, :1]],

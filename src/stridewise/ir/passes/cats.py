@@ -2,14 +2,12 @@
 
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Cat, Conv, Pointwise
-from stridewise.ir.passes.simplify import simplify
 
 
 def with_late_cats(graph: Graph) -> Graph:
-    """A new graph, or the same one if it has no cat."""
+    """The same graph, changed in place."""
     if graph.device != "cpu" or not any(isinstance(node.op, Cat) for node in graph.nodes):
         return graph
-    graph = simplify(graph)
     readers, nodes, graph.nodes = graph.readers(), graph.nodes, []
     private = {value for value, found in readers.items() if len(found) == 1 and not value.constant and value.numel}
     open_ends: set[Value] = set()  # results of a convolution or its epilogue, to which the one reader could be added

@@ -7,6 +7,7 @@ from typing import Any
 from stridewise.ir.formula import IDENTITY, Formula
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Fused, Pointwise, Reduce
+from stridewise.ir.passes.cats import with_late_cats
 from stridewise.ir.passes.simplify import simplify
 from stridewise.ir.types import FLOATS, HALVES, DType
 
@@ -28,7 +29,7 @@ class _Group:
 
 def fuse(graph: Graph) -> Graph:
     """A new graph in which every chain that can run as one kernel is one node."""
-    graph = simplify(graph)
+    graph = with_late_cats(simplify(graph))
     readers = graph.readers()
     position: dict[Node | None, int] = {node: index for index, node in enumerate(graph.nodes)}
     position[None] = len(graph.nodes)

@@ -4,7 +4,6 @@ from typing import Literal
 
 from stridewise.ir.graph import Graph
 from stridewise.ir.passes.attention import with_fused_attention
-from stridewise.ir.passes.cats import with_late_cats
 from stridewise.ir.passes.fusion import fuse
 from stridewise.ir.passes.neighbours import with_neighbours
 from stridewise.ir.passes.quantized import in_integers
@@ -17,5 +16,6 @@ Stage = Literal["inference", "forward", "backward"]
 def optimized(g: Graph, stage: Stage = "inference") -> Graph:
     """The graph to plan in place of `g`. The forward or backward half of a training step is used up."""
     g = with_fused_attention(in_integers(g))
-    g = with_late_cats(g) if stage == "inference" else arranged(g, stage == "backward")
+    if stage != "inference":
+        g = arranged(g, stage == "backward")
     return with_neighbours(with_fused_rotations(fuse(g)))

@@ -45,9 +45,10 @@ def convolution(d, x):
 def branches(d, x):
     if rank := _rank(x):
         sizes = [(d.pick(*CHANNELS), d.pick(1, 3)) for _ in range(d.pick(2, 3))]
-        convs = [d.module(f"nn.Conv{rank}d({x.shape[1]}, {n}, {taps}, padding={taps // 2})") for n, taps in sizes]
-        joined = f"torch.cat([{', '.join(f'{conv}({x})' for conv in convs)}], 1)"
-        return d.pick(joined, f"{d.module(f'nn.BatchNorm{rank}d({sum(n for n, _ in sizes)})')}({joined})")
+        parts = [f"nn.Conv{rank}d({x.shape[1]}, {n}, {taps}, padding={taps // 2})" for n, taps in sizes]
+        modules = d.module(f"nn.ModuleList([nn.BatchNorm{rank}d({sum(n for n, _ in sizes)}), {', '.join(parts)}])")
+        joined = f"torch.cat([{', '.join(f'{modules}[{i + 1}]({x})' for i in range(len(parts)))}], 1)"
+        return d.pick(joined, f"{joined}.tanh()", f"{modules}[0]({joined})")
 
 
 @layer(4)

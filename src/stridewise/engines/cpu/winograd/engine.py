@@ -117,7 +117,7 @@ def _block(problem: Problem, form: Form, scheme: Scheme, threads: int) -> tuple[
         return (block + _REREAD_TILES) * max(waves * columns, blocks * form.outputs / threads)
 
     sizes = [ceil_div(count, blocks * scheme.rows) * scheme.rows for blocks in range(fewest, fewest + threads)]
-    choices = [(block, False) for block in sizes] + [(block, True) for block in sizes if block <= limit + scheme.rows]
+    choices = [(block, False) for block in sizes] + [(block, True) for block in sizes if block <= fitting + scheme.rows]
     return min(choices, key=time)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,13 +61,6 @@ def _whole(role: Role, value: Value, dense: Layout, index: int = 0) -> Placed:
     return Placed(Storage(role, value.numel * value.dtype.size, index), 0, dense, value.dtype)
 
 
-def _pieces(node: Node, op: Cat) -> Iterator[tuple[Value, Slice]]:
-    start = 0
-    for part in node.inputs:
-        yield part, Slice(op.dim, start, part.shape[op.dim])
-        start += part.shape[op.dim]
-
-
 def _sliced(whole: Placed, view: Slice) -> Placed:
     sliced, offset = view.view(whole.layout)
     return whole._replace(layout=sliced, offset=whole.offset + offset)
@@ -114,7 +107,7 @@ class Schedule:
         self._homes: dict[Value, tuple[Value, Slice]] = {}
         for node in graph.nodes:
             if isinstance(node.op, Cat) and graph.device == "cpu":
-                self._homes.update({part: (node.outputs[0], view) for part, view in _pieces(node, node.op)})
+                self._homes.update({part: (node.outputs[0], view) for part, view in node.op.pieces(node.inputs)})
         self._readers = graph.readers()
         self._plan(graph.nodes)
         for value, result in copies:
@@ -196,7 +189,10 @@ class Schedule:
 
     def _cat(self, node: Node, op: Cat) -> None:
         """Copy only the parts that were not written in place."""
-        (result,), parts = node.outputs, [(self._placed[part], view) for part, view in _pieces(node, op) if part.numel]
+        (result,), parts = (
+            node.outputs,
+            [(self._placed[part], view) for part, view in op.pieces(node.inputs) if part.numel],
+        )
         whole = self._placed.get(result)
         if whole is None and parts:
             first = parts[0][0]

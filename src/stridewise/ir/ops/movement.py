@@ -1,12 +1,21 @@
 """Operators that only move data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 from stridewise.errors import ShapeError
 from stridewise.ir.ops.base import Op, is_channels_inner, ordered_like
+from stridewise.ir.ops.views import Slice
 from stridewise.ir.types import Shape, TensorType
 from stridewise.layout import Layout
+
+
+class _Shaped(Protocol):
+    shape: Shape
+
+
+Part = TypeVar("Part", bound=_Shaped)
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,13 @@ class Cat(Op):
 
     def preferred_layout(self, inputs: Sequence[Layout], shape: Shape) -> Layout:
         return ordered_like(next(filter(is_channels_inner, inputs), max(inputs, key=lambda x: x.numel)), shape)
+
+    def pieces(self, parts: Sequence[Part]) -> Iterator[tuple[Part, Slice]]:
+        """Each input, with the slice of the result that it fills."""
+        start = 0
+        for part in parts:
+            yield part, Slice(self.dim, start, part.shape[self.dim])
+            start += part.shape[self.dim]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Moves formulas from after a cat of convolutions to before it, where `fuse` makes them epilogues."""
 
 from stridewise.ir.graph import Graph, Node, Value
-from stridewise.ir.ops import Cat, Conv, Pointwise
+from stridewise.ir.ops import Cat, Conv, Pointwise, Slice
 
 
 def with_late_cats(graph: Graph) -> Graph:
@@ -38,18 +38,15 @@ def _takes_parts(node: Node, x: Value) -> bool:
 def _on_parts(g: Graph, node: Node, cat: Node) -> Node:
     """Add the formula of each part, and give the cat of those."""
     assert isinstance(cat.op, Cat)
-    (whole,), start, results = cat.outputs, 0, []
-    back, g.label = cat.op.dim - whole.ndim, node.labels[0]
-    for part in cat.inputs:
-        size = part.shape[back]
-        operands = [
-            part if z is whole else g.slice(z, z.ndim + back, start, size) if _varies(z, back) else z
-            for z in node.inputs
-        ]
-        results.append(g.apply(node.op, *operands))
-        start += size
+    (whole,), g.label = cat.outputs, node.labels[0]
+    results = [
+        g.apply(node.op, *(part if z is whole else _beside(g, z, whole, view) for z in node.inputs))
+        for part, view in cat.op.pieces(cat.inputs)
+    ]
     return Node(cat.op, tuple(results), node.outputs, cat.labels)
 
 
-def _varies(z: Value, back: int) -> bool:
-    return z.ndim >= -back and z.shape[back] > 1
+def _beside(g: Graph, z: Value, whole: Value, view: Slice) -> Value:
+    """What meets that slice of `whole`, of an operand that broadcasts against it."""
+    dim = view.dim - whole.ndim + z.ndim
+    return g.slice(z, dim, view.start, view.count) if dim >= 0 and z.shape[dim] > 1 else z

@@ -21,9 +21,9 @@ from stridewise.cli import options
 from stridewise.cli.models import ModelSpec, load_model
 from stridewise.engines.cpu.builder import SECONDS_PER_THREAD
 from stridewise.engines.procedure import Native
+from stridewise.linking.constants import is_constant
 from stridewise.native.image import Bound
 from stridewise.runtime import Program
-from stridewise.runtime.constants import is_constant
 from stridewise.runtime.openmp import OpenMP
 
 CORES, RUNS = (1, 16, 64), 7

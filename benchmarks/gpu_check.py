@@ -36,8 +36,9 @@ from stridewise.cli.models import load_model
 from stridewise.cli.spec import ModelSpec
 from stridewise.engines.cuda.device import has_extra
 from stridewise.errors import StridewiseWarning
-from stridewise.planning import hardware, tuner
+from stridewise.planning import hardware
 from stridewise.testing import check, op_db
+from stridewise.tuning import tuner
 
 # Seconds from the start by which each part must be done.
 VALUES_BY, COMPILED_BY, TIMED_BY, ALL_BY = 140, 400, 535, 580

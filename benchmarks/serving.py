@@ -22,7 +22,7 @@ from stridewise.cli.bench.runner import alternate
 from stridewise.cli.models import ModelSpec, load_model
 from stridewise.codegen import host_target
 from stridewise.engines.cpu.peaks import arithmetic_probe
-from stridewise.runtime.link import run_launches
+from stridewise.runtime.launches import run_launches
 
 LEAST_SCALING = 1.8
 MOST_FOR_TEN_TIMES_THE_BATCH = 11

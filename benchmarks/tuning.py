@@ -26,8 +26,8 @@ from stridewise.cli.spec import ModelSpec
 from stridewise.engines import Candidate, Problem
 from stridewise.ir.ops import Conv
 from stridewise.planning import cache
-from stridewise.planning.choice import candidates, choose
-from stridewise.planning.trial import Trial, plain_torch
+from stridewise.tuning.planner import candidates, choose
+from stridewise.tuning.trial import Trial, plain_torch
 
 MAX_GAP, MIN_CANDIDATES, MAX_SECONDS = 1.10, 4, 60
 ROUNDS = 15

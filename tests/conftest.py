@@ -19,7 +19,7 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _nothing_said_yet():
     """Some warnings are given once in a process. A test that expects one must not hide it from the tests after it."""
-    if backend := sys.modules.get("stridewise.frontend.backend"):
+    if backend := sys.modules.get("stridewise.pytorch.backend"):
         backend._warn_once.cache_clear()
     if store := sys.modules.get("stridewise.codegen.store"):
         store._warned.clear()

@@ -11,16 +11,16 @@ from stridewise.errors import Error, NoPlanError, StridewiseWarning
 __version__ = "0.1.0"
 
 _EXPORTS = {
-    "Graph": "stridewise.frontend.graph.builder",
-    "Plan": "stridewise.frontend.graph.plan",
+    "Graph": "stridewise.graph.builder",
+    "Plan": "stridewise.graph.plan",
     "Policy": "stridewise.planning.policy",
-    "compile": "stridewise.frontend.api",
-    "explain": "stridewise.frontend.explain",
-    "export": "stridewise.frontend.export.api",
-    "load": "stridewise.deploy.model",
-    "refresh": "stridewise.frontend.api",
+    "compile": "stridewise.pytorch.api",
+    "explain": "stridewise.pytorch.explain",
+    "export": "stridewise.saved.export.api",
+    "load": "stridewise.saved.model",
+    "refresh": "stridewise.pytorch.api",
     "use": "stridewise.planning.policy",
-    "warmup": "stridewise.frontend.api",
+    "warmup": "stridewise.pytorch.api",
 }
 _SUBMODULES = ("distributed", "functional", "layout", "testing")
 

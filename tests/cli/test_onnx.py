@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.frontend.onnx.support import model_of, node, random, saved
+from tests.onnx.support import model_of, node, random, saved
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 import stridewise as sw
-from tests.deploy.harness import HERE, assert_close, eager, noise, seeded
 from tests.engines.harness import needs_kernels
+from tests.saved.harness import HERE, assert_close, eager, noise, seeded
 
 pytestmark = needs_kernels
 QUICK = ("--rounds", 2, "--round-seconds", 0)

@@ -27,7 +27,7 @@ from stridewise.codegen import (
 )
 from stridewise.engines.procedure import Launch, Ref
 from stridewise.errors import CodegenError
-from stridewise.runtime.link import address_of, run_launches
+from stridewise.runtime.launches import address_of, run_launches
 
 pytestmark = pytest.mark.skipif(host_target() is None, reason="no kernels on this platform")
 

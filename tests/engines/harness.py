@@ -14,7 +14,8 @@ from stridewise.engines.dtypes import FROM_TORCH, TO_TORCH
 from stridewise.ir.ops import Fused, Pointwise, Reduce
 from stridewise.ir.types import FLOATS, DType
 from stridewise.layout import Layout
-from stridewise.runtime import Placed, Program, Role, Step, Storage, WeightSet
+from stridewise.linking.steps import Placed, Role, Step, Storage
+from stridewise.runtime import Program, WeightSet
 
 needs_kernels = pytest.mark.skipif(host_target() is None, reason="no kernels on this platform")
 TOLERANCE = {torch.float64: 1e-13, torch.float32: 1e-5, torch.float16: 6e-4, torch.bfloat16: 4e-3}

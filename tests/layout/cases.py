@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_map_only
 
-from stridewise.frontend.eager_layout import TensorMeta, result_layouts
 from stridewise.layout import Layout
+from stridewise.pytorch.eager_layout import TensorMeta, result_layouts
 
 aten = torch.ops.aten
 FLOATS = [torch.float32] * 4 + [torch.float64, torch.bfloat16]

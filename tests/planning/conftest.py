@@ -1,7 +1,7 @@
 import pytest
 
 from stridewise import engines
-from stridewise.planning import tuner
+from stridewise.tuning import tuner
 from tests.planning.planted import Case, Planted
 
 

@@ -11,7 +11,7 @@ import warnings
 from pathlib import Path
 
 import stridewise as sw
-from stridewise.planning import tuner
+from stridewise.tuning import tuner
 from tests.planning.planted import Case
 
 

@@ -12,8 +12,9 @@ import pytest
 import torch
 
 import stridewise as sw
-from stridewise.planning import cache, hardware, tuner
+from stridewise.planning import cache, hardware
 from stridewise.planning.record import Key
+from stridewise.tuning import tuner
 from tests.planning.planted import Case, only
 from tests.planning.processes import build
 

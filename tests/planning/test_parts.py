@@ -13,9 +13,9 @@ from stridewise.ir.graph import Graph, Node
 from stridewise.ir.ops import Op, Pointwise
 from stridewise.ir.passes.parts import parts
 from stridewise.ir.types import DType, TensorType
-from stridewise.planning.executable import Executable
-from stridewise.planning.replay import config_of, replay
 from stridewise.runtime import WeightSet
+from stridewise.tuning.executable import Executable
+from stridewise.tuning.replay import config_of, replay
 from tests.planning.planted import Planted, only, right
 
 

@@ -8,7 +8,8 @@ import torch
 
 import stridewise as sw
 from stridewise import engines
-from stridewise.planning import choice, filters, policy
+from stridewise.planning import filters, policy
+from stridewise.tuning.planner import settings
 from tests.planning.planted import Case, Planted, only, right
 
 
@@ -91,7 +92,9 @@ def test_tf32_follows_torch_on_a_gpu(plant, case, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     for switch, allowed, passes in [("tf32", None, True), ("ieee", None, False), ("tf32", False, False)]:
         monkeypatch.setattr(torch.backends.cudnn, "conv", SimpleNamespace(fp32_precision=switch))
-        reason = filters.Filters(sw.Policy(allow_tf32=allowed)).of_offer(problem, step.choice.candidate, "1")
+        reason = filters.Filters(sw.Policy(allow_tf32=allowed), settings()).of_offer(
+            problem, step.choice.candidate, "1"
+        )
         assert (reason is None) == passes
 
 
@@ -166,7 +169,7 @@ def test_the_first_that_builds_is_taken(plant, case):
 
 
 def test_on_a_gpu_an_untuned_choice_is_checked_once(plant, monkeypatch):
-    monkeypatch.setattr(choice, "always_checked", lambda device: True)
+    monkeypatch.setattr("stridewise.tuning.planner.always_checked", lambda device: True)
     plant("wrong", run=lambda problem, inputs, outputs, workspace: outputs[0].zero_())
     good, case = plant(run=right, cost=1e-12), Case()
     with pytest.warns(sw.StridewiseWarning, match="wrong.*values are wrong"):

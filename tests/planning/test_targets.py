@@ -3,9 +3,10 @@ import pytest
 import stridewise as sw
 from stridewise.codegen import TARGETS, host_target
 from stridewise.errors import UnsupportedError
-from stridewise.planning import cache, tuner
-from stridewise.planning.executable import Executable
-from stridewise.planning.replay import config_of
+from stridewise.planning import cache
+from stridewise.tuning import tuner
+from stridewise.tuning.executable import Executable
+from stridewise.tuning.replay import config_of
 
 pytestmark = pytest.mark.skipif(host_target() is None, reason="no kernels on this platform")
 

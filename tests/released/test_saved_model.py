@@ -12,9 +12,9 @@ import pytest
 
 import stridewise as sw
 from stridewise.cli.saved import explain, info
-from stridewise.deploy.format import SavedFile
-from tests.deploy.harness import Net, assert_close, eager, seeded, tools
+from stridewise.saved.format import SavedFile
 from tests.engines.harness import needs_kernels
+from tests.saved.harness import Net, assert_close, eager, seeded, tools
 
 MODEL = Path(__file__).parent / "data/saved/version1.stridewise"
 ANSWERS = MODEL.with_suffix(".json")

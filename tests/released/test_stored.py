@@ -11,10 +11,11 @@ import torch.distributed as dist
 import stridewise as sw
 from stridewise.cli import main
 from stridewise.codegen import host_target
-from stridewise.planning import cache, names, offers, tuner
+from stridewise.planning import cache, names, offers
 from stridewise.planning.choice import Planner
 from stridewise.planning.offers import Identity
 from stridewise.planning.record import Key
+from stridewise.tuning import tuner
 from tests.distributed.ranks import on_ranks
 from tests.released import cases
 from tests.released.cases import DATA

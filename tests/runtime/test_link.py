@@ -10,15 +10,14 @@ import torch
 import stridewise as sw
 from stridewise.codegen import I64, TARGETS, compile_kernel, compiler, host_target
 from stridewise.codegen.compiler import generate
+from stridewise.linking.link import link
+from stridewise.linking.placement import Placement, arrange
 from stridewise.native.image import NO_FAULTS, Image
-from stridewise.planning.choice import Planner
-from stridewise.planning.executable import Executable
 from stridewise.planning.schedule import Schedule
-from stridewise.runtime.link import link
 from stridewise.runtime.memory import allocate_bytes
 from stridewise.runtime.openmp import OpenMP
-from stridewise.runtime.placement import Placement
-from stridewise.runtime.program import arrange
+from stridewise.tuning.executable import Executable
+from stridewise.tuning.planner import planner_for
 from tests.engines.harness import make, needs_kernels
 
 pytestmark = needs_kernels
@@ -40,7 +39,7 @@ def captured():
 
 
 def linked(graph, target, build):
-    schedule = Schedule(graph, Planner(sw.Policy(fallback=False)), 2, target)
+    schedule = Schedule(graph, planner_for(sw.Policy(fallback=False)), 2, target)
     tasks, _, slots = arrange([planned.step for planned in schedule.planned], schedule.inputs, schedule.results)
     placement = Placement(tasks, slots)
     image, code = link(placement.launches(tasks), functools.partial(build, target=target))

@@ -18,7 +18,7 @@ from stridewise.codegen import compiler
 from stridewise.runtime import openmp
 from stridewise.runtime.openmp import OpenMP
 from tests.engines.harness import needs_kernels
-from tests.frontend.test_backend import STRICT, Net, assert_matches, image
+from tests.pytorch.test_backend import STRICT, Net, assert_matches, image
 
 pytestmark = needs_kernels
 
@@ -78,7 +78,7 @@ def test_forked_workers_and_a_second_process_compile_nothing(served):
     script = """
         import os, torch, stridewise as sw
         from stridewise.codegen import compile_count
-        from tests.frontend.test_backend import Net, image
+        from tests.pytorch.test_backend import Net, image
         torch.set_grad_enabled(False)
         fast = sw.compile(Net())
         expected = fast(image())

@@ -7,8 +7,8 @@ import torch
 
 import stridewise as sw
 from stridewise.compat.schemas import Operator, operator_name
-from stridewise.frontend.capture.whole_ops import restore_gradients
-from stridewise.frontend.lowering.table import RULES
+from stridewise.pytorch.capture.whole_ops import restore_gradients
+from stridewise.pytorch.lowering.table import RULES
 from stridewise.testing import Make, check, op_db
 from stridewise.testing.case import Case
 from stridewise.testing.gradients import backward_of
@@ -97,7 +97,7 @@ def test_every_lowered_operator_is_reached_by_an_entry():
     missing = set(RULES) - {"batch_norm_elemt.default", "detach.default", "lift_fresh.default", "reshape.default"}
     # Capture decomposes these; the entry `interpolate` reaches them through `sw.functional`.
     missing = {name for name in missing if not ("upsample_" in name and "backward" not in name)}
-    # Only a GPU gives these; tests/frontend/lowering/test_attention.py lowers them.
+    # Only a GPU gives these; tests/pytorch/lowering/test_attention.py lowers them.
     missing -= {f"_scaled_dot_product_{kernel}_attention.default" for kernel in ("flash", "efficient", "cudnn")}
     missing -= {"_fused_rms_norm.default", "_fused_rms_norm_backward.default"}
     for info in filter(is_captured, op_db):

@@ -14,7 +14,7 @@ from stridewise.cli.saved import files
 from stridewise.cli.spec import ModelSpec
 
 if TYPE_CHECKING:
-    from stridewise.frontend.reporting.report import Report
+    from stridewise.pytorch.reporting.report import Report
 
 
 def explain(

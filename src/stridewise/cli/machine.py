@@ -4,9 +4,9 @@ import importlib
 from importlib import metadata
 from types import ModuleType
 
-from stridewise.deploy.cores import cpu_quota as cpu_quota
-from stridewise.deploy.cores import usable_cpus as usable_cpus
 from stridewise.errors import UnsupportedError
+from stridewise.saved.cores import cpu_quota as cpu_quota
+from stridewise.saved.cores import usable_cpus as usable_cpus
 
 MODEL_PACKAGES = ("timm", "transformers", "torchao")
 PEER_PACKAGES = ("onnx", "onnxscript", "onnxruntime", "openvino", "nncf", "ncnn", "pnnx")

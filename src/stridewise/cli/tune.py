@@ -43,7 +43,8 @@ def tune(
     import torch
 
     from stridewise.codegen import cache_dir
-    from stridewise.planning import cache, tuner
+    from stridewise.planning import cache
+    from stridewise.tuning import tuner
 
     policy = sw.Policy(tune=True, benchmark_limit=benchmark_limit, errata=errata, fallback=fallback)
     for count in dict.fromkeys(batch or [0]):

@@ -9,7 +9,7 @@ from stridewise.distributed.packet import BLOCK, Packet
 from stridewise.distributed.settings import Rule
 from stridewise.engines.cpu import dgc as kernels
 from stridewise.engines.procedure import Launch
-from stridewise.runtime.link import address_of, run_launches
+from stridewise.runtime.launches import address_of, run_launches
 
 _ELEMENTS = {torch.float16: F16, torch.bfloat16: BF16, torch.float32: F32, torch.float64: F64}
 

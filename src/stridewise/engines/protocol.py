@@ -13,6 +13,7 @@ from stridewise.ir.types import DType, Shape, TensorType
 from stridewise.layout import Layout
 
 API_VERSION = 1
+ATEN = "aten"  # the name of the fallback engine, which is present only beside torch
 
 
 class TensorSpec(NamedTuple):

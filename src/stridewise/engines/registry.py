@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.metadata
 import pkgutil
+import sys
 import warnings
 from typing import Any
 
@@ -33,12 +34,16 @@ def unregister(name: str) -> None:
 
 
 @functools.cache
-def _load() -> None:
-    package = importlib.import_module(__package__)
-    for module in pkgutil.walk_packages(package.__path__, f"{__package__}."):
+def _load_own(family: str) -> None:
+    package = importlib.import_module(f"{__package__}.{family}")
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         # A module whose name starts with an underscore needs an optional dependency, and loads when it is used.
         if "._" not in module.name:
             importlib.import_module(module.name)
+
+
+@functools.cache
+def _load_others() -> None:
     for entry in importlib.metadata.entry_points(group="stridewise.engines"):
         try:
             engine = entry.load()
@@ -51,5 +56,10 @@ def _load() -> None:
 
 
 def registered() -> tuple[Engine, ...]:
-    _load()
+    """Only the CPU's own kernels work on bare memory. The others join once the process has imported torch."""
+    _load_own("cpu")
+    if sys.modules.get("torch"):
+        _load_own("aten")
+        _load_own("cuda")
+        _load_others()
     return tuple(_engines.values())

@@ -8,16 +8,16 @@ import torch.nn.functional as F
 from stridewise import layout
 from stridewise.compat.dispatch import takes_flash
 from stridewise.errors import DTypeError, ShapeError
-from stridewise.frontend.arguments import flag, real
-from stridewise.frontend.eager_layout.attention import heads_inside
-from stridewise.frontend.lowering import Lowered, Lowering
 from stridewise.functional.arguments import allow_fallback, autocast, is_torchs
 from stridewise.functional.autograd import needs_grad
 from stridewise.functional.execute import execute
 from stridewise.functional.gradients import needs_aten
-from stridewise.ir.build.attention import attention, attention_gradients, mask_gradient
+from stridewise.ir.builders.attention import attention, attention_gradients, mask_gradient
 from stridewise.layout import Layout
 from stridewise.planning.policy import current, use
+from stridewise.pytorch.arguments import flag, real
+from stridewise.pytorch.eager_layout.attention import heads_inside
+from stridewise.pytorch.lowering import Lowered, Lowering
 
 Tensor = torch.Tensor
 _NAME = "scaled_dot_product_attention"

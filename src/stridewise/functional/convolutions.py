@@ -6,15 +6,15 @@ import torch
 import torch.nn.functional as F
 
 from stridewise.errors import ArgumentError, DTypeError
-from stridewise.frontend.arguments import integer, integers, real
-from stridewise.frontend.lowering import Lowered, Lowering
 from stridewise.functional import fused
 from stridewise.functional.arguments import FLOATS, autocast, is_batched, is_torchs
 from stridewise.functional.autograd import call, needs_grad
 from stridewise.functional.execute import execute, lower_call
-from stridewise.ir.build.axes import Ints, spatial_rank
-from stridewise.ir.build.conv import named_padding
+from stridewise.ir.builders.axes import Ints, spatial_rank
+from stridewise.ir.builders.conv import named_padding
 from stridewise.ir.formula import ACTIVATIONS
+from stridewise.pytorch.arguments import integer, integers, real
+from stridewise.pytorch.lowering import Lowered, Lowering
 
 aten = torch.ops.aten
 Tensor = torch.Tensor

@@ -11,12 +11,13 @@ from stridewise.codegen.loader import llvm_lock
 from stridewise.compat.schemas import Operator, operator_name
 from stridewise.engines.dtypes import FROM_TORCH
 from stridewise.errors import DTypeError
-from stridewise.frontend.lowering import Lowered, Lowering
 from stridewise.ir.passes.pipeline import optimized
 from stridewise.layout import Layout
-from stridewise.planning.executable import Executable, settings
 from stridewise.planning.policy import current
+from stridewise.pytorch.lowering import Lowered, Lowering
 from stridewise.runtime import WeightSet
+from stridewise.tuning.executable import Executable
+from stridewise.tuning.planner import settings
 
 # An ATen operator that has a lowering, or `function(graph, *arguments)` that gives one `Lowered` or several.
 Target = Operator | Callable[..., Any]

@@ -7,13 +7,13 @@ import torch.nn.functional as F
 
 from stridewise.engines.dtypes import FROM_TORCH, TO_TORCH
 from stridewise.errors import DTypeError, ShapeError
-from stridewise.frontend.eager_layout import TensorMeta, result_layouts
-from stridewise.frontend.lowering import Lowered, Lowering
-from stridewise.ir.build.conv import conv
+from stridewise.ir.builders.conv import conv
 from stridewise.ir.formula import Expr, Formula
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Pointwise
 from stridewise.ir.types import FLOATS, DType
+from stridewise.pytorch.eager_layout import TensorMeta, result_layouts
+from stridewise.pytorch.lowering import Lowered, Lowering
 
 Tensor = torch.Tensor
 

@@ -15,12 +15,12 @@ from stridewise.compat.schemas import Operator
 from stridewise.compat.tensors import is_plain
 from stridewise.compat.training import has_storage
 from stridewise.engines.dtypes import FROM_TORCH
-from stridewise.frontend.capture.whole_ops import CIRCULAR_PAD, circular_pad_backward
-from stridewise.frontend.lowering import Lowered, Lowering
-from stridewise.frontend.lowering.backward import edge_pad_backward
-from stridewise.frontend.lowering.pointwise import Varying
 from stridewise.functional import fused, targets
 from stridewise.functional.execute import Target, execute
+from stridewise.pytorch.capture.whole_ops import CIRCULAR_PAD, circular_pad_backward
+from stridewise.pytorch.lowering import Lowered, Lowering
+from stridewise.pytorch.lowering.backward import edge_pad_backward
+from stridewise.pytorch.lowering.pointwise import Varying
 
 aten = torch.ops.aten
 Tensor = torch.Tensor

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 
 from stridewise.engines.aten.resample import upsampling_name
 from stridewise.errors import ArgumentTypeError, DTypeError, ShapeError, UnsupportedError
-from stridewise.frontend.arguments import integer, real
-from stridewise.frontend.capture.interpolation import interpolation
-from stridewise.frontend.capture.whole_ops import CIRCULAR_PAD
 from stridewise.functional import pools
 from stridewise.functional.arguments import allow_fallback, autocast, is_torchs
 from stridewise.functional.autograd import call
+from stridewise.pytorch.arguments import integer, real
+from stridewise.pytorch.capture.interpolation import interpolation
+from stridewise.pytorch.capture.whole_ops import CIRCULAR_PAD
 
 aten = torch.ops.aten
 Tensor = torch.Tensor

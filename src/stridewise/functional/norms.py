@@ -8,11 +8,11 @@ import torch.nn.functional as F
 
 from stridewise.compat import dispatch
 from stridewise.errors import ArgumentError, ShapeError
-from stridewise.frontend.arguments import flag, integer, real
 from stridewise.functional import targets
 from stridewise.functional.arguments import autocast, is_torchs
 from stridewise.functional.autograd import call
-from stridewise.ir.build.axes import wrap
+from stridewise.ir.builders.axes import wrap
+from stridewise.pytorch.arguments import flag, integer, real
 
 Tensor = torch.Tensor
 

@@ -8,13 +8,13 @@ import torch.nn.functional as F
 
 from stridewise import layout
 from stridewise.errors import ArgumentError, DimensionError, ShapeError
-from stridewise.frontend.arguments import flag, integer, integers
-from stridewise.frontend.lowering import Lowered, Lowering
 from stridewise.functional.arguments import autocast, is_batched, is_torchs
 from stridewise.functional.autograd import call, needs_grad
 from stridewise.functional.execute import execute, first_result
-from stridewise.ir.build.axes import Ints, wrap
+from stridewise.ir.builders.axes import Ints, wrap
 from stridewise.layout import Layout
+from stridewise.pytorch.arguments import flag, integer, integers
+from stridewise.pytorch.lowering import Lowered, Lowering
 
 aten = torch.ops.aten
 Tensor = torch.Tensor

@@ -7,11 +7,11 @@ import torch
 
 from stridewise import layout
 from stridewise.errors import DTypeError, ShapeError
-from stridewise.frontend.lowering import Lowered, Lowering
-from stridewise.frontend.lowering.norms import batch_norm
 from stridewise.functional.execute import lower_call
-from stridewise.ir.build import norms
-from stridewise.ir.build.reductions import reduce
+from stridewise.ir.builders import norms
+from stridewise.ir.builders.reductions import reduce
+from stridewise.pytorch.lowering import Lowered, Lowering
+from stridewise.pytorch.lowering.norms import batch_norm
 
 aten = torch.ops.aten
 

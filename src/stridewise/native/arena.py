@@ -1,13 +1,30 @@
 """Buffers with lifetimes, packed into one block of memory."""
 
+import math
+import mmap
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
+from stridewise.errors import AllocationError
+from stridewise.ir.types import DType
+
 ALIGNMENT = 64
+_WORTH_TRYING = 4 << 30  # bytes
 
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def check_allocatable(shape: tuple[int, ...], dtype: DType) -> None:
+    """Refuse a CPU tensor that could never exist, before planning for it takes time and memory of its own."""
+    if (size := math.prod(shape) * dtype.size) >= _WORTH_TRYING:
+        try:
+            mmap.mmap(-1, size, access=mmap.ACCESS_COPY).close()  # no page is touched
+        except (OSError, OverflowError):
+            raise AllocationError(
+                f"cannot allocate a {dtype} tensor of shape {list(shape)}, which takes {size:,} bytes"
+            ) from None
 
 
 class Lifetime(NamedTuple):

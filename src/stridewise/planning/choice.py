@@ -4,19 +4,18 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-import torch
-
-from stridewise.engines import Candidate, Problem, aten
+from stridewise.engines import ATEN, Candidate, Problem
 from stridewise.errors import NoPlanError
 from stridewise.ir.graph import Node, Value
 from stridewise.ir.ops import Conv, ConvDgrad, ConvWgrad, View
 from stridewise.ir.passes.parts import has_parts, parts_of
-from stridewise.planning import cache, hardware, tuner
-from stridewise.planning.filters import Filters
+from stridewise.planning import cache, hardware
+from stridewise.planning.filters import Filters, Settings
 from stridewise.planning.offers import Offer, offers, roster
 from stridewise.planning.policy import Policy, warn_of_misspellings
-from stridewise.planning.record import Key, Record
+from stridewise.planning.record import Key, Record, Timing
 
 SPREADING_NOTES = frozenset({"winograd", "fft"})  # a transform spreads rounding error over its tile
 
@@ -44,11 +43,6 @@ def is_faster(whole: Choice, parts: Sequence[Choice]) -> bool:
     return whole.estimate <= total
 
 
-def always_checked(device: str) -> bool:
-    """A GPU's drivers and libraries are beyond our tests, so even an untuned choice is checked once."""
-    return device != "cpu" and torch.cuda.is_available()
-
-
 def why_exact(problem: Problem) -> str | None:
     """Why each result must depend on its own window alone: as the graph has shown, or as the padding does."""
     op = problem.anchor
@@ -65,15 +59,29 @@ def why_exact(problem: Problem) -> str | None:
 
 
 def _is_aten(offer: Offer) -> bool:
-    return offer.candidate.engine == aten.NAME
+    return offer.candidate.engine == ATEN
+
+
+class Measurer(Protocol):
+    """What runs candidates for the planner."""
+
+    def always_checks(self, device: str) -> bool:
+        """Whether even an untuned choice is compared with the reference once."""
+
+    def check(self, offer: Offer) -> None:
+        """Compare one candidate with the reference, and reject it if they disagree."""
+
+    def tune(self, problem: Problem, shortlist: Sequence[Offer], reserve: Iterator[Offer]) -> tuple[Timing, ...] | None:
+        """The candidates that are right, from best to worst; None if nothing can be measured."""
 
 
 class Planner:
-    """Chooses under one policy. Torch's switches, the errata and the cache's listing are read once."""
+    """Chooses under one policy. The errata and the cache's listing are read once."""
 
-    def __init__(self, policy: Policy, on_tune: Callable[[Problem], bool] = lambda _: True) -> None:
-        """`on_tune` is told of each problem that is about to be measured, and may say no."""
-        self._policy, self._filters, self._roster, self._on_tune = policy, Filters(policy), roster(), on_tune
+    def __init__(self, policy: Policy, settings: Settings, measurer: Measurer | None = None) -> None:
+        """Without a measurer it has the stored choices and the heuristics."""
+        self._policy, self._filters, self._roster = policy, Filters(policy, settings), roster()
+        self._measurer = measurer
         self._cache = None if self._filters.deterministic else cache.current()
         if policy.exclude_engines or self._filters.errata:
             known = [engine.name for engine in self._roster.engines]
@@ -148,9 +156,10 @@ class Planner:
     def _usable(self, offer: Offer, record: Record | None, dropped: dict[Offer, str]) -> bool:
         if not self._fits(offer, record, dropped):
             return False
-        if offer.checked or _is_aten(offer) or not always_checked(offer.problem.device):
+        measurer = self._measurer
+        if offer.checked or _is_aten(offer) or not (measurer and measurer.always_checks(offer.problem.device)):
             return True
-        tuner.check(offer)
+        measurer.check(offer)
         return self._fits(offer, record, dropped)
 
     def _measurements(
@@ -176,9 +185,9 @@ class Planner:
         shortlist = list(itertools.islice(queue, self._policy.benchmark_limit or None))
         if shortlist or not self._may_split(problem):
             shortlist += filter(fits, filter(_is_aten, allowed))
-        if not shortlist or _covers(record, shortlist) or not self._on_tune(problem):
+        if not shortlist or _covers(record, shortlist) or self._measurer is None:
             return record, "cache"
-        ranking = tuner.tune(problem, shortlist, queue)
+        ranking = self._measurer.tune(problem, shortlist, queue)
         if ranking is None:
             return record, "cache"
         rejected = {offer.identity: offer.fault for offer in allowed if offer.fault is not None and offer.checked}
@@ -215,13 +224,3 @@ def _reasons(offered: Sequence[Offer], dropped: Mapping[Offer, str]) -> dict[str
         return {}
     left = {offer.candidate.engine for offer in offered if offer not in dropped}
     return {offer.candidate.engine: dropped[offer] for offer in reversed(offered) if offer.candidate.engine not in left}
-
-
-def choose(problem: Problem, policy: Policy) -> Choice:
-    """The choice for a single problem."""
-    return Planner(policy)(problem)
-
-
-def candidates(problem: Problem, policy: Policy) -> list[Candidate]:
-    """All that pass the policy, the best first."""
-    return [choice.candidate for choice in Planner(policy).ranked(problem)]

@@ -1,11 +1,8 @@
-"""What a policy forbids, given torch's switches and the errata file as they are now."""
+"""What a policy forbids, given the process's settings and the errata file as it is now."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-
-from stridewise.codegen.permission import was_denied
-from stridewise.engines import Candidate, Problem, aten
+from stridewise.engines import ATEN, Candidate, Problem
 from stridewise.ir.ops import Convolution, Linear
 from stridewise.native.arena import aligned
 from stridewise.planning import errata
@@ -13,31 +10,23 @@ from stridewise.planning.policy import OFF_BY_DEFAULT, Policy
 
 
 class Settings(NamedTuple):
+    """The process-wide state that a plan depends on. The defaults are those of a process without torch."""
+
     threads: int
-    deterministic: bool
-    tf32_convolutions: bool
-    tf32_products: bool
+    deterministic: bool = False
+    tf32_convolutions: bool = False
+    tf32_products: bool = False
     cudnn_enabled: bool = True
     cudnn_deterministic: bool = False
     cudnn_benchmark: bool = False
     kernels_denied: bool = False  # the process has given up the right to load code, so old plans cannot pack again
 
 
-def settings() -> Settings:
-    """The process-wide state that a plan depends on. It is read at every call."""
-    general = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-    if not torch.cuda.is_initialized():  # the other switches are slow to read, and concern only a GPU
-        return Settings(*general, False, False, kernels_denied=was_denied())
-    cudnn: Any = torch.backends.cudnn
-    tf32 = cudnn.conv.fp32_precision == "tf32", torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return Settings(*general, *tf32, cudnn.enabled, cudnn.deterministic, cudnn.benchmark, was_denied())
-
-
 class Filters:
     """Each method gives the reason why a candidate is dropped, or None if it passes."""
 
-    def __init__(self, policy: Policy) -> None:
-        self._policy, self._settings = policy, settings()
+    def __init__(self, policy: Policy, settings: Settings) -> None:
+        self._policy, self._settings = policy, settings
         self.deterministic = self._settings.deterministic if policy.deterministic is None else policy.deterministic
         self.errata = () if policy.errata is None else errata.load(policy.errata)
         notes = {note: f"the note {note} is off unless allow_notes has it" for note in OFF_BY_DEFAULT}
@@ -66,7 +55,7 @@ class Filters:
 
     def of_offer(self, problem: Problem, candidate: Candidate, version: str) -> str | None:
         """Everything that can be told without building the candidate."""
-        if candidate.engine == aten.NAME and not self._policy.fallback:
+        if candidate.engine == ATEN and not self._policy.fallback:
             return "the policy has fallback=False"
         if candidate.engine == "cudnn" and not self._settings.cudnn_enabled:
             return "torch.backends.cudnn.enabled is off"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stridewise import __version__
-from stridewise.engines import Call, Candidate, Declined, Engine, Host, Native, Problem, aten, registered
+from stridewise.engines import ATEN, Call, Candidate, Declined, Engine, Host, Native, Problem, registered
 from stridewise.engines.cpu.builder import CpuEngine
 from stridewise.errors import StridewiseWarning
 from stridewise.planning import names
@@ -135,7 +135,7 @@ def _ask(engine: Engine, problem: Problem) -> list[Offer]:
 def _rank(offer: Offer) -> tuple[bool, float, bool, str]:
     """A tie goes to ATen, then by the engines' names, so that a plan does not follow the order of their files."""
     candidate = offer.candidate
-    return candidate.general, candidate.cost, candidate.engine != aten.NAME, candidate.engine
+    return candidate.general, candidate.cost, candidate.engine != ATEN, candidate.engine
 
 
 @functools.lru_cache(maxsize=512)

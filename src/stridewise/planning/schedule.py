@@ -9,16 +9,15 @@ from typing import Any
 from stridewise import layout
 from stridewise.codegen import Target
 from stridewise.engines import Problem, TensorSpec
-from stridewise.engines.dtypes import TO_TORCH
 from stridewise.errors import NoPlanError
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Attention, AttentionGrad, Cat, MatMul, Op, Permute, Pointwise, Reshape, Slice, View
 from stridewise.ir.ops.base import anchor_of, ordered_like
 from stridewise.ir.passes.parts import parts_of
 from stridewise.layout import Layout
+from stridewise.linking.steps import Placed, Role, Step, Storage
+from stridewise.native.arena import check_allocatable
 from stridewise.planning.choice import Choice, is_faster
-from stridewise.runtime import Placed, Role, Step, Storage
-from stridewise.runtime.memory import check_allocatable
 
 Chooser = Callable[[Problem], Choice]
 
@@ -228,7 +227,7 @@ class Schedule:
     def _problem(self, op: Op, inputs: tuple[Placed, ...], outputs: tuple[Placed, ...]) -> Problem:
         graph = self._graph
         for placed in outputs if graph.device == "cpu" else ():
-            check_allocatable(placed.layout.shape, TO_TORCH[placed.dtype])
+            check_allocatable(placed.layout.shape, placed.dtype)
         return Problem(
             op,
             tuple(map(_spec, inputs)),

@@ -9,10 +9,11 @@ import torch
 
 from stridewise.engines.dtypes import TO_TORCH
 from stridewise.engines.procedure import Call, Host, Native, Operand, Ref
+from stridewise.linking.link import Location
+from stridewise.linking.placement import ARENA_SLOT, Placement
+from stridewise.linking.steps import Placed, Role, Step, Storage, Task
 from stridewise.native.image import NO_FAULTS, Bound, Faults
-from stridewise.runtime.link import Location, load
-from stridewise.runtime.placement import ARENA_SLOT, Placement, Task
-from stridewise.runtime.steps import Placed, Role, Step, Storage
+from stridewise.runtime.launches import load
 
 _Segment = tuple[Bound | None, list[Step]]  # an image with the step of each launch, or one host step
 

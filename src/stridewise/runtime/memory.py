@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import math
 import mmap
 import sys
 import weakref
@@ -15,7 +14,6 @@ from stridewise.errors import AllocationError, ShapeError
 from stridewise.native.arena import aligned
 
 _HUGE_PAGE = 2 << 20
-_WORTH_TRYING = 4 << 30  # bytes
 
 
 @functools.cache
@@ -50,15 +48,6 @@ def allocate(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtyp
         raise AllocationError(f"cannot allocate a {dtype} tensor of shape {list(shape)} on {device}: {error}") from None
     advise_huge_pages(tensor)
     return tensor
-
-
-def check_allocatable(shape: tuple[int, ...], dtype: torch.dtype) -> None:
-    """Refuse a CPU tensor that could never exist, before planning for it takes time and memory of its own."""
-    if math.prod(shape) * dtype.itemsize >= _WORTH_TRYING:
-        try:
-            torch.empty(shape, dtype=dtype, device="cpu")  # no page is touched
-        except RuntimeError as error:
-            raise AllocationError(f"cannot allocate a {dtype} tensor of shape {list(shape)}: {error}") from None
 
 
 def allocate_bytes(size: int, device: str) -> torch.Tensor:

@@ -1,18 +1,17 @@
 """A region's steps as one callable."""
 
 from array import array
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from stridewise.engines.dtypes import TO_TORCH
-from stridewise.engines.procedure import Native, Operand
 from stridewise.errors import AllocationError
+from stridewise.linking.placement import arrange
+from stridewise.linking.steps import Placed, Step, Storage
 from stridewise.runtime import constants
 from stridewise.runtime.linkage import Linkage
 from stridewise.runtime.memory import ArenaPool, addresses, allocate, allocate_bytes
-from stridewise.runtime.placement import ARENA_SLOT, Task
-from stridewise.runtime.steps import Placed, Step, Storage
 from stridewise.runtime.weights import WeightSet
 
 
@@ -22,24 +21,6 @@ class WorkspaceError(AllocationError):
 
 class NonFinite(Exception):
     """A kernel met an infinity or a NaN that its algorithm would misplace. The run must be repeated without it."""
-
-
-def arrange(
-    steps: Sequence[Step], inputs: Sequence[Storage], results: Sequence[Placed]
-) -> tuple[list[Task], list[Hashable], dict[Hashable, int]]:
-    """What runs at each call, the constants that it reads, and the slots: arena, inputs, results, then constants."""
-    tasks, kept = [], {}
-    for step in steps:
-        if constants.is_constant(step):
-            continue
-        native = step.procedure if isinstance(step.procedure, Native) else None
-        tasks.append(Task(step, native.run if native else ()))
-        buffers = {buffer for launch in tasks[-1].launches for buffer in launch.buffers}
-        read = [placed for i, placed in enumerate(step.inputs) if not native or Operand(i) in buffers]
-        keys: list[Hashable] = [placed.storage for placed in read if placed.storage.constant]
-        kept.update(dict.fromkeys(keys + [(step, temp) for temp in (native.kept if native else ()) if temp in buffers]))
-    order = [*inputs, *(placed.storage for placed in results), *kept]
-    return tasks, list(kept), {key: slot for slot, key in enumerate(order, ARENA_SLOT + 1)}
 
 
 class Program:

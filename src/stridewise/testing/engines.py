@@ -8,16 +8,17 @@ from typing import Any
 from unittest import mock
 
 from stridewise.engines import Problem
-from stridewise.planning.choice import Choice, Planner
-from stridewise.planning.executable import Executable
+from stridewise.planning.choice import Choice
 from stridewise.planning.policy import Policy
 from stridewise.testing.case import Case, Fault, NotApplicable, Run
+from stridewise.tuning.executable import Executable
+from stridewise.tuning.planner import planner_for
 
 
 def _rivals(problem: Problem, policy: Policy, seed: int) -> list[Choice]:
     """Each engine's first candidate, ATen's too, and a seeded second one, so that over many cases all knobs turn."""
     engines: dict[str, list[Choice]] = {}
-    for choice in Planner(replace(policy, fallback=True, tune=False)).ranked(problem):
+    for choice in planner_for(replace(policy, fallback=True, tune=False)).ranked(problem):
         engines.setdefault(choice.candidate.engine, []).append(choice)
     chance = random.Random(seed)
     return [choice for first, *rest in engines.values() for choice in (first, *chance.sample(rest, bool(rest)))]

@@ -11,10 +11,10 @@ from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from stridewise.compat.tracing import trace
-from stridewise.frontend import api
-from stridewise.frontend.backend import compile_aten_graph
-from stridewise.frontend.capture import whole_ops
 from stridewise.planning.policy import Policy, current, use
+from stridewise.pytorch import api
+from stridewise.pytorch.backend import compile_aten_graph
+from stridewise.pytorch.capture import whole_ops
 from stridewise.testing.samples import Sample, tensors_in
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from stridewise.engines.cuda import device
-from stridewise.planning import choice, offers
+from stridewise.planning import offers
 
 PROFILE = json.dumps(json.loads((Path(__file__).parent / "h100.json").read_text())["profile"])
 
@@ -25,7 +25,7 @@ def _extra(tmp_path_factory):
 @pytest.fixture
 def h100(monkeypatch):
     """CUDA problems are planned for a described H100, whether or not there is a card."""
-    monkeypatch.setattr(choice, "always_checked", lambda _: False)
+    monkeypatch.setattr("stridewise.tuning.planner.always_checked", lambda _: False)
     with device.described(PROFILE) as card:
         yield card
     offers.offers.cache_clear()

@@ -10,7 +10,7 @@ import torch
 import stridewise as sw
 from stridewise.engines import registered
 from stridewise.engines.cuda import device
-from stridewise.frontend.capture.devices import unserved
+from stridewise.pytorch.capture.devices import unserved
 from stridewise.testing import check, op_db
 from stridewise.testing.db.entries import LEFT_TO_ATEN
 from stridewise.testing.native import Native

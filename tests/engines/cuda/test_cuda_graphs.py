@@ -12,13 +12,13 @@ import pytest
 import torch
 
 from stridewise.errors import StridewiseWarning
-from stridewise.frontend import cuda_graphs
-from stridewise.frontend.cuda_graphs import MAX_GRAPHS, Replayed
-from stridewise.frontend.lowering import Lowering
 from stridewise.ir.types import DType
 from stridewise.layout import Layout
-from stridewise.planning.executable import Executable
+from stridewise.pytorch import cuda_graphs
+from stridewise.pytorch.cuda_graphs import MAX_GRAPHS, Replayed
+from stridewise.pytorch.lowering import Lowering
 from stridewise.runtime import WeightSet, program
+from stridewise.tuning.executable import Executable
 from tests.engines.cuda.support import only_triton
 
 

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 
 import stridewise as sw
 from stridewise.compat.tracing import fake_mode, trace
-from stridewise.frontend.capture.host_rewrites import prepare
-from stridewise.frontend.capture.partition import REASON, partition
-from stridewise.frontend.capture.whole_ops import UPSAMPLE, keep_whole
-from stridewise.frontend.reporting.bookkeeping import is_bookkeeping
 from stridewise.functional import pools
+from stridewise.pytorch.capture.host_rewrites import prepare
+from stridewise.pytorch.capture.partition import REASON, partition
+from stridewise.pytorch.capture.whole_ops import UPSAMPLE, keep_whole
+from stridewise.pytorch.reporting.bookkeeping import is_bookkeeping
 from stridewise.testing import op_db
 from stridewise.testing.native import Native
 from stridewise.testing.runner import _Cases

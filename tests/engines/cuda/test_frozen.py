@@ -7,8 +7,9 @@ from stridewise.engines import Candidate, aten
 from stridewise.engines.cuda.cudnn.recipes import recipes
 from stridewise.engines.cuda.triton.builder import Builder
 from stridewise.engines.staged import Staged
-from stridewise.runtime import Placed, Program, Role, Step, Storage, WeightSet
-from stridewise.runtime.stages import in_stages
+from stridewise.linking.stages import in_stages
+from stridewise.linking.steps import Placed, Role, Step, Storage
+from stridewise.runtime import Program, WeightSet
 from tests.engines import harness
 from tests.engines.cuda.cudnn.test_recipes import meaning
 from tests.engines.cuda.support import conv, fused

@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from stridewise import Policy
 from stridewise.compat.tracing import fake_mode, trace
 from stridewise.engines.staged import Staged
-from stridewise.frontend.backend import policy_of
-from stridewise.frontend.capture.partition import REASON, partition
-from stridewise.frontend.lowering.table import fake
 from stridewise.ir.ops import Attention, MatMul, Pointwise
+from stridewise.linking.constants import is_constant
+from stridewise.pytorch.backend import policy_of
+from stridewise.pytorch.capture.partition import REASON, partition
+from stridewise.pytorch.lowering.table import fake
 from stridewise.runtime import Program, WeightSet
-from stridewise.runtime.constants import is_constant
 
 pytestmark = pytest.mark.usefixtures("h100")
 

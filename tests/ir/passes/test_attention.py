@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from stridewise import Policy, layout
 from stridewise.compat.tracing import trace
 from stridewise.engines.dtypes import FROM_TORCH
-from stridewise.frontend.lowering import Lowered, Lowering
-from stridewise.frontend.lowering.nodes import lower_nodes
 from stridewise.ir.passes.pipeline import optimized
-from stridewise.planning.executable import Executable
+from stridewise.pytorch.lowering import Lowered, Lowering
+from stridewise.pytorch.lowering.nodes import lower_nodes
 from stridewise.runtime import WeightSet
+from stridewise.tuning.executable import Executable
 from tests.engines.harness import make, needs_kernels
 
 pytestmark = needs_kernels

@@ -10,8 +10,8 @@ from stridewise import Policy, engines
 from stridewise.codegen import TARGETS
 from stridewise.compat.quantized import operators as qd
 from stridewise.compat.tracing import trace
-from stridewise.frontend.backend import compile_aten_graph
-from stridewise.frontend.reporting.recording import Recorder
+from stridewise.pytorch.backend import compile_aten_graph
+from stridewise.pytorch.reporting.recording import Recorder
 from stridewise.testing import Make
 from tests.engines.harness import needs_kernels
 from tests.planning.planted import Planted

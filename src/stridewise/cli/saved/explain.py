@@ -7,9 +7,9 @@ import numpy as np
 
 import stridewise as sw
 from stridewise.cli.saved.files import draw_inputs
-from stridewise.deploy.format import SavedFile
 from stridewise.errors import ArgumentError
-from stridewise.frontend.reporting.report import Report, StepReport
+from stridewise.pytorch.reporting.report import Report, StepReport
+from stridewise.saved.format import SavedFile
 
 _RUNS = 7
 

@@ -78,7 +78,7 @@ def export(
 
     import torch
 
-    from stridewise.deploy import c_files, format
+    from stridewise.saved import c_files, format
 
     stem = Path(model).stem if files.is_source(model) else model.replace(":", "/").rstrip("/").rpartition("/")[2]
     path = str(output or f"{stem}.stridewise")

@@ -12,8 +12,8 @@ import numpy as np
 import typer
 
 import stridewise as sw
-from stridewise.deploy.model import Model
 from stridewise.errors import ArgumentError
+from stridewise.saved.model import Model
 
 _SOURCES = (".pt2", ".onnx")
 _FOR_BUILT_MODELS = (
@@ -62,7 +62,7 @@ def export_source(name: str, path: str, dims: Sequence[str] | None, batches: Seq
     """`sw.export` of a .pt2 or an .onnx file."""
     sizes = named_sizes(dims)
 
-    from stridewise.frontend.export.sources import from_file
+    from stridewise.saved.export.sources import from_file
 
     with contextlib.redirect_stdout(sys.stderr):
         source = from_file(name)

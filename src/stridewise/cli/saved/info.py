@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from stridewise.deploy.format import SavedFile
-from stridewise.deploy.model import signatures
+from stridewise.saved.format import SavedFile
+from stridewise.saved.model import signatures
 
 
 def gather(path: str) -> dict[str, Any]:

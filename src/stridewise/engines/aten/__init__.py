@@ -9,13 +9,12 @@ from stridewise import layout
 from stridewise.engines.aten import attention, gradients, indexing, resample  # noqa: F401 (they register their references)
 from stridewise.engines.aten.reference import reference
 from stridewise.engines.procedure import Call, Host
-from stridewise.engines.protocol import API_VERSION, Candidate, Problem
+from stridewise.engines.protocol import API_VERSION, ATEN, Candidate, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Linear, Op
 from stridewise.ir.ops.base import NEIGHBOURS
 
-__all__ = ["NAME", "reference"]
-NAME = "aten"
+__all__ = ["reference"]
 
 
 def _is_one_product(problem: Problem) -> bool:
@@ -38,7 +37,7 @@ def linear_into(inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor],
 
 @register
 class Aten:
-    name = NAME
+    name = ATEN
     api_version = API_VERSION
     devices = ("cpu", "cuda")
     ops = (Op,)

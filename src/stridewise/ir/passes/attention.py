@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stridewise import layout
-from stridewise.ir.build.attention import safe_softmax
-from stridewise.ir.build.matmul import transposed, with_rank
-from stridewise.ir.build.reductions import softmax
+from stridewise.ir.builders.attention import safe_softmax
+from stridewise.ir.builders.matmul import transposed, with_rank
+from stridewise.ir.builders.reductions import softmax
 from stridewise.ir.formula import IDENTITY, Formula
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Attention, Expand, Linear, MatMul, Op, Permute, Pointwise, Reduce, Reshape, Slice

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from stridewise import layout
-from stridewise.ir.build.quantized import DEQUANTIZE, F32, Factor, known, operand, quantize_formula
+from stridewise.ir.builders.quantized import DEQUANTIZE, F32, Factor, known, operand, quantize_formula
 from stridewise.ir.formula import BYTE_RANGES, IDENTITY, Formula
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import (

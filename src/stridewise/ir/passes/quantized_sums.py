@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stridewise import layout
-from stridewise.ir.build.quantized import F32, Factor, operand
+from stridewise.ir.builders.quantized import F32, Factor, operand
 from stridewise.ir.formula import BYTE_RANGES, Expr
 from stridewise.ir.graph import Graph, Value
 from stridewise.ir.ops import View

@@ -7,7 +7,7 @@ dimension split in two, that join is a choice between the slices, which the form
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from stridewise.ir.build.indexing import arange
+from stridewise.ir.builders.indexing import arange
 from stridewise.ir.formula import IDENTITY, Formula
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Cat, Pointwise, Reshape, Slice

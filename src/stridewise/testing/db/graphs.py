@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import grad
 
-from stridewise.frontend.graph.builder import Graph
+from stridewise.graph.builder import Graph
 from stridewise.ir.formula import ACTIVATIONS
 from stridewise.layout import Format, Layout, suggested_format
 from stridewise.testing.compare import accumulator

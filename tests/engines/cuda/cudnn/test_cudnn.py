@@ -13,14 +13,14 @@ from stridewise.engines import Host
 from stridewise.engines.cuda.cudnn.recipes import recipes
 from stridewise.engines.cuda.triton import builder
 from stridewise.errors import UnsupportedError
-from stridewise.frontend.capture.partition import REASON, partition
-from stridewise.frontend.lowering.table import fake
 from stridewise.ir.ops import Conv, ConvDgrad, ConvWgrad, Linear
 from stridewise.ir.passes.fusion import fuse
 from stridewise.ir.types import DType
-from stridewise.planning.choice import Planner, candidates, choose
 from stridewise.planning.schedule import Schedule
+from stridewise.pytorch.capture.partition import REASON, partition
+from stridewise.pytorch.lowering.table import fake
 from stridewise.runtime import WeightSet
+from stridewise.tuning.planner import candidates, choose, planner_for
 from tests.engines.cuda.support import conv, fused, gpu_problem
 
 pytestmark = pytest.mark.usefixtures("h100")
@@ -44,7 +44,7 @@ def plan_model(name):
     assert not [node for node in parts.graph.nodes if node.meta.get(REASON)]
     (region,) = parts.children()
     graph = fuse(region._lower(WeightSet(()), [fake(node) for node in region.inputs], ()))
-    return Schedule(graph, Planner(Policy()), 1).planned
+    return Schedule(graph, planner_for(Policy()), 1).planned
 
 
 @pytest.mark.parametrize(

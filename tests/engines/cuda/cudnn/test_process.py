@@ -12,11 +12,11 @@ import pytest
 from stridewise import Policy
 from stridewise.ir.ops import ConvWgrad, Linear
 from stridewise.ir.types import DType
-from stridewise.planning import cache, hardware, offers, tuner
-from stridewise.planning.choice import candidates, choose
-from stridewise.planning.filters import settings
+from stridewise.planning import cache, hardware, offers
 from stridewise.planning.offers import Identity
 from stridewise.planning.record import Key, Record, Timing
+from stridewise.tuning import tuner
+from stridewise.tuning.planner import candidates, choose, settings
 from tests.engines.cuda.support import conv, gpu_problem
 
 pytestmark = pytest.mark.usefixtures("h100")
@@ -101,13 +101,13 @@ def test_a_process_that_keeps_its_plans_ends_quietly():
         import ctypes
         from stridewise import Policy
         from stridewise.engines.cuda import device
-        from stridewise.planning import choice
+        from stridewise.tuning import planner
         from tests.engines.cuda.conftest import PROFILE
         from tests.engines.cuda.support import conv, gpu_problem
 
-        choice.always_checked = lambda _: False
+        planner.always_checked = lambda _: False
         with device.described(PROFILE):
-            kept = choice.choose(gpu_problem(conv(), (8, 64, 28, 28), (128, 64, 3, 3)), Policy()).candidate
+            kept = planner.choose(gpu_problem(conv(), (8, 64, 28, 28), (128, 64, 3, 3)), Policy()).candidate
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept.procedure))  # as Dynamo's cache outlives the interpreter
         print(kept.engine)
     """

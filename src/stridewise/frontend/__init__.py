@@ -1,1 +1,0 @@
-"""What users call: the compile backend, `Graph` and `Plan`, and `explain`."""

@@ -1,0 +1,81 @@
+"""An ONNX model: its inputs, and its graph for any shapes that they may take."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+
+from stridewise import layout
+from stridewise.errors import ShapeError
+from stridewise.ir.passes.simplify import live
+from stridewise.ir.traced import Traced
+from stridewise.ir.types import DType
+from stridewise.onnx.channels_last import without_transposes
+from stridewise.onnx.file import File
+from stridewise.onnx.patterns import recognized
+from stridewise.onnx.reading import Reading
+from stridewise.onnx.tensors import DTYPES, type_name
+from stridewise.onnx.walk import Unknown, Walk
+
+
+class Port(NamedTuple):
+    """An input. A size that the file leaves open is its name, or None; so is a shape of open rank."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int | str | None, ...] | None
+
+    @staticmethod
+    def of(info: onnx.ValueInfoProto) -> "Port":
+        def size(dim: Any) -> int | str | None:
+            if dim.HasField("dim_value") and dim.dim_value >= 0:
+                return dim.dim_value
+            return None if dim.dim_param in ("", "?", "None") else str(dim.dim_param)
+
+        tensor = info.type.tensor_type
+        shape = tuple(map(size, tensor.shape.dim)) if tensor.HasField("shape") else None
+        return Port(info.name, DTYPES[tensor.elem_type], shape)
+
+    def takes(self, shape: Sequence[int]) -> bool:
+        """Sizes of one name need not agree. Files use names loosely, and a node that needs them equal will say so."""
+        stated = shape if self.shape is None else self.shape
+        pairs = zip(shape, stated, strict=False)
+        return len(shape) == len(stated) and all(a == b or not isinstance(b, int) for a, b in pairs)
+
+
+class OnnxModel:
+    """The file is read once, and traced for any number of shapes."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._file = file = File(Path(path))
+        infos = [info for info in file.graph.input if info.name not in file.main.stored]
+        if len(set(file.main.inputs)) < len(infos):
+            raise file.damaged("two inputs have one name")
+        if lacking := [info for info in infos if info.type.tensor_type.elem_type not in DTYPES]:
+            walk = Walk(file, Reading())
+            for info in lacking:
+                is_tensor, kind = info.type.HasField("tensor_type"), str(info.type.WhichOneof("value"))
+                name = type_name(info.type.tensor_type.elem_type) if is_tensor else kind.removesuffix("_type")
+                walk.refuse("input", repr(info.name), f"stridewise has no kernels for the type {name}")
+            walk.outputs([Unknown(constant=False)] * len(infos))  # raises, with whatever else it finds
+        self.inputs = list(map(Port.of, infos))
+
+    def trace(self, shapes: Sequence[Sequence[int]]) -> Traced:
+        g, main = Reading(), self._file.main
+        for port, shape in zip(self.inputs, shapes, strict=True):
+            if not port.takes(shape):
+                raise ShapeError(
+                    f"{self._file.path}: input {port.name!r} has the shape {list(port.shape or ())}, so it cannot be "
+                    f"{list(shape)}"
+                )
+            g.input(layout.contiguous(shape), port.dtype)
+        for y in Walk(self._file, g).outputs(list(g.inputs)):
+            g.output(y, layout.contiguous(y.shape))
+
+        graph = without_transposes(recognized(g))
+        graph.nodes, needed = live(graph)
+        graph.inputs = {x: source for x, source in graph.inputs.items() if x in needed or not x.constant}
+        graph.literals = {x: number for x, number in graph.literals.items() if x in needed}
+        return Traced(graph, {x: g.arrays[x] for x in graph.inputs if x.constant}, main.inputs, main.outputs)

@@ -1,0 +1,137 @@
+"""Reductions, the positions of extrema, and softmax."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from stridewise.errors import ShapeError
+from stridewise.ir.builders.indexing import arange
+from stridewise.ir.builders.quantized import limits
+from stridewise.ir.builders.reductions import precise_log_softmax, reduce, softmax
+from stridewise.ir.formula import Expr
+from stridewise.ir.graph import Value
+from stridewise.ir.types import FLOATS, DType
+from stridewise.onnx.reading import Reading
+from stridewise.onnx.rules.pointwise import quotient
+from stridewise.onnx.rules.shapes import concat
+from stridewise.onnx.table import Ints, dim_of, dims_of, require_floats, rule
+
+Dims = Sequence[int]
+
+
+def _kept(x: Value, dims: Dims) -> list[int]:
+    return [1 if dim in dims else size for dim, size in enumerate(x.shape)]
+
+
+def _by_halves(g: Reading, primitive: str, x: Value, dims: Dims) -> Value:
+    """For what the reduction kernel lacks: each step combines one half of a dimension with the other."""
+    for dim in dims:
+        while (half := x.shape[dim] // 2) > 0:
+            pairs = g.elementwise(functools.partial(Expr, primitive), *(g.slice(x, dim, i, half) for i in (0, half)))
+            x = concat(g, pairs, g.slice(x, dim, 2 * half, x.shape[dim] % 2), axis=dim)
+    return x
+
+
+def _total(g: Reading, x: Value, dims: Dims, term: Callable[[Any], Any] = lambda a: a, wide: bool = False) -> Value:
+    return reduce(g, "sum", dims, term, x, dtype=x.dtype.accumulator if wide else x.dtype)[0]
+
+
+def _mean(g: Reading, x: Value, dims: Dims) -> Value:
+    if x.dtype in FLOATS:
+        return reduce(g, "mean", dims, lambda a: a, x, dtype=x.dtype)[0]
+    count = math.prod(x.shape[dim] for dim in dims)
+    return g.elementwise(lambda total: quotient(total, count), _total(g, x, dims, wide=True), dtype=x.dtype)
+
+
+def _product(g: Reading, x: Value, dims: Dims) -> Value:
+    if not x.numel:
+        return g.full(_kept(x, dims), 1, x.dtype)
+    return g.cast(_by_halves(g, "mul", g.cast(x, x.dtype.accumulator), dims), x.dtype)
+
+
+def _extreme(how: str, g: Reading, x: Value, dims: Dims) -> Value:
+    if not x.numel:
+        ends = (-math.inf, math.inf) if x.dtype in FLOATS else (0, 1) if x.dtype is DType.bool else limits(x.dtype)
+        return g.full(_kept(x, dims), ends[how == "min"], x.dtype)
+    if x.dtype.accumulator is DType.int64:
+        return _by_halves(g, f"{how}imum", x, dims)
+    return reduce(g, how, dims, lambda a: a, x, dtype=x.dtype)[0]
+
+
+def _of_total(outer: str, term: Callable[[Any], Any], g: Reading, x: Value, dims: Dims) -> Value:
+    require_floats(x)
+    return g.map(functools.partial(Expr, outer), _total(g, x, dims, term, wide=True), dtype=x.dtype)
+
+
+def _log_sum_exp(g: Reading, x: Value, dims: Dims) -> Value:
+    require_floats(x)
+    peak = g.map(lambda m: (m.abs() < math.inf).where(m, 0), _extreme("max", g, x, dims))
+    (total,) = reduce(g, "sum", dims, lambda a, m: (a - m).exp(), x, peak, dtype=x.dtype.accumulator)
+    return g.map(lambda m, s: s.log() + m, peak, total)
+
+
+def _dropped(g: Reading, y: Value, dims: Dims, keepdims: int) -> Value:
+    return y if keepdims else g.reshape(y, [size for dim, size in enumerate(y.shape) if dim not in dims])
+
+
+def _reduction(name: str, function: Callable[[Reading, Value, Dims], Value], limits: str = "") -> None:
+    @rule(name, known="axes", limits=limits)
+    def build(
+        g: Reading, x: Value, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Value:
+        dims = dims_of([] if axes is None else axes, x.ndim) or ([] if noop_with_empty_axes else list(range(x.ndim)))
+        return _dropped(g, function(g, x, dims), dims, keepdims)
+
+
+_reduction("ReduceSum", _total)
+_reduction("ReduceSumSquare", functools.partial(_total, term=lambda a: a * a))
+_reduction("ReduceL1", functools.partial(_total, term=lambda a: a.abs()))
+_reduction("ReduceMean", _mean)
+_reduction("ReduceProd", _product)
+_reduction("ReduceMax", functools.partial(_extreme, "max"))
+_reduction("ReduceMin", functools.partial(_extreme, "min"))
+_reduction("ReduceL2", functools.partial(_of_total, "sqrt", lambda a: a * a), "floating point only")
+_reduction("ReduceLogSum", functools.partial(_of_total, "log", lambda a: a), "floating point only")
+_reduction("ReduceLogSumExp", _log_sum_exp, "floating point only")
+
+
+def _position(how: str, g: Reading, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+    """The least or greatest position among those that hold the extreme. NaN is the extreme, as in NumPy."""
+    dim = dim_of(axis, x.ndim)
+    if not (size := x.shape[dim]):
+        raise ShapeError(f"dimension {dim} is empty")
+    peak = _extreme(how, g, x, [dim])
+    found = g.elementwise(lambda a, m: Expr("eq", a, m) | Expr("ne", a, a), x, peak, dtype=DType.bool, jumps=True)
+    exact = DType.float32 if size < 1 << 24 else DType.float64
+    positions = g.reshape(g.cast(arange(g, size), exact), (size, *[1] * (x.ndim - dim - 1)))
+    choice, other = ("max", 0) if select_last_index else ("min", size)
+    (y,) = reduce(g, choice, [dim], lambda hit, i: hit.where(i, other), found, positions, dtype=exact)
+    return _dropped(g, g.cast(y, DType.int64), [dim], keepdims)
+
+
+rule("ArgMax")(functools.partial(_position, "max"))
+rule("ArgMin")(functools.partial(_position, "min"))
+
+
+def _hardmax(g: Reading, x: Value, dims: Dims) -> Value:
+    lines = g.reshape(
+        x, (*x.shape[: dims[0]], math.prod(x.shape[dim] for dim in dims), math.prod(x.shape[dims[-1] + 1 :]))
+    )
+    positions = g.reshape(arange(g, lines.shape[-2]), (lines.shape[-2], 1))
+    is_first = g.elementwise(
+        functools.partial(Expr, "eq"), _position("max", g, lines, axis=-2), positions, dtype=x.dtype
+    )
+    return g.reshape(is_first, x.shape)
+
+
+def _over_axis(function: Callable[..., Value], g: Reading, x: Value, *, axis: int | None = None) -> Value:
+    """Before opset 13 a softmax spans every dimension from `axis` on."""
+    if g.opset >= 13:
+        return function(g, x, [dim_of(-1 if axis is None else axis, x.ndim)])
+    return function(g, x, range(dim_of(1 if axis is None else axis, x.ndim), x.ndim))
+
+
+rule("Softmax")(functools.partial(_over_axis, softmax))
+rule("LogSoftmax")(functools.partial(_over_axis, precise_log_softmax))
+rule("Hardmax")(functools.partial(_over_axis, _hardmax))

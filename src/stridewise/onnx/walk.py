@@ -1,0 +1,218 @@
+"""Applies the rules to a file's nodes, through its functions and branches, and gathers all that is refused."""
+
+import contextlib
+import functools
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import checker, defs, helper, shape_inference
+
+from stridewise import layout
+from stridewise.errors import DTypeError, Error, FormatError, ShapeError, UnsupportedError
+from stridewise.ir.graph import Value
+from stridewise.ir.types import DType
+from stridewise.onnx import rules  # noqa: F401  (fills the table)
+from stridewise.onnx.file import Body, File, Node, Reference
+from stridewise.onnx.reading import NeverComputed, Reading
+from stridewise.onnx.table import OPSETS, RULES, Rule
+from stridewise.onnx.tensors import CODES, DTYPES, type_name
+
+
+class Unknown:
+    """A tensor that could not be built. `constant` says whether it would have been one."""
+
+    def __init__(self, constant: bool) -> None:
+        self.constant = constant
+
+
+Tensor = Value | Unknown
+Operands = Sequence[Tensor | None]  # None is an optional input that was left out
+
+
+@functools.cache
+def _schema(name: str, opset: int) -> defs.OpSchema:
+    newest = defs.onnx_opset_version()
+    if opset > newest:
+        raise UnsupportedError(f"opset {opset} is newer than {newest}, the last that the installed onnx knows")
+    if not defs.has(name, opset):
+        raise UnsupportedError(f"opset {opset} has no such operator")
+    schema = defs.get_schema(name, opset)
+    if opset < OPSETS.start and schema.since_version != defs.get_schema(name, OPSETS.start).since_version:
+        raise UnsupportedError(f"opset {opset} is older than {OPSETS.start}; onnx.version_converter can raise it")
+    if schema.since_version > OPSETS[-1]:
+        raise UnsupportedError(f"its definition in opset {schema.since_version} is newer than this stridewise")
+    return schema
+
+
+@functools.cache
+def _input_types(name: str, opset: int) -> list[tuple[str, frozenset[str]]]:
+    return [(formal.type_str, frozenset(formal.types)) for formal in _schema(name, opset).inputs]
+
+
+def _check_types(name: str, opset: int, operands: Sequence[Value | None]) -> None:
+    formals = _input_types(name, opset)
+    bound: dict[str, DType] = {}
+    for position, x in enumerate(operands):
+        if x is not None:
+            variable, allowed = formals[min(position, len(formals) - 1)]
+            if f"tensor({type_name(CODES[x.dtype])})" not in allowed:
+                raise DTypeError(f"input {position} may not be {x.dtype} in opset {opset}")
+            if bound.setdefault(variable, x.dtype) is not x.dtype:
+                raise DTypeError(f"its inputs must have one type, but are {bound[variable]} and {x.dtype}")
+
+
+def _check_form(node: Node, opset: int) -> None:
+    """The numbers of inputs and outputs, and the attributes' types. The checker would look for tensors' files too."""
+    if not any(a.type in (a.TENSOR, a.GRAPH) for a in node.proto.attribute):
+        context = checker.C.CheckerContext()
+        context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
+        plain = onnx.NodeProto()
+        plain.CopyFrom(node.proto)
+        plain.domain = ""
+        checker.check_node(plain, context)
+
+
+class Walk:
+    def __init__(self, file: File, g: Reading) -> None:
+        self._file, self._g = file, g
+        self._refused: dict[tuple[str, str], list[str]] = {}  # nodes' names, by operator and reason
+        self._callers: list[str] = []
+
+    def refuse(self, kind: str, name: str, reason: str) -> None:
+        self._refused.setdefault((kind, reason), []).append(name)
+
+    def outputs(self, inputs: Sequence[Tensor]) -> list[Value]:
+        """Those of the whole model, or one error with every refusal."""
+        main = self._file.main
+        results = self._body(main, dict(zip(main.inputs, inputs, strict=True)), main.opsets, {})
+        for name, y in zip(main.outputs, results, strict=True):
+            if isinstance(y, Value) and y in self._g.widened:
+                self.refuse("output", repr(name), f"stridewise has no kernels for the type {self._g.widened[y]}")
+        if self._refused:
+            lines = [f"{kind} {', '.join(names)}: {why}." for (kind, why), names in self._refused.items()]
+            raise UnsupportedError("\n  ".join([f"{self._file.path} has what stridewise cannot run:", *lines]))
+        return [y for y in results if isinstance(y, Value)]
+
+    def _body(
+        self, body: Body, scope: MutableMapping[str, Any], opsets: Mapping[str, int], arguments: Mapping[str, Any]
+    ) -> list[Tensor]:
+        """`arguments` are the attributes that the function around it was called with."""
+        needed = {*body.outputs, *(name for node in body.nodes for name in node.reads)}
+        for name in filter(needed.__contains__, body.stored):
+            try:
+                scope[name] = self._g.constant(body.stored[name])
+            except UnsupportedError as reason:
+                self.refuse("initializer", repr(name), str(reason))
+                scope[name] = Unknown(constant=True)
+        for node in body.nodes:
+            operands = [scope[name] if name else None for name in node.proto.input]
+            given = {k: arguments.get(v.name) if isinstance(v, Reference) else v for k, v in node.attributes.items()}
+            attributes = {name: value for name, value in given.items() if value is not None}
+            if function := self._file.functions.get(node.function_key):
+                results = self._call(node, function, operands, attributes)
+            elif isinstance(built := self._node(node, operands, attributes, opsets), Body):
+                results = self._body(built, ChainMap({}, scope), opsets, arguments)
+            else:
+                results = built
+            if needed.intersection(node.proto.output[len(results) :]):
+                self._refuse_node(node, f"only its first {len(results)} output(s) can be computed")
+            scope.update(dict.fromkeys(node.proto.output, Unknown(constant=True)))
+            scope.update(zip(node.proto.output, results, strict=False))
+        return [scope[name] for name in body.outputs]
+
+    def _call(self, node: Node, function: Body, operands: Operands, attributes: Mapping[str, Any]) -> list[Tensor]:
+        scope = dict.fromkeys(function.inputs) | dict(zip(function.inputs, operands, strict=False))
+        self._callers.append(self._name(node))
+        results = self._body(function, scope, function.opsets, {**function.defaults, **attributes})
+        self._callers.pop()
+        if None in results:
+            raise self._file.damaged(f"the function of node {self._name(node)} returns an input that it was not given")
+        return results
+
+    def _name(self, node: Node) -> str:
+        own = repr(node.proto.name) if node.proto.name else f"that makes {next(filter(None, node.proto.output))!r}"
+        return " in ".join([own, *self._callers[-1:]])
+
+    def _kind(self, node: Node) -> str:
+        return repr(f"{node.domain}.{node.proto.op_type}".lstrip("."))[1:-1] + " node"
+
+    def _refuse_node(self, node: Node, reason: str) -> None:
+        self.refuse(self._kind(node), self._name(node), reason)
+
+    def _node(
+        self, node: Node, operands: Operands, attributes: Mapping[str, Any], opsets: Mapping[str, int]
+    ) -> list[Tensor] | Body:
+        """Its results, or the branch that gives them."""
+        entry, opset = RULES.get((node.domain, node.proto.op_type)), opsets.get(node.domain, 0)
+        try:
+            if entry is None:
+                raise UnsupportedError("the operator is not supported")
+            if not node.domain:
+                _schema(node.proto.op_type, opset)
+            if objections := entry.objections(attributes) + self._unfit_operands(node, entry, operands):
+                raise UnsupportedError("; ".join(objections))
+            if not any(isinstance(x, Unknown) for x in operands):
+                return self._build(node, entry, operands, attributes, opset)  # type: ignore[arg-type]
+        except NeverComputed:
+            pass
+        except UnsupportedError as reason:
+            self._refuse_node(node, str(reason))
+        except FormatError:
+            raise
+        # Rules leave it to Python and NumPy to notice a setting that no valid file has, such as a stride of 0.
+        except (Error, checker.ValidationError, ArithmeticError, LookupError, TypeError, ValueError) as error:
+            if not self._refused:  # else it may only follow from a refusal
+                shapes = ", ".join(str(x) for x in operands if x is not None)
+                where = f"{self._kind(node)} {self._name(node)} on {shapes or 'no inputs'}"
+                if isinstance(error, Error):
+                    raise type(error)(f"{self._file.path}: {where}: {error}") from error
+                raise self._file.damaged(f"{where} is not valid: {str(error).splitlines()[0]!r}") from error
+        return self._stand_ins(node, operands, opset)
+
+    def _unfit_operands(self, node: Node, entry: Rule, operands: Operands) -> list[str]:
+        found = []
+        for position, (name, x) in enumerate(zip(node.proto.input, operands, strict=True)):
+            if x is not None and not x.constant and entry.needs_known(position):
+                found.append(f"its {entry.parameters[position]} ({name!r}) depends on the values of the model's inputs")
+            if isinstance(x, Value) and x in self._g.widened and not entry.widens:
+                found.append(f"stridewise has no kernels for the type {self._g.widened[x]}")
+        return list(dict.fromkeys(found))
+
+    def _build(
+        self, node: Node, entry: Rule, operands: Sequence[Value | None], attributes: Mapping[str, Any], opset: int
+    ) -> list[Tensor] | Body:
+        g = self._g
+        if not node.domain:
+            _check_form(node, opset)
+            _check_types(node.proto.op_type, opset, [None if x in g.widened else x for x in operands])
+        g.label, g.opset, g.result_count = node.proto.op_type, opset, len(node.proto.output)
+        inputs = [g.array(x) if x is not None and entry.needs_known(i) else x for i, x in enumerate(operands)]
+        results = entry.build(g, *inputs, **attributes)
+        if isinstance(results, Body) and results.inputs:
+            raise ShapeError("a branch takes no inputs")
+        return [results] if isinstance(results, Value) else results
+
+    def _stand_ins(self, node: Node, operands: Operands, opset: int) -> list[Tensor]:
+        """For the results of a node that was not built. With their shapes, the nodes that follow can be tried too."""
+        constant = node.proto.op_type in ("Shape", "Size") or all(x is None or x.constant for x in operands)
+        found: dict[str, onnx.TypeProto] = {}
+        if not node.domain and not any(isinstance(x, Unknown) for x in operands):
+            types = {
+                name: helper.make_tensor_type_proto(CODES[x.dtype], x.shape)
+                for name, x in zip(node.proto.input, operands, strict=True)
+                if isinstance(x, Value)
+            }
+            faults = (shape_inference.InferenceError, checker.ValidationError, TypeError, ValueError, RuntimeError)
+            with contextlib.suppress(*faults):
+                found = shape_inference.infer_node_outputs(_schema(node.proto.op_type, opset), node.proto, types)
+
+        def stand_in(name: str) -> Tensor:
+            tensor = found.get(name, onnx.TypeProto()).tensor_type
+            shape = [dim.dim_value for dim in tensor.shape.dim]
+            if tensor.elem_type not in DTYPES or not tensor.HasField("shape") or min(shape, default=1) < 1:
+                return Unknown(constant)
+            return self._g.input(layout.contiguous(shape), DTYPES[tensor.elem_type], constant)
+
+        return list(map(stand_in, node.proto.output))

@@ -1,0 +1,89 @@
+"""`compile`, `warmup` and `refresh`."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from stridewise.compat.capture import OptimizedModule
+from stridewise.errors import ArgumentTypeError
+from stridewise.planning.policy import Policy
+from stridewise.pytorch.backend import backend, policy_of
+from stridewise.pytorch.reporting import recording, silence
+from stridewise.runtime import weights
+
+_MAX_CHECKED = 1024
+
+
+def _signature(item: Any) -> Hashable:
+    if isinstance(item, torch.Tensor):
+        return item.shape, item.layout is torch.strided and item.stride(), item.dtype, item.device, item.requires_grad
+    if isinstance(item, list | tuple | dict):
+        return tuple(map(_signature, item.values() if isinstance(item, dict) else item))
+    return item if isinstance(item, int | float | str) else type(item).__name__
+
+
+def _call_strictly(function: Callable[..., Any], checked: set[Hashable], mode: Hashable, args: Any, kwargs: Any) -> Any:
+    """Dynamo may never call the backend. So the first call of each kind is watched for work that it left to eager."""
+    key = (mode, torch.is_grad_enabled(), _signature((args, kwargs)))
+    if key in checked or recording.current() is not None:
+        return function(*args, **kwargs)
+    with recording.Recorder(timed=False, strict=True).recording():
+        result = function(*args, **kwargs)
+    if len(checked) >= _MAX_CHECKED:
+        checked.clear()
+    checked.add(key)
+    return result
+
+
+class StrictModule(OptimizedModule):
+    """A compiled module that raises on work that was not captured."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _call_strictly(super().__call__, vars(self).setdefault("_checked", set()), self.training, args, kwargs)
+
+
+def compile(model: Any, policy: Policy | None = None, **kwargs: Any) -> Any:
+    """`torch.compile(model, backend="stridewise")` for a module or a function. `kwargs` go to `torch.compile`."""
+    if not callable(model):
+        raise ArgumentTypeError(f"compile: expected a module or a function, but got {type(model).__name__}")
+    if not isinstance(policy, Policy | None):
+        raise ArgumentTypeError(f"compile: policy must be a Policy, but got {type(policy).__name__}")
+    options = (policy.as_options() if policy else {}) | (kwargs.pop("options", None) or {})
+    policy = policy_of(options, kwargs.pop("mode", None))
+    compiled = torch.compile(model, backend=backend, options=policy.as_options(), **kwargs)
+    if policy.fallback:  # a module is watched as `torch.compile` makes it
+        return compiled if isinstance(compiled, OptimizedModule) else silence.watched(model, compiled)
+    if isinstance(compiled, OptimizedModule):
+        object.__setattr__(compiled, "__class__", StrictModule)
+        return compiled
+    checked: set[Hashable] = set()
+
+    @functools.wraps(model, updated=())
+    def strict(*args: Any, **keywords: Any) -> Any:
+        return _call_strictly(compiled, checked, None, args, keywords)
+
+    return strict
+
+
+def is_inference(model: Any) -> bool:
+    return isinstance(model, torch.nn.Module) and not model.training
+
+
+def warmup(compiled: Callable[..., Any], *inputs: Any, **keywords: Any) -> None:
+    """Capture, plan and pack ahead of traffic, by one call. A module in `eval()` mode is called without gradients."""
+    if not callable(compiled):
+        raise ArgumentTypeError(f"warmup: expected a compiled module or function, but got {type(compiled).__name__}")
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not is_inference(compiled)):
+        compiled(*inputs, **keywords)
+
+
+def refresh(compiled: Callable[..., Any]) -> None:
+    """Read all weights at the next call: for `weights="frozen"`, or after a partial write through `.data` or NumPy.
+
+    A function's weights cannot be listed, so it applies to every compiled model in the process.
+    """
+    if not callable(compiled):
+        raise ArgumentTypeError(f"refresh: expected a compiled module or function, but got {type(compiled).__name__}")
+    weights.invalidate()

@@ -1,0 +1,73 @@
+"""Tensors that pass from one region to another, and that nobody else sees, keep the layout that suits our kernels.
+
+The region that makes such a tensor notes the layout it would have in eager, from which the gradients' strides follow.
+"""
+
+import operator
+
+import torch
+from torch.fx import Node
+
+from stridewise import layout
+from stridewise.ir.graph import Graph, Value
+from stridewise.ir.ops import View
+from stridewise.ir.ops.base import ordered_like
+from stridewise.layout import Layout
+from stridewise.pytorch.capture import walk
+from stridewise.pytorch.lowering import objection, rule_of
+from stridewise.pytorch.lowering.table import fake
+
+_KEY = "stridewise_handover"  # in the meta of the node that makes it, and of the placeholder that it arrives as
+EagerLayouts = dict[tuple[int, ...], Layout]  # by shape
+
+
+def eager_layouts(node: Node) -> EagerLayouts | None:
+    """What has been noted, for a tensor that is handed over."""
+    return node.meta.get(_KEY)
+
+
+def hand_over(*nodes: Node) -> None:
+    """The nodes stand for the same tensor."""
+    shared: EagerLayouts = {}
+    for node in nodes:
+        node.meta[_KEY] = shared
+
+
+def stays_inside(node: Node, ignored: Node | None = None) -> bool:
+    """Whether it is a CPU tensor that only regions read, apart from `ignored`."""
+
+    def passes_on(user: Node) -> bool:
+        rule = rule_of(user)
+        return user.target is operator.getitem or (rule is not None and rule.is_view)
+
+    def is_ours(user: Node) -> bool:
+        return user.target in (operator.getitem, torch.ops.aten.sym_size.int) or objection(user) is None
+
+    value = fake(node)
+    if not isinstance(value, torch.Tensor) or not value.is_cpu:
+        return False
+    for user in node.users:
+        reached = [user, *(walk.readers(user, through=passes_on) if passes_on(user) else ())]
+        if user is not ignored and not all(map(is_ours, reached)):
+            return False
+    return True
+
+
+def use_preferred_layouts(graph: Graph, free: list[bool]) -> None:
+    """Give the outputs of a fused graph that are `free` the layouts they would have had inside it."""
+    layouts: dict[Value, Layout] = {**graph.inputs, **dict.fromkeys(graph.literals, Layout((), ()))}
+    for (value, fixed), is_free in zip(graph.outputs, free, strict=True):
+        if not is_free:
+            layouts.setdefault(value, fixed)
+    for node in graph.nodes:
+        sources = [layouts[value] for value in node.inputs]
+        for value in node.outputs:
+            if isinstance(node.op, View):
+                viewed = node.op.view(sources[0])
+                layouts[value] = viewed[0] if viewed else layout.contiguous(value.shape)
+            elif value not in layouts:
+                layouts[value] = node.op.preferred_layout(sources, value.shape)
+    graph.outputs = [
+        (value, ordered_like(layouts[value], value.shape) if is_free else fixed)
+        for (value, fixed), is_free in zip(graph.outputs, free, strict=True)
+    ]

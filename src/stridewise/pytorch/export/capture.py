@@ -1,0 +1,139 @@
+"""A model as one functional graph of ATen calls: `torch.export` captures it, and it is then traced as for a backend."""
+
+import contextlib
+import copy
+import inspect
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from stridewise.compat import tracing
+from stridewise.compat.schemas import operator_name
+from stridewise.compat.tensors import is_plain, version_of
+from stridewise.errors import Error, ShapeError, UnsupportedError
+from stridewise.pytorch.capture.whole_ops import keep_whole
+from stridewise.pytorch.export.rewrites import REWRITES
+from stridewise.pytorch.lowering.table import RULES, fake
+
+
+class Captured(NamedTuple):
+    graph: fx.Graph
+    inputs: Mapping[fx.Node, str]
+    outputs: Sequence[tuple[fx.Node, str]]
+    constants: Mapping[fx.Node, torch.Tensor]
+
+
+@contextlib.contextmanager
+def reported(problem: str, kind: type[Error] = UnsupportedError) -> Iterator[None]:
+    """Tracing runs the user's code, and torch's errors have no common base."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        lines = [line for line in str(error).splitlines() if line.strip()]
+        raise kind(f"export: {problem}: {type(error).__name__}: {' '.join(lines[:2])[:500]}") from error
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = lambda *inputs, **named: function(*inputs, **named)
+        with contextlib.suppress(ValueError):  # torch's built-in functions have no signature to name the inputs by
+            self.forward.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+
+
+def program_of(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExportedProgram:
+    module = model if isinstance(model, torch.nn.Module) else _Function(model)
+    made_for_inference = any(weight.is_inference() for weight in module.parameters())  # torch needs that mode again
+    with torch.inference_mode(made_for_inference), torch.no_grad(), reported("torch.export cannot capture the model"):
+        return torch.export.export(module, args, kwargs, strict=False)
+
+
+def _arguments(program: ExportedProgram) -> list[fx.Node]:
+    """The placeholders of the caller's arguments, whether tensors or not."""
+    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    return [node for node, spec in pairs if spec.kind is InputKind.USER_INPUT]
+
+
+def declared_inputs(program: ExportedProgram) -> dict[str, torch.Tensor]:
+    """Fake tensors, by name. Other arguments are built into the program."""
+    nodes = _arguments(program)
+    names = tracing.argument_names(program)
+    names = names if len(names) == len(nodes) else [node.name for node in nodes]
+    return {name: fake(node) for name, node in zip(names, nodes, strict=True) if isinstance(fake(node), torch.Tensor)}
+
+
+def _state(program: ExportedProgram) -> dict[str, Any]:
+    """By the name of its placeholder."""
+    stored = {**program.state_dict, **program.constants}
+    state = {}
+    for spec in program.graph_signature.input_specs:
+        if spec.kind is not InputKind.USER_INPUT:
+            tensor = stored.get(spec.target or "")
+            if not (isinstance(tensor, torch.Tensor) and is_plain(tensor) and tracing.is_ordinary(tensor)):
+                raise UnsupportedError(f"export: {spec.target} is a {type(tensor).__name__}, and not a dense tensor")
+            if not tensor.is_cpu:
+                raise UnsupportedError(f"export: {spec.target} is on {tensor.device}; move the model to the CPU")
+            state[spec.arg.name] = tensor.detach()
+    return state
+
+
+def _refuse_writes(targets: Sequence[str | None]) -> None:
+    if targets:
+        raise UnsupportedError(
+            f"export: the model writes to {', '.join(map(str, targets[:3]))}{', ...' * (len(targets) > 3)}, "
+            "but a saved model keeps no state; is it in eval() mode?"
+        )
+
+
+def _output_names(program: ExportedProgram, count: int) -> list[str]:
+    """The keys of a dictionary or the fields of a named tuple, where the model returns one."""
+    names = ["_".join(path) for path in tracing.output_paths(program, count)]
+    names = [f"output_{name}".rstrip("_") if not name or name[0].isdigit() else name for name in names]
+    return names if len(set(names)) == count else [f"output_{index}" for index in range(count)]
+
+
+def captured(program: ExportedProgram, tensors: Sequence[torch.Tensor]) -> Captured:
+    """For inputs like `tensors`, which are those of `declared_inputs`."""
+    signature, given = program.graph_signature, iter(tensors)
+    _refuse_writes([*signature.buffers_to_mutate.values()])
+    arguments = {n.name: next(given) if isinstance(fake(n), torch.Tensor) else fake(n) for n in _arguments(program)}
+    with reported("the exported program does not take these inputs", ShapeError):
+        tracing.check_inputs(program, _arguments(program), list(arguments.values()))
+    state, module = _state(program), copy.deepcopy(program.graph_module)
+    keep_whole(module)
+    live = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+    names = [*live, *state]
+
+    def run(*traced: torch.Tensor) -> list[Any]:
+        values, versions = arguments | dict(zip(names, traced, strict=True)), list(map(version_of, traced))
+        results = tracing.interpret(module, [values[spec.arg.name] for spec in signature.input_specs])
+        written = {name for name, x, old in zip(names, traced, versions, strict=True) if version_of(x) != old}
+        _refuse_writes([spec.target for spec in signature.input_specs if spec.arg.name in written - live.keys()])
+        return [
+            y for y, spec in zip(results, signature.output_specs, strict=True) if spec.kind is OutputKind.USER_OUTPUT
+        ]
+
+    # Unlike a weight that was made under `inference_mode`, a stand-in counts the writes to it.
+    stand_ins = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu") for x in state.values()]
+    parts = {op: rule for op, rule in tracing.decompositions().items() if operator_name(op) not in RULES}
+    with reported("the captured model cannot be traced"):
+        traced = tracing.trace_in_parts(run, [*live.values(), *stand_ins], parts | REWRITES)
+    graph = traced.graph
+    placeholders, results = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
+    assert isinstance(results, Sequence)
+    outputs = [
+        (y, name) for y, name in zip(results, _output_names(program, len(results)), strict=True) if y is not None
+    ]
+    for y, name in outputs:
+        if not isinstance(fake(y), torch.Tensor):
+            raise UnsupportedError(f"export: output {name!r} is not a tensor, and a saved model returns only arrays")
+    constants = dict(zip(placeholders[len(live) :], state.values(), strict=True))
+    constants |= {node: operator.attrgetter(node.target)(traced) for node in graph.nodes if node.op == "get_attr"}
+    return Captured(graph, dict(zip(placeholders, declared_inputs(program), strict=False)), outputs, constants)  # type: ignore[arg-type]

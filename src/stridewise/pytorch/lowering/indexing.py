@@ -1,0 +1,155 @@
+"""Indexing by tensors and its gradients; and the positions, masks and constants that go with it."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from stridewise.errors import DimensionError, DTypeError, ShapeError
+from stridewise.ir.builders import indexing
+from stridewise.ir.builders.axes import wrap
+from stridewise.ir.builders.matmul import with_rank
+from stridewise.ir.builders.reductions import reduce
+from stridewise.ir.graph import Value
+from stridewise.ir.ops import Expand
+from stridewise.ir.types import FLOATS, DType
+from stridewise.pytorch.lowering.table import Lowering, fake, lowers, not_floating
+
+
+@lowers("embedding")
+def _embedding(g: Lowering, table: Value, indices: Value, *_: Any, **__: Any) -> Value:
+    if table.ndim != 2:
+        raise ShapeError(f"embedding: the weight must be 2-D, but is {list(table.shape)}")
+    return indexing.take(g, table, 0, indices)
+
+
+@lowers("embedding_dense_backward", unless=not_floating)
+def _embedding_backward(g: Lowering, dy: Value, indices: Value, entries: int, padding: int, by_count: bool) -> Value:
+    dtype, column = dy.dtype, (*indices.shape, 1)
+    if by_count:
+        counts = indexing.index_gradient(g, g.literal(1, dtype.accumulator), (entries,), [indices], wraps=False)
+        divisors = g.reshape(indexing.take(g, counts, 0, indices), column)
+        dy = g.map(lambda d, n: d / n, dy, divisors, dtype=dtype.accumulator)
+    if padding >= 0:
+        skipped = g.map(lambda i: i.eq(padding), g.reshape(indices, column), dtype=DType.bool, compute=DType.int64)
+        dy = g.map(lambda d, skip: skip.where(0, d), dy, skipped)
+    return g.cast(indexing.index_gradient(g, dy, (entries, dy.shape[-1]), [indices], wraps=False), dtype)
+
+
+def _vector(g: Lowering, name: str, index: Value) -> Value:
+    if index.ndim > 1:
+        raise DimensionError(f"{name}: the index must be a vector, but is {list(index.shape)}")
+    return with_rank(g, index, 1)
+
+
+@lowers("index_select")
+def _index_select(g: Lowering, x: Value, dim: int, index: Value) -> Value:
+    if x.ndim == 0 and index.numel != 1:
+        raise ShapeError(f"index_select: a 0-D tensor takes one index, not {index.numel}")
+    y = indexing.take(g, with_rank(g, x, 1), dim, _vector(g, "index_select", index))
+    return y if x.ndim else g.reshape(y, ())
+
+
+@lowers("gather")
+def _gather(g: Lowering, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
+    return indexing.gather(g, x, dim, index)
+
+
+def _has_masks(node: Node) -> str | None:
+    indices: Any = node.args[1]
+    if any(index is not None and fake(index).dtype in (torch.bool, torch.uint8) for index in indices):
+        return "stridewise has no kernel for indexing by a mask"
+    return None
+
+
+lowers("index.Tensor", unless=_has_masks)(indexing.index)
+
+
+def _added(g: Lowering, x: Value, sums: Value, alpha: float = 1) -> Value:
+    """A gradient is added to fresh zeros."""
+    if sums.dtype is not x.dtype:
+        raise DTypeError(f"{g.label}: the input is {x.dtype} but the source is {sums.dtype}; they must be the same")
+    source = x.node.inputs[0] if x.node and isinstance(x.node.op, Expand) else x
+    if g.literals.get(source) == 0 and alpha == 1:
+        return sums
+    return g.map(lambda a, b: a + b * alpha, x, sums)
+
+
+def _overwrites(node: Node) -> str | None:
+    if len(node.args) < 4 or not node.args[3]:
+        return "stridewise has no kernel for assigning at indices"
+    return _has_masks(node) or not_floating(node)
+
+
+@lowers("index_put", unless=_overwrites)
+def _index_put(g: Lowering, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Value:
+    return _added(g, x, indexing.index_gradient(g, values, x.shape, indices))
+
+
+@lowers("index_add", unless=not_floating)
+def _index_add(g: Lowering, x: Value, dim: int, index: Value, source: Value, alpha: float = 1) -> Value:
+    shape, indices = x.shape or (1,), [*[None] * wrap(dim, x.ndim), _vector(g, "index_add", index)]
+    source, expected = with_rank(g, source, 1), [*shape]
+    expected[len(indices) - 1] = index.numel
+    if list(source.shape) != expected:
+        raise ShapeError(f"index_add: input {list(x.shape)} expects a source of {expected}, not {list(source.shape)}")
+    return _added(g, x, g.reshape(indexing.index_gradient(g, source, shape, indices, wraps=False), x.shape), alpha)
+
+
+@lowers("scatter_add", unless=not_floating)
+def _scatter_add(g: Lowering, x: Value, dim: int, index: Value, source: Value) -> Value:
+    return _added(g, x, indexing.gather_gradient(g, source, x.shape, dim, index))
+
+
+lowers("flip")(indexing.flip)
+lowers("tril")(lambda g, x, diagonal=0: indexing.triangle(g, x, diagonal, upper=False))
+lowers("triu")(lambda g, x, diagonal=0: indexing.triangle(g, x, diagonal, upper=True))
+
+
+def _not_summable(node: Node) -> str | None:
+    dtype = fake(node).dtype
+    return None if dtype.is_floating_point or dtype is torch.int64 else f"stridewise has no {dtype} kernel for cumsum"
+
+
+@lowers("cumsum", unless=_not_summable)
+def _cumsum(g: Lowering, x: Value, dim: int, dtype: Any = None) -> Value:
+    return indexing.cumsum(g, g.cast(x, g.dtype), dim)
+
+
+def _pins_memory(node: Node) -> str | None:
+    return "it pins memory" if node.kwargs.get("pin_memory") else None
+
+
+@lowers("arange", "arange.start", "arange.start_step", unless=_pins_memory)
+def _arange(g: Lowering, *bounds: Any, **_: Any) -> Value:
+    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    if step == 0 or (stop - start) * step < 0 or not math.isfinite(stop - start):
+        raise ShapeError(f"arange: cannot count from {start} to {stop} in steps of {step}")
+    wide = DType.float64 if g.dtype in FLOATS else DType.int64
+    if g.dtype is DType.int64:
+        start, stop, step = int(start), int(stop), int(step)
+    whole = all(isinstance(number, int) for number in (start, stop, step))
+    steps = indexing.arange(g, len(range(start, stop, step)) if whole else math.ceil((stop - start) / step))
+    first, gap = (g.literal(number if g.dtype in FLOATS else int(number), wide) for number in (start, step))
+    return g.map(lambda i, a, d: i * d + a, steps, first, gap, dtype=g.dtype, compute=wide)
+
+
+lowers("full", unless=_pins_memory)(lambda g, shape, number, **_: g.full(shape, number, g.dtype))
+lowers("zeros", unless=_pins_memory)(lambda g, shape, **_: g.full(shape, 0, g.dtype))
+lowers("ones", unless=_pins_memory)(lambda g, shape, **_: g.full(shape, 1, g.dtype))
+
+
+def _truth(every: bool, g: Lowering, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    """`all` or `any`, by counting the elements that decide it."""
+    named = range(x.ndim) if dim is None else [wrap(d, x.ndim) for d in ([dim] if isinstance(dim, int) else dim)]
+    dims, wide = [d for d in range(x.ndim) if d in named], x.dtype.accumulator
+    (count,) = reduce(g, "sum", dims, lambda a: a.eq(0) if every else a.ne(0), x, dtype=wide)
+    y = g.map(lambda n: n.eq(0) if every else n.ne(0), count, dtype=g.dtype, compute=wide)
+    return y if keepdim else g.reshape(y, [size for d, size in enumerate(x.shape) if d not in dims])
+
+
+lowers("all", "all.dim", "all.dims")(functools.partial(_truth, True))
+lowers("any", "any.dim", "any.dims")(functools.partial(_truth, False))

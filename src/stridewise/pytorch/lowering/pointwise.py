@@ -1,0 +1,219 @@
+"""Elementwise operators, as formulas."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from stridewise.engines.dtypes import FROM_TORCH, TO_TORCH
+from stridewise.ir.formula import Expr
+from stridewise.ir.graph import Value
+from stridewise.ir.types import FLOATS, HALVES, DType
+from stridewise.pytorch.lowering.table import Lowering, Objection, fake, fake_results, lowers
+
+
+def _not_floating(node: Node) -> str | None:
+    dtype = fake_results(node)[0].dtype
+    return None if dtype.is_floating_point else f"stridewise has no {dtype} kernel for this operator"
+
+
+def _bytes(node: Node) -> str | None:
+    return _not_floating(node) if fake(node).dtype in (torch.int16, torch.int8, torch.uint8) else None
+
+
+def _not_bool(node: Node) -> str | None:
+    return None if fake(node).dtype is torch.bool else "stridewise has no bitwise kernels for integers"
+
+
+def _may_overflow(node: Node) -> str | None:
+    """Eager raises if the value does not fit, and a kernel cannot."""
+    x, value = fake(node.args[0]).dtype, fake(node.args[2]).dtype
+    return _bytes(node) if torch.promote_types(x, value) is x else f"its {value} value may not fit {x}"
+
+
+def formula(*names: str, unless: Objection = _not_floating, jumps: bool = False) -> Callable[[Any], Any]:
+    """Register `function(*arguments)`, in which tensors are expressions, for elementwise operators.
+
+    One that `jumps` sees its tensors as they would be stored: the digits that fusion keeps could move it a whole step.
+    """
+
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        def lower(g: Lowering, *args: Any, **kwargs: Any) -> Value:
+            def traced(*terms: Any) -> Any:
+                terms = tuple(map(_stored, terms, operands)) if jumps else terms
+                return function(*terms[: len(args)], **dict(zip(kwargs, terms[len(args) :], strict=True)))
+
+            operands = [_hoisted(g, operand) for operand in (*args, *kwargs.values())]
+            return g.map(traced, *operands, dtype=g.dtype)
+
+        lowers(*names, unless=unless)(lower)
+        return function
+
+    return register
+
+
+class Varying(float):
+    """A number that capture left symbolic. It becomes a tensor, so that each new value needs no new kernel."""
+
+
+def _hoisted(g: Lowering, operand: Any) -> Any:
+    return g.literal(operand, g.dtype.accumulator) if isinstance(operand, Varying) else operand
+
+
+def _stored(term: Any, operand: Any) -> Any:
+    return term.to(operand.dtype) if isinstance(operand, Value) and operand.dtype in HALVES else term
+
+
+def _both(name: str) -> tuple[str, str]:
+    return f"{name}.Tensor", f"{name}.Scalar"
+
+
+def _scaled(x: Any, factor: Any) -> Any:
+    return x if not isinstance(factor, Expr) and factor == 1 else x * factor
+
+
+def _primitive(name: str) -> Callable[..., Expr]:
+    return functools.partial(Expr, name)
+
+
+for _name in (
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "sqrt",
+    "sin",
+    "cos",
+    "tanh",
+    "sigmoid",
+    "erf",
+):
+    formula(_name)(_primitive(_name))
+for _name in ("silu", "hardswish", "hardsigmoid"):
+    formula(_name)(_primitive(_name))
+for _name in ("neg", "abs", "relu", "maximum", "minimum"):
+    formula(_name, unless=_bytes)(_primitive(_name))
+for _name in ("floor", "ceil", "trunc", "round"):
+    formula(_name, jumps=True)(_primitive(_name))
+
+formula(*_both("copysign"))(_primitive("copysign"))
+formula(*_both("add"), unless=_bytes)(lambda a, b, alpha=1: a + _scaled(b, alpha))
+formula(*_both("sub"), unless=_bytes)(lambda a, b, alpha=1: a - _scaled(b, alpha))
+formula(*_both("rsub"), unless=_bytes)(lambda a, b, alpha=1: b - _scaled(a, alpha))
+formula(*_both("mul"), unless=_bytes)(_primitive("mul"))
+formula(*_both("div"))(_primitive("div"))
+formula("reciprocal")(lambda x: 1 / x)
+formula("rsqrt")(lambda x: 1 / x.sqrt())
+formula("log2")(lambda x: x.log() * (1 / math.log(2)))
+formula("log10")(lambda x: x.log() * (1 / math.log(10)))
+formula("sign", "sgn", jumps=True)(lambda x: (x > 0) - (x < 0))
+formula("addcmul")(lambda x, a, b, value=1: x + _scaled(a, value) * b)
+formula("addcdiv")(lambda x, a, b, value=1: x + _scaled(a, value) / b)
+formula("where.self", unless=_bytes)(_primitive("where"))
+formula("masked_fill.Scalar", unless=_bytes)(lambda x, mask, value: mask.where(value, x))
+formula("masked_fill.Tensor", unless=_may_overflow)(lambda x, mask, value: mask.where(value, x))
+formula("clamp_min", "clamp_min.Tensor", unless=_bytes)(_primitive("maximum"))
+formula("clamp_max", "clamp_max.Tensor", unless=_bytes)(_primitive("minimum"))
+formula("bitwise_and.Tensor", unless=_not_bool)(_primitive("logical_and"))
+formula("bitwise_or.Tensor", unless=_not_bool)(_primitive("logical_or"))
+formula("bitwise_not", unless=_not_bool)(_primitive("logical_not"))
+formula("leaky_relu")(lambda x, negative_slope=0.01: x.leaky_relu(negative_slope))
+formula("_prelu_kernel")(_primitive("leaky_relu"))
+formula("gelu")(lambda x, approximate="none": x.gelu_tanh() if approximate == "tanh" else x.gelu())
+formula("threshold")(lambda x, threshold, value: (x <= threshold).where(value, x))
+formula("mish")(lambda x: x * x.exp().log1p().tanh())
+formula("softplus")(lambda x, beta=1, threshold=20: (x * beta > threshold).where(x, (x * beta).exp().log1p() / beta))
+
+
+@formula("elu")
+def _elu(x: Expr, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Expr:
+    if _scaled(x, input_scale) is x:
+        return _scaled(x.elu(alpha), scale)
+    return _scaled((x > 0).where(x, (x * input_scale).expm1() * alpha), scale)
+
+
+@formula("clamp", "clamp.Tensor", unless=_bytes)
+def _clamp(x: Expr, min: Any = None, max: Any = None) -> Expr:
+    x = x if min is None else x.maximum(min)
+    return x if max is None else x.minimum(max)
+
+
+@formula("hardtanh")
+def _hardtanh(x: Expr, min_val: Any = -1, max_val: Any = 1) -> Expr:
+    return x.relu6() if (min_val, max_val) == (0, 6) else x.clamp(min_val, max_val)
+
+
+@lowers(*_both("fmod"), unless=_not_floating)
+def _fmod(g: Lowering, x: Value, divisor: Any) -> Value:
+    def held(term: Any) -> Any:
+        return Expr(f"to_{g.dtype}", term) if g.dtype in HALVES else term
+
+    return g.map(lambda a, b: Expr("fmod", held(a), held(b)), x, _hoisted(g, divisor), dtype=g.dtype)
+
+
+@formula("div.Tensor_mode", "div.Scalar_mode", jumps=True)
+def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Expr:
+    quotient = Expr("div", a, b)
+    if rounding_mode != "floor":
+        return quotient.trunc() if rounding_mode else quotient
+    # Python's rule. Flooring the rounded quotient would be off by one where that rounds up to an integer.
+    rest = Expr("fmod", a, b)
+    whole = (a - rest) / b - (rest.ne(0) & (rest < 0).ne(Expr("lt", b, 0)))
+    floored = whole.floor() + (whole - whole.floor() > 0.5)
+    return Expr("eq", b, 0).where(quotient, whole.ne(0).where(floored, Expr("copysign", 0, quotient)))
+
+
+@formula("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar")
+def _power(x: Any, exponent: Any) -> Any:
+    if isinstance(exponent, Expr) or abs(exponent) not in (0.5, 1, 2, 3, 4):
+        return Expr("pow", x, exponent)
+    power = x.sqrt() if abs(exponent) == 0.5 else functools.reduce(_primitive("mul"), [x] * int(abs(exponent)))
+    return power if exponent > 0 else 1 / power
+
+
+@functools.cache
+def _promoted(*kinds: Any) -> DType:
+    """torch's common dtype of two operands, each a (dtype, has dimensions) pair or a Python type."""
+    a, b = (
+        torch.empty([0] * kind[1], dtype=TO_TORCH[kind[0]], device="meta") if isinstance(kind, tuple) else kind()
+        for kind in kinds
+    )
+    return FROM_TORCH[torch.result_type(a, b)]
+
+
+def _wrapped(number: int, dtype: DType) -> int:
+    limits = torch.iinfo(TO_TORCH[dtype])
+    return (number - limits.min) % (1 << limits.bits) + limits.min
+
+
+def _predicate(name: str) -> Callable[..., Value]:
+    def lower(g: Lowering, *operands: Any) -> Value:
+        kinds = [
+            (x.dtype, x.ndim > 0) if isinstance(x, Value) else float if isinstance(x, float) else int for x in operands
+        ]
+        common = _promoted(kinds[0], kinds[-1])
+
+        # A number or a 0-D tensor is compared as a tensor of the common type would hold it, and an integer wraps.
+        is_whole = common not in FLOATS and common is not DType.bool
+        narrows = is_whole and any(isinstance(x, Value) and x.dtype.size > common.size for x in operands)
+
+        def held(term: Any, operand: Any) -> Any:
+            if is_whole and not isinstance(operand, Value):
+                return _wrapped(operand, common)
+            return Expr(f"to_{common}", term) if narrows or common in HALVES else _stored(term, operand)
+
+        hoisted = [g.literal(x, common.accumulator) if isinstance(x, Varying) else x for x in operands]
+        compute = DType.int64 if narrows else common.accumulator
+        return g.map(lambda *terms: Expr(name, *map(held, terms, hoisted)), *hoisted, dtype=DType.bool, compute=compute)
+
+    return lower
+
+
+for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
+    lowers(*_both(_name))(_predicate(_name))
+for _name in ("logical_and", "logical_or", "logical_not"):
+    lowers(_name)(_predicate(_name))
+lowers("isnan")(lambda g, x: _predicate("ne")(g, x, x))

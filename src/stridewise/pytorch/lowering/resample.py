@@ -1,0 +1,77 @@
+"""Upsampling and padding."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from stridewise import layout
+from stridewise.engines.aten.resample import upsampling_name
+from stridewise.errors import ShapeError
+from stridewise.ir.builders import resample
+from stridewise.ir.graph import Value
+from stridewise.ir.types import DType
+from stridewise.layout import Layout
+from stridewise.pytorch.lowering.table import Lowering, lowers, not_floating
+
+
+def _steps_in_float32(source: Layout, size: Sequence[int]) -> bool:
+    """Whether eager takes its channels-last CPU kernel, which finds the nearest input in its own way."""
+    if len(size) == 1:
+        return False
+    return (layout.is_channels_last(source) and source.shape[1] > 3) or (len(size) == 2 and sum(size) <= 128)
+
+
+def used_scales(
+    scales: Sequence[float | None], old: Sequence[int], new: Sequence[int], simple_ratios: bool
+) -> tuple[float | None, ...]:
+    """ATen ignores a scale that is not positive, and with `simple_ratios` any where the size stays or doubles."""
+    padded = [*scales, *[None] * (len(new) - len(scales))]
+    return tuple(
+        scale if scale and scale > 0 and not (simple_ratios and after in (before, 2 * before)) else None
+        for scale, before, after in zip(padded, old, new, strict=False)
+    )
+
+
+@lowers("stridewise::upsample", unless=not_floating)
+def upsample(
+    g: Lowering, x: Value, mode: Any, size: Sequence[int], align_corners: bool, scales: Sequence[float | None]
+) -> Value:
+    single = torch.device(g.device).type != "cpu" or _steps_in_float32(g.arguments[0].eager, size)
+    scales = used_scales(scales, x.shape[2:], size, mode == "nearest" and single)
+    exact_step = mode.startswith("nearest") and x.dtype is DType.float64 and not single
+    centred = mode == "nearest-exact" and not (exact_step or single)
+    return resample.upsample(g, x, mode, size, align_corners, scales, exact_step=exact_step, centred=centred)
+
+
+def _aten_upsample(mode: str, g: Lowering, x: Value, size: Sequence[int], *rest: Any) -> Value:
+    align_corners, *scales = (False, *rest) if mode.startswith("nearest") else rest
+    return upsample(g, x, mode, size, align_corners, scales)
+
+
+def pairs(pad: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    """ATen's `pad` is flat, and starts at the last dimension."""
+    if len(pad) % 2:
+        raise ShapeError(f"pad: {list(pad)} is not one pair for each dimension")
+    return tuple(zip(pad[-2::-2], pad[::-2], strict=True))
+
+
+def edge_pad(mode: Any, g: Lowering, x: Value, pad: Sequence[int]) -> Value:
+    y = resample.edge_pad(g, x, mode, pairs(pad))
+    if mode != "circular" and 0 in y.shape[-len(pad) // 2 - 1 :]:
+        raise ShapeError(f"pad: {mode} padding of {list(pad)} on input {list(x.shape)} leaves nothing")
+    return y
+
+
+@lowers("constant_pad_nd", unless=not_floating)
+def _constant_pad(g: Lowering, x: Value, pad: Sequence[int], value: float = 0) -> Value:
+    return resample.constant_pad(g, x, pairs(pad), value)
+
+
+for _rank in (1, 2, 3):
+    lowers(f"reflection_pad{_rank}d", unless=not_floating)(functools.partial(edge_pad, "reflect"))
+    lowers(f"replication_pad{_rank}d", unless=not_floating)(functools.partial(edge_pad, "replicate"))
+    for _mode in ("nearest", "nearest-exact", "linear", *["cubic"] * (_rank == 2)):
+        lowers(upsampling_name(_mode, _rank), unless=not_floating)(functools.partial(_aten_upsample, _mode))
+lowers("stridewise::circular_pad", unless=not_floating)(functools.partial(edge_pad, "circular"))

@@ -1,0 +1,65 @@
+"""Collects what runs during one call of a compiled model: our steps, ATen's fallbacks, and uncaptured work."""
+
+import contextlib
+import contextvars
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from stridewise.compat.capture import CallWatcher
+from stridewise.engines import ATEN
+from stridewise.errors import NoPlanError
+from stridewise.linking.constants import is_constant
+from stridewise.linking.steps import Step
+from stridewise.pytorch.reporting.bookkeeping import is_bookkeeping
+from stridewise.pytorch.reporting.report import Report, StepReport
+from stridewise.tuning.executable import Executable
+
+RUNS = 7
+_UNCAPTURED = "torch.compile did not capture it (a graph break, a module it cannot trace, or its recompile limit)"
+_current: contextvars.ContextVar["Recorder | None"] = contextvars.ContextVar("stridewise_recorder", default=None)
+current = _current.get
+
+
+class Recorder:
+    """With `timed` it fills `report`; with `strict`, uncaptured work raises."""
+
+    def __init__(self, timed: bool, strict: bool) -> None:
+        self.timed, self._strict = timed, strict
+        self.report, self._backward = Report(), False
+
+    @contextlib.contextmanager
+    def recording(self, backward: bool = False) -> Iterator[None]:
+        """In a `backward` pass autograd itself adds up the gradients of several graphs, which is no fault."""
+        self._backward = backward
+        token = _current.set(self)
+        try:
+            with CallWatcher(self._uncaptured):
+                yield
+        finally:
+            _current.reset(token)
+
+    def _uncaptured(self, target: Any, run: Callable[[], Any]) -> Any:
+        if self._backward:
+            return self.add_call(target, run, "autograd runs it outside the captured graphs", captured=False)
+        if self._strict and not is_bookkeeping(target):
+            raise NoPlanError(f"{target} would run on ATen, but the policy has fallback=False: {_UNCAPTURED}")
+        return self.add_call(target, run, _UNCAPTURED, captured=False)
+
+    def add_call(self, target: Any, run: Callable[[], Any], reason: str, captured: bool = True) -> Any:
+        """Run and note a call of ATen's."""
+        started = time.perf_counter()
+        result = run()
+        if not is_bookkeeping(target):
+            spent = 1e3 * (time.perf_counter() - started)
+            self.report.steps.append(StepReport([str(target)], ATEN, spent, reason=reason, captured=captured))
+        return result
+
+    def add_region(self, executable: Executable, runs: Sequence[dict[Step, float]]) -> None:
+        self.report.regions += 1
+        self.report.arena_bytes = max(self.report.arena_bytes, executable.program.workspace_size)
+        for planned in executable.planned:
+            if not is_constant(planned.step):
+                spent = statistics.median(seconds.get(planned.step, 0.0) for seconds in runs)
+                self.report.steps.append(StepReport(**planned.described(), milliseconds=1e3 * spent))

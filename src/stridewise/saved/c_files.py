@@ -1,0 +1,174 @@
+"""The object file and the header through which C runs a saved model. The weights stay in the saved file."""
+
+import math
+import os
+import re
+import string
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from stridewise.codegen.module import Module
+from stridewise.codegen.routine import symbol_of
+from stridewise.errors import ArgumentError, FileError
+from stridewise.saved.embedded import runtime
+from stridewise.saved.format import Status
+
+_FIRST_LINE = "/* Written by stridewise export. */\n"
+_MEANINGS = {
+    Status.OK: "no error",
+    Status.ARGUMENT: "a null pointer, or a program, batch or thread count that the model does not take",
+    Status.UNREADABLE: "the saved file cannot be opened or read",
+    Status.DAMAGED: "the saved file is damaged, or does not hold this object's weights",
+    Status.NO_TARGET: "the object has no target for this processor",
+    Status.NO_MEMORY: "out of memory",
+    Status.BAD_INDEX: "an index of an embedding or a gather is outside its table",
+}
+_HEADER = string.Template(
+    _FIRST_LINE
+    + """\
+#ifndef STRIDEWISE_MODEL_${name}_H
+#define STRIDEWISE_MODEL_${name}_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#ifndef STRIDEWISE_TYPES_1
+#define STRIDEWISE_TYPES_1
+
+typedef enum {
+$statuses
+} stridewise_status;
+
+static inline const char *stridewise_status_text(stridewise_status status) {
+    switch (status) {
+$meanings
+    }
+    return "an unknown status";
+}
+
+/* An input or an output: dense and row-major. In a batched model the shape and the bytes are those of one sample. */
+typedef struct {
+    const char *name;  /* UTF-8 */
+    const char *dtype; /* as NumPy spells it */
+    int64_t bytes;
+    int64_t rank;
+    const int64_t *shape;
+} stridewise_port;
+
+#endif
+
+/* There is a program for each set of shapes. A batched model takes any number of samples. */
+enum { ${name}_PROGRAMS = $programs, ${name}_INPUTS = $inputs, ${name}_OUTPUTS = $outputs, ${name}_BATCHED = $batched };
+
+/* A program's inputs, and then its outputs. */
+static inline const stridewise_port *${name}_ports(int64_t program) {
+    static const int64_t sizes[] = {$sizes};
+    static const stridewise_port ports[] = {
+$ports
+    };
+    return program >= 0 && program < ${name}_PROGRAMS ? ports + program * (${name}_INPUTS + ${name}_OUTPUTS) : 0;
+}
+
+typedef struct ${name}_model ${name}_model;
+
+/* Read and pack the weights of the saved file that was written with this header. With 0 threads, the model uses the
+   CPUs that the affinity mask and the container's quota allow. */
+stridewise_status ${name}_create(const char *path, int64_t threads, ${name}_model **model);
+
+/* Fill the outputs, which must overlap neither each other nor the inputs. `batch` is 1 unless the model is batched.
+   Several threads may run one model at once. */
+stridewise_status ${name}_run(
+    ${name}_model *model, int64_t program, int64_t batch, const void *const *inputs, void *const *outputs);
+
+/* Free the memory and end the threads. No call may be running. A null pointer is ignored. */
+void ${name}_destroy(${name}_model *model);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
+"""
+)
+
+
+def name_for(path: str) -> str:
+    """A C name like the file's."""
+    name = "_".join(re.findall("[A-Za-z0-9]+", os.path.splitext(os.path.basename(path))[0]))
+    return name if name[:1].isalpha() else f"model_{name}".rstrip("_")
+
+
+def header_path(path: str) -> str:
+    return f"{os.path.splitext(path)[0]}.h"
+
+
+def object_paths(path: str, architectures: Mapping[str, Any]) -> dict[str, str]:
+    stem = os.path.splitext(path)[0]
+    return {name: f"{stem}.{name}.o" if len(architectures) > 1 else f"{stem}.o" for name in architectures}
+
+
+def check(path: str, name: Any) -> None:
+    """Refuse, before any work is done, a name that C cannot take, and to overwrite a header that somebody wrote."""
+    if not (isinstance(name, str) and re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name)):
+        raise ArgumentError(f"export: the C name must be a letter and then letters, digits or _, but is {name!r}")
+    if path.endswith((".h", ".o")):
+        raise ArgumentError(
+            f"export: {path} is the name of a C file; give the saved model another, such as net.stridewise"
+        )
+    header = header_path(path)
+    try:
+        with open(header, "rb") as file:
+            if file.read(len(_FIRST_LINE)) not in (b"", _FIRST_LINE.encode()):
+                raise ArgumentError(
+                    f"export: {header} exists, and export did not write it; move it, or choose another path"
+                )
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise FileError.of(error, "write", header) from None
+
+
+def _literal(text: str) -> str:
+    """Only letters and digits stand for themselves, so no text can end the string, or form a trigraph or a comment."""
+    data = text.encode(errors="backslashreplace")
+    return '"' + re.sub(rb"[^\w.]", lambda match: b"\\%03o" % match[0][0], data).decode() + '"'
+
+
+def _header(name: str, description: Mapping[str, Any]) -> str:
+    sizes: list[int] = []
+    rows = []
+    for program in description["programs"]:
+        for port, shape in zip(
+            description["inputs"] + description["outputs"], program["inputs"] + program["outputs"], strict=True
+        ):
+            size = np.dtype(port["dtype"]).itemsize * math.prod(shape)
+            fields = _literal(port["name"]), _literal(port["dtype"]), size, len(shape), f"sizes + {len(sizes)}"
+            rows.append(f"        {{{', '.join(map(str, fields))}}},")
+            sizes += shape
+    return _HEADER.substitute(
+        name=name,
+        statuses=",\n".join(f"    STRIDEWISE_{status.name} = {status.value}" for status in Status),
+        meanings="\n".join(
+            f'    case STRIDEWISE_{status.name}: return "{text}";' for status, text in _MEANINGS.items()
+        ),
+        programs=len(description["programs"]),
+        inputs=len(description["inputs"]),
+        outputs=len(description["outputs"]),
+        batched=int(bool(description["batch_sizes"])),
+        sizes=", ".join(map(str, sizes or [0])),
+        ports="\n".join(rows),
+    )
+
+
+def contents(
+    path: str, name: str, description: Mapping[str, Any], modules: Mapping[str, Module]
+) -> dict[str, list[Any]]:
+    """The files that go beside the saved model at `path`: the header, and an object for each architecture."""
+    exports = {f"{name}_{entry.__name__}": symbol_of(entry) for entry in runtime.C_ENTRIES}
+    files = {place: [modules[key].relocatable(exports)] for key, place in object_paths(path, modules).items()}
+    return {**files, header_path(path): [_header(name, description).encode()]}

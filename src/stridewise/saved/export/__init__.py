@@ -1,0 +1,1 @@
+"""`export`: a source to graphs, and graphs to a file."""

@@ -1,0 +1,121 @@
+"""`export`, and the checks of its arguments."""
+
+import os
+import platform
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from stridewise.codegen import TARGETS
+from stridewise.compat.shadow import tree_map_only
+from stridewise.errors import ArgumentError, ArgumentTypeError, ShapeError
+from stridewise.planning.policy import Policy
+from stridewise.saved import c_files, format
+from stridewise.saved.embedded.library import architecture_of
+from stridewise.saved.export.sources import Example, Source, Stored, resized, source_of, tensors_of
+from stridewise.saved.export.writing import save
+from stridewise.saved.model import thread_count
+
+
+def _several(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
+def _batch_sizes(given: Any) -> list[int] | None:
+    if given is None:
+        return None
+    sizes = _several(given)
+    if any(isinstance(size, bool) or not isinstance(size, int | np.integer) for size in sizes):
+        raise ArgumentTypeError(f"export: batch_sizes must be integers, such as (1, 8), not {given!r}")
+    if not 0 < len(sizes) <= format.MAX_BATCH_SIZES or min(sizes) < 1:
+        raise ArgumentError(f"export: batch_sizes must be 1 to {format.MAX_BATCH_SIZES} positive sizes, not {given!r}")
+    return sorted(set(map(int, sizes)))
+
+
+def _targets(given: Any) -> list[str]:
+    """An architecture's name stands for all of its targets."""
+    groups = {name: [name] for name in TARGETS}
+    for name, target in TARGETS.items():
+        groups.setdefault(architecture_of(target), []).append(name)
+    names = _several(platform.machine() if given is None else given)
+    if not names or not all(isinstance(name, str) and name in groups for name in names):
+        raise ArgumentError(f"export: targets must be among {', '.join(groups)}, but are {names}")
+    return [member for name in names for member in groups[name]]
+
+
+def _examples(given: Any, source: Source, batch_sizes: list[int] | None) -> list[Example]:
+    """One for each set of shapes."""
+    if given is None and isinstance(source, Stored):
+        return [source.example({}, batch_sizes[0] if batch_sizes else None)]
+    if isinstance(given, torch.Tensor | np.ndarray):
+        given = (given,)
+    listed = given if isinstance(given, list) else [given]
+    if not listed or not all(isinstance(example, tuple | Mapping) for example in listed):
+        raise ArgumentTypeError(
+            "export: example_inputs must be a tuple of tensors or arrays, such as (x,), a dictionary of them, "
+            f"or a list of either; but got {type(given).__name__}"
+        )
+    if len(listed) > format.MAX_PROGRAMS:
+        raise ArgumentError(f"export: there are {len(listed)} examples, and the limit is {format.MAX_PROGRAMS}")
+    found: dict[Any, Example] = {}
+    for example in listed:
+        example = resized(example if isinstance(example, tuple) else dict(example), None)
+        shapes = [tuple(x.shape) for x in tensors_of(example)]
+        if batch_sizes and len({shape[:1] for shape in shapes}) != 1:
+            raise ShapeError(f"export: batch_sizes needs inputs that agree in dimension 0, but they are {shapes}")
+        key = tuple(shape[1:] if batch_sizes else shape for shape in shapes)
+        if repr(_settings(found.setdefault(key, example))) != repr(_settings(example)):
+            raise ArgumentError(f"export: two examples have the shapes {shapes}, by which a call could not choose")
+    return list(found.values())
+
+
+def _settings(example: Example) -> Any:
+    """All but the sizes."""
+    return tree_map_only(torch.Tensor, lambda x: x.dtype, example)
+
+
+def export(
+    source: Any,
+    example_inputs: Any,
+    path: str | os.PathLike[str],
+    *,
+    batch_sizes: Iterable[int] | None = None,
+    targets: str | Iterable[str] | None = None,
+    policy: Policy | None = None,
+    threads: int | None = None,
+    c_name: str | None = None,
+) -> None:
+    """Save a model's plans, kernels and weights as one file, which `load` runs without torch.
+
+    Args:
+        source: A module, a function, an `ExportedProgram`, or the path of a .pt2 or an .onnx file.
+        example_inputs: A tuple of tensors or arrays, or a dictionary by name; only shapes and dtypes matter. A list of
+            these gives a program for each. None if the source states every shape.
+        batch_sizes: Declares that dimension 0 of every input and output counts independent samples. The loaded model
+            then serves any batch, in pieces of these sizes.
+        targets: Names as in `STRIDEWISE_TARGET`, or "x86_64" or "aarch64" for all of theirs. By default, all of this
+            processor's architecture.
+        policy: Which plans may be used. Stored choices are used, and `tune` measures for this processor's target.
+        threads: How many threads to plan for; by default torch's. The file runs on any number.
+        c_name: Also write an object file and a header beside `path`, whose C functions start with this name.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(f"export: path must name the file to write, but is a {type(path).__name__}")
+    if not isinstance(policy, Policy | None):
+        raise ArgumentTypeError(f"export: policy must be a Policy, but got {type(policy).__name__}")
+    path, sizes, names = os.fsdecode(path), _batch_sizes(batch_sizes), _targets(targets)
+    threads = None if threads is None else thread_count("export", threads)
+    if path.lower().endswith((".onnx", ".pt2")):
+        raise ArgumentError(f"export: {path} is the name of a source; give the result another, such as net.stridewise")
+    format.check_writable(path)
+    if c_name is not None:
+        c_files.check(path, c_name)
+    with torch.inference_mode(False):
+        model = source_of(source)
+        programs = [
+            [model.trace(resized(example, batch)) for batch in sizes or [None]]  # type: ignore[list-item]
+            for example in _examples(example_inputs, model, sizes)
+        ]
+    save(programs, path, names, sizes, policy, threads, c_name)

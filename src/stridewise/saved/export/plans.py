@@ -1,0 +1,126 @@
+"""Plans graphs for one target, and links them into what that target runs."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from stridewise.codegen import Target
+from stridewise.engines import ATEN, Native, Problem
+from stridewise.engines.procedure import STATUS, Launch, Ref
+from stridewise.errors import NoPlanError
+from stridewise.ir.graph import Graph
+from stridewise.linking.constants import is_constant
+from stridewise.linking.link import Located, Location, link
+from stridewise.linking.placement import Placement, arrange
+from stridewise.linking.steps import Step
+from stridewise.native.image import Image
+from stridewise.planning.choice import Choice
+from stridewise.planning.offers import Offer
+from stridewise.planning.policy import Policy
+from stridewise.planning.schedule import Planned, Schedule
+from stridewise.saved.embedded.library import Build, Library, Linked, Piece, Program
+from stridewise.saved.embedded.runtime import Base
+from stridewise.saved.export.packing import Constants, Linker
+from stridewise.saved.export.weights import Weight
+from stridewise.tuning.planner import planner_for
+
+
+class Fused(NamedTuple):
+    """A graph that is ready to plan."""
+
+    graph: Graph
+    weights: Sequence[Weight | None]  # for each constant input; None where nothing reads it
+    batch: int
+
+
+def _is_native(offer: Offer) -> bool:
+    return offer.builds() and isinstance(offer.candidate.procedure, Native)
+
+
+def _schedule(graph: Graph, policy: Policy, threads: int, target: Target) -> Schedule:
+    planner = planner_for(replace(policy, fallback=False))
+
+    def choose(problem: Problem) -> Choice:
+        return next(planner.ranked(problem, _is_native))
+
+    try:
+        return Schedule(graph, choose, threads, target)
+    except NoPlanError as error:
+        first = error
+    # ATen stands in, so that all such steps are found.
+    planned = Schedule(graph, planner_for(replace(policy, fallback=True, tune=False)), threads, target).planned
+    lines = [
+        f"\n  {' + '.join(p.labels)}, step {number}: {p.problem}: {'; '.join(p.choice.declined.values())}"
+        for number, p in enumerate(planned, 1)
+        if not isinstance(p.step.procedure, Native)
+    ]
+    raise NoPlanError(f"export: no kernel for {target.name} takes these steps:{''.join(lines) or first}")
+
+
+def _run_of(step: Step) -> Sequence[Launch]:
+    assert isinstance(step.procedure, Native)
+    return () if is_constant(step) else step.procedure.run
+
+
+def _needs_spare(schedule: Schedule) -> bool:
+    return any(STATUS.buffer in launch.buffers for p in schedule.planned for launch in _run_of(p.step))
+
+
+def _linked(schedule: Schedule, fused: Fused, constants: Constants, linker: Linker) -> Linked:
+    steps = [planned.step for planned in schedule.planned]
+    tasks, kept, slots = arrange(steps, schedule.inputs, schedule.results)
+    ports = range(Base.PORTS, Base.PORTS + len(schedule.inputs) + len(schedule.results))
+    places = [(Base.ARENA, 0), *((base, 0) for base in ports), *constants.place(steps, fused.weights, kept)]
+    placement = Placement(tasks, slots)
+
+    def locate(step: Step, ref: Ref) -> Location:
+        slot, offset = placement.locate(step, ref)
+        return places[slot][0], places[slot][1] + offset
+
+    launches = [Located(launch, functools.partial(locate, step)) for step, part in tasks for launch in part]
+    return Linked(linker(launches), placement.arena_size)
+
+
+def _described(planned: Planned) -> dict[str, Any]:
+    fields = planned.described()
+    fields["declined"].pop(ATEN, None)
+    return {**fields, "launches": len(_run_of(planned.step))}
+
+
+def _sample_sizes(fused: Fused) -> list[int]:
+    graph = fused.graph
+    ports = [*(value for value in graph.inputs if not value.constant), *(value for value, _ in graph.outputs)]
+    return [value.numel * value.dtype.size // fused.batch for value in ports]
+
+
+def build(
+    programs: Sequence[Sequence[Fused]], target: Target, library: Library, policy: Policy, threads: int
+) -> tuple[Build, list[list[dict[str, Any]]]]:
+    """What a target runs, and for `explain` the steps of each piece of each program."""
+
+    def linker(launches: Sequence[Located]) -> Image:
+        return link(launches, functools.partial(library.kernel, target))[0]
+
+    constants = Constants()
+    spare_constants = Constants(constants)
+    spare_policy = replace(policy, tune=False, exclude_notes=(*policy.exclude_notes, "winograd"))
+    pieces = [fused for program in programs for fused in program]
+    schedules = {fused.graph: _schedule(fused.graph, policy, threads, target) for fused in pieces}
+    mains = {fused.graph: _linked(schedules[fused.graph], fused, constants, linker) for fused in pieces}
+    spares = {
+        fused.graph: _linked(_schedule(fused.graph, spare_policy, threads, target), fused, spare_constants, linker)
+        for fused in pieces
+        if _needs_spare(schedules[fused.graph])
+    }
+    stored = [
+        Program([Piece(f.batch, mains[f.graph], spares.get(f.graph)) for f in program], _sample_sizes(program[0]))
+        for program in programs
+    ]
+
+    def explained(graph: Graph) -> dict[str, Any]:
+        steps = [_described(planned) for planned in schedules[graph].planned if not is_constant(planned.step)]
+        return {"arena": mains[graph].arena, "steps": steps}
+
+    result = Build(target, stored, constants.finish(linker), spare_constants.finish(linker) if spares else None)
+    return result, [[explained(fused.graph) for fused in program] for program in programs]

@@ -1,0 +1,133 @@
+"""ONNX's own node tests: every one whose nodes are all in our table.
+
+An input that a rule must know, or whose type only a weight may have, is stored in the file as an initializer.
+`pytest -m slow -s` on this file runs them all, and prints the counts.
+"""
+
+import collections
+import functools
+import re
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+from onnx.backend.test.case.node import collect_testcases
+
+from stridewise.errors import UnsupportedError
+from stridewise.onnx import OnnxModel
+from stridewise.onnx.reading import Reading
+from stridewise.onnx.table import RULES
+from stridewise.onnx.tensors import DTYPES
+from tests.onnx.support import KERNELS, REFERENCES, run, saved
+
+# The tolerances are those of ONNX's own runner, but here: its float16 results are rounded where we keep float32.
+_ROUNDED_AT_EACH_NODE = {"test_attention_4d_causal_fp16_expanded": 2**-9}
+
+
+def _nodes(graph):
+    """With those of its branches, in an order in which they can run."""
+    for node in graph.node:
+        yield from (inner for attribute in node.attribute for inner in _nodes(attribute.g))
+        yield node
+
+
+@functools.cache
+def _cases():
+    with warnings.catch_warnings(action="ignore"):
+        found = collect_testcases(None)
+    return [case for case in found if all((n.domain, n.op_type) in RULES for n in _nodes(case.model.graph))]
+
+
+def _must_be_stored(graph):
+    """The inputs from whose values, and not merely shapes, something follows that a rule must know."""
+    needed = set()
+    for node in reversed(list(_nodes(graph))):
+        feeds = needed.intersection(node.output) and node.op_type not in ("Shape", "Size")
+        needed.update(x for i, x in enumerate(node.input) if feeds or RULES["", node.op_type].needs_known(i))
+    weights = {node.input[0] for node in graph.node if node.input and RULES["", node.op_type].widens}
+    weights |= {name for node in graph.node if node.op_type == "DequantizeLinear" for name in node.input}
+    return needed | {x.name for x in graph.input if x.name in weights and x.type.tensor_type.elem_type not in DTYPES}
+
+
+def _array(x):
+    return numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x
+
+
+def _folded(path, inputs):
+    traced, g = OnnxModel(path).trace([]), Reading()
+    g.arrays, g.literals = dict(traced.weights), traced.graph.literals
+    return [g.array(y) for y, _ in traced.graph.outputs]
+
+
+def outcome(case, folder, evaluate, store_all=False):
+    """None if it passes, and the message if it is refused. A wrong answer raises."""
+    model = onnx.ModelProto()
+    model.CopyFrom(case.model)
+    given, expected = (list(map(_array, values)) for values in case.data_sets[0])
+    inputs, stored = {}, _must_be_stored(model.graph)
+    for port, x in zip(model.graph.input, given, strict=True):
+        if isinstance(x, np.ndarray | np.generic) and (store_all or port.name in stored):
+            model.graph.initializer.append(numpy_helper.from_array(np.asarray(x), port.name))
+        else:
+            inputs[port.name] = np.asarray(x) if isinstance(x, np.generic) else x
+    try:
+        OnnxModel(path := saved(model, folder))
+        results = evaluate(path, inputs)
+    except UnsupportedError as refusal:
+        return str(refusal)
+    for got, want in zip(results, map(np.asarray, expected), strict=True):
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        if want.dtype.kind in "iub":
+            np.testing.assert_array_equal(got, want)
+        else:
+            rtol = 2**-6 if want.dtype.name == "bfloat16" else _ROUNDED_AT_EACH_NODE.get(case.name, case.rtol)
+            np.testing.assert_allclose(got.astype(np.float64), want.astype(np.float64), rtol, case.atol)
+    return None
+
+
+def _tally(cases, folder, evaluate, store_all=False):
+    refused, wrong = {}, {}
+    for case in cases:
+        try:
+            if message := outcome(case, folder, evaluate, store_all):
+                refused[case.name] = message
+        except Exception as error:
+            wrong[case.name] = repr(error)[:400]
+    assert not wrong, "\n".join(f"{name}: {error}" for name, error in wrong.items())
+    return refused
+
+
+def _plain(cases):
+    return [case for case in cases if "_expanded" not in case.name]
+
+
+def test_rules_give_the_expected_results(tmp_path):
+    """ATen's GELU and its attention in float16 miss the tolerances, which our kernels meet."""
+    cases = [case for case in _plain(_cases()) if not re.search("geglu|attention.*fp16", case.name)]
+    refused = _tally(cases, tmp_path, functools.partial(run, policy=REFERENCES))
+    assert len(refused) <= 0.1 * len(cases)
+
+
+def test_each_operator_runs_on_the_kernels(tmp_path):
+    cases = {case.model.graph.node[0].op_type: case for case in reversed(_plain(_cases()))}
+    refused = _tally(cases.values(), tmp_path, run)
+    assert len(refused) <= 0.1 * len(cases)
+
+
+def test_folding_gives_the_expected_results(tmp_path):
+    refused = _tally(_plain(_cases()), tmp_path, _folded, store_all=True)
+    assert not refused.keys() & {"test_gather_negative_indices", "test_slice_neg_steps", "test_mod_mixed_sign_int64"}
+
+
+@pytest.mark.slow
+def test_kernels_give_the_expected_results(tmp_path):
+    cases = _cases()
+    refused = _tally(cases, tmp_path, functools.partial(run, policy=KERNELS))
+    reasons = collections.Counter(message.splitlines()[1].rpartition(": ")[2] for message in refused.values())
+    print(*(f"{count:4} {reason}" for reason, count in reasons.most_common()), sep="\n")
+    for title, group in (("all", cases), ("without the expanded functions", _plain(cases))):
+        count = sum(case.name in refused for case in group)
+        print(f"{title}: {len(group) - count} of {len(group)} pass, {count} are refused, none is wrong")
+        assert count <= 0.1 * len(group)

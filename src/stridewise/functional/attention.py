@@ -16,8 +16,8 @@ from stridewise.ir.builders.attention import attention, attention_gradients, mas
 from stridewise.layout import Layout
 from stridewise.planning.policy import current, use
 from stridewise.pytorch.arguments import flag, real
-from stridewise.pytorch.eager_layout.attention import heads_inside
 from stridewise.pytorch.lowering import Lowered, Lowering
+from stridewise.pytorch.lowering.attention import heads_inside
 
 Tensor = torch.Tensor
 _NAME = "scaled_dot_product_attention"

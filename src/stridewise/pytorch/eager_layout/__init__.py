@@ -1,14 +1,16 @@
 """The table from ATen operators to the layouts that eager gives their results."""
 
+import importlib
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 
-from stridewise.compat.schemas import Operator, is_mutable
+from stridewise.compat.schemas import Operator, is_mutable, operator_name
 from stridewise.layout import Layout, contiguous
-from stridewise.pytorch.eager_layout import attention, convolution, cuda, indexing, layers, pointwise, quantized, views  # noqa: F401
+from stridewise.pytorch.eager_layout import cuda, unlowered  # noqa: F401
+from stridewise.pytorch.eager_layout.common import tensor_operands
 from stridewise.pytorch.eager_layout.table import Call, Rule, Shape, TensorMeta, all_contiguous, find_rule
 
 __all__ = ["TensorMeta", "has_rule", "result_layouts"]
@@ -16,10 +18,11 @@ __all__ = ["TensorMeta", "has_rule", "result_layouts"]
 
 @cache
 def _rule_of(op: Operator, device: str = "cpu") -> Rule | None:
+    lowering = importlib.import_module("stridewise.pytorch.lowering")  # its modules hold the rules, and import this
     found = find_rule(op, device)
     if found is None and torch.Tag.pointwise in op.tags and not is_mutable(op):
-        return pointwise.tensor_operands
-    return found
+        return tensor_operands
+    return found or (all_contiguous if operator_name(op) in lowering.table.RULES else None)
 
 
 def has_rule(op: Operator) -> bool:

@@ -11,6 +11,7 @@ from stridewise.layout import Format, Layout, contiguous, preserve
 
 Shape = tuple[int, ...]
 SCALAR = Layout((), ())
+BY_DEFAULT = "default"  # in place of a device, for a rule that gives way to any other
 
 
 class TensorMeta(NamedTuple):
@@ -71,7 +72,7 @@ def rule(names: str, device: str = "cpu") -> Callable[[Rule], Rule]:
 
 def find_rule(op: Operator, device: str = "cpu") -> Rule | None:
     name = operator_name(op)
-    keys = itertools.product((device, "cpu"), (name, name.partition(".")[0]))
+    keys = itertools.product((device, "cpu", BY_DEFAULT), (name, name.partition(".")[0]))
     return next((_RULES[key] for key in keys if key in _RULES), None)
 
 

@@ -18,6 +18,16 @@ from stridewise.ir.builders.norms import layer_norm
 from stridewise.ir.builders.reductions import reduce, reduction, softmax
 from stridewise.ir.graph import Value
 from stridewise.ir.types import HALVES, DType
+from stridewise.layout import (
+    Layout,
+    contiguous,
+    preserve,
+    transpose,
+)
+from stridewise.pytorch.eager_layout.table import (
+    Call,
+    rule,
+)
 from stridewise.pytorch.lowering.table import Lowering, fake, lowers, not_floating
 
 _FLASH = "_scaled_dot_product_flash_attention_for_cpu"
@@ -49,6 +59,16 @@ def _flash(
     return attention(g, q, k, v, attn_mask, causal=is_causal, scale=scale, grouped=True)
 
 
+def heads_inside(shape: tuple[int, ...]) -> Layout:
+    """[batch, heads, tokens, ...], stored as [batch, tokens, heads, ...]."""
+    return transpose(contiguous((shape[0], shape[2], shape[1], *shape[3:])), 1, 2)
+
+
+@rule("_scaled_dot_product_flash_attention_for_cpu")
+def _flash_strides(call: Call) -> list[Layout]:
+    return [preserve(call[0].layout), heads_inside(call.shapes[1])]
+
+
 @lowers(f"{_FLASH}_backward", unless=_drops_out)
 def _flash_backward(
     g: Lowering,
@@ -64,6 +84,11 @@ def _flash_backward(
     scale: float | None = None,
 ) -> list[Value]:
     return attention_gradients(g, dy, q, k, v, y, statistics, attn_mask, causal=is_causal, scale=scale, grouped=True)
+
+
+@rule("_scaled_dot_product_flash_attention_for_cpu_backward")
+def _flash_backward_strides(call: Call) -> list[Layout]:
+    return list(map(heads_inside, call.shapes))
 
 
 def _is_for_training(node: Node) -> str | None:
@@ -91,6 +116,16 @@ def _gpu_flash(
 @lowers("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention", unless=_is_for_training)
 def _gpu_biased(g: Lowering, q: Value, k: Value, v: Value, mask: Any, *rest: Any, scale: Any = None) -> list[Any]:
     return _on_gpu(g, q, k, v, mask, len(rest) > 2 and rest[2], scale)
+
+
+@rule("_scaled_dot_product_efficient_attention")
+def _efficient_strides(call: Call) -> list[Layout]:
+    return [heads_inside(call.shape)]
+
+
+@rule("_scaled_dot_product_flash_attention _scaled_dot_product_cudnn_attention")
+def _like_query_strides(call: Call) -> list[Layout]:
+    return [preserve(Layout(call.shape, call[0].layout.strides))]
 
 
 @lowers("_safe_softmax", unless=not_floating)

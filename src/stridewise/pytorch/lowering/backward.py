@@ -32,7 +32,20 @@ from stridewise.ir.ops import (
     SpatialGrad,
     Upsample,
 )
-from stridewise.layout import Layout
+from stridewise.layout import (
+    Layout,
+    convolution_gradients,
+    pooling,
+)
+from stridewise.pytorch.eager_layout.common import (
+    follow_first,
+    follow_second,
+)
+from stridewise.pytorch.eager_layout.table import (
+    Call,
+    rule,
+)
+from stridewise.pytorch.lowering.products import backend_of
 from stridewise.pytorch.lowering.resample import pairs, used_scales
 from stridewise.pytorch.lowering.table import Lowering, fake, lowers, not_floating
 
@@ -79,6 +92,12 @@ def _convolution_backward(
     return [dx, dw, dbias]
 
 
+@rule("convolution_backward")
+def _convolution_backward_strides(call: Call) -> list[Layout]:
+    operands = call["input"].layout, call["weight"].layout, call["dilation"], call["groups"]
+    return [*convolution_gradients(*operands, transposed=call["transposed"], backend=backend_of(call))]
+
+
 def _spatial(g: Lowering, op: SpatialGrad, *operands: Value) -> Value:
     return add_batched(g, op, len(op.size), *operands)[0]
 
@@ -103,6 +122,16 @@ def _adaptive_pool(rank: int, g: Lowering, dy: Value, x: Value, indices: Value |
     return _spatial(g, MaxPoolGrad(MaxPool(axes), x.shape[-rank:]), dy, indices)
 
 
+@rule("max_pool3d_with_indices_backward")
+def _max_pool3d_backward_strides(call: Call) -> Layout | list[Layout]:
+    return follow_second(call) if len(call.shape) == 5 else pooling(call[0].layout, call.shape[-3:], "max")
+
+
+rule("max_pool2d_with_indices_backward avg_pool2d_backward adaptive_max_pool2d_backward _adaptive_avg_pool2d_backward")(
+    follow_second
+)
+
+
 def _upsample(mode: Any, g: Lowering, dy: Value, size: Sequence[int], shape: Sequence[int], *rest: Any) -> Value:
     nearest = mode.startswith("nearest")
     align_corners, *given = (False, *rest) if nearest else rest
@@ -110,10 +139,21 @@ def _upsample(mode: Any, g: Lowering, dy: Value, size: Sequence[int], shape: Seq
     return g.apply(ResampleGrad(forward, tuple(shape[2:])), dy)
 
 
+rule(
+    "upsample_nearest2d_backward _upsample_nearest_exact2d_backward upsample_bilinear2d_backward "
+    "upsample_trilinear3d_backward"
+)(follow_first)
+
+
 def edge_pad_backward(mode: Any, g: Lowering, dy: Value, x: Any, pad: Sequence[int]) -> Value:
     """Of x only the shape is read."""
     padding = pairs(pad)
     return _spatial(g, ResampleGrad(EdgePad(mode, padding), x.shape[-len(padding) :]), dy)
+
+
+rule("reflection_pad2d_backward reflection_pad3d_backward replication_pad2d_backward replication_pad3d_backward")(
+    follow_second
+)
 
 
 def _register(name: str, lower: Any, first: Any) -> None:

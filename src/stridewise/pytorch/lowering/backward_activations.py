@@ -9,6 +9,19 @@ from stridewise.ir.builders.reductions import reduce
 from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Cat
+from stridewise.layout import (
+    Layout,
+    elementwise,
+)
+from stridewise.pytorch.eager_layout.common import (
+    iterate,
+    over,
+)
+from stridewise.pytorch.eager_layout.table import (
+    SCALAR,
+    Call,
+    rule,
+)
 from stridewise.pytorch.lowering.pointwise import formula
 from stridewise.pytorch.lowering.table import Lowering, lowers, not_floating
 
@@ -51,6 +64,15 @@ def _prelu(g: Lowering, dy: Value, x: Value, weight: Value) -> list[Value]:
     """The weight's gradient is still to be summed."""
     dx = g.map(lambda d, a, w: (a > 0).where(d, d * w), dy, x, weight)
     return [dx, g.map(lambda d, a: (a > 0).where(0, a * d), dy, x)]
+
+
+rule("_prelu_kernel_backward")(over(1, 2, 0))
+rule("threshold_backward leaky_relu_backward")(over(1, 0))
+
+
+@rule("native_dropout_backward")
+def _dropout_backward_strides(call: Call) -> Layout:
+    return elementwise(iterate([call[0], call[1]], call.dtype), SCALAR)
 
 
 @lowers("glu_backward", unless=not_floating)

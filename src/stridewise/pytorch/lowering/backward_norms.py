@@ -9,8 +9,19 @@ import torch
 from stridewise.ir.builders.norms import instances_of, standardized
 from stridewise.ir.builders.reductions import reduce
 from stridewise.ir.graph import Graph, Value
-from stridewise.layout import Layout
-from stridewise.pytorch.eager_layout.table import Call, find_rule, rule
+from stridewise.layout import (
+    Layout,
+    contiguous,
+    in_format,
+    is_empty,
+    suggested_format,
+)
+from stridewise.pytorch.eager_layout.table import (
+    Call,
+    find_rule,
+    rule,
+)
+from stridewise.pytorch.lowering.norms import packed_format
 from stridewise.pytorch.lowering.table import Lowering, lowers, not_floating
 
 Gradients = list[Value | None]
@@ -70,6 +81,14 @@ def _batch_norm(
         dx = _input_gradient(g, dy, source, mean, scale, *corrections)
     totals = g.map(lambda s, f: s * f, centred, factor), plain
     return _wanted(g, wanted, g.reshape(dx, x.shape), totals, weight or x, x.shape[1:2])
+
+
+@rule("native_batch_norm_backward")
+def _batch_norm_backward_strides(call: Call) -> list[Layout]:
+    gradient, input = call[0].layout, call[1].layout
+    suggested = suggested_format(input)
+    fast = packed_format(input) if packed_format(gradient) and suggested_format(gradient) is suggested else None
+    return [(fast or suggested)(input.shape)]
 
 
 @lowers("native_layer_norm_backward", unless=not_floating)
@@ -141,6 +160,12 @@ def _group_norm(
     dx = _input_gradient(g, dy, source, means, spread(scale), spread(slope), spread(shift))
     totals = reduce(g, "sum", [0], lambda p, s, f: (s * f, p), plain, centred, factor, dtype=wide)
     return _wanted(g, wanted, g.reshape(dx, x.shape), totals, weight or x, (c,))
+
+
+@rule("native_group_norm_backward")
+def _group_norm_backward_strides(call: Call) -> list[Layout]:
+    input = call["input"].layout
+    return [contiguous(input.shape) if is_empty(input) else in_format(input, suggested_format(input))]
 
 
 @lowers("_weight_norm_interface_backward", unless=not_floating)

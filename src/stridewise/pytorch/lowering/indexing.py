@@ -16,6 +16,23 @@ from stridewise.ir.builders.reductions import reduce
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Expand
 from stridewise.ir.types import FLOATS, DType
+from stridewise.layout import (
+    Layout,
+    broadcast_shapes,
+    elementwise,
+    expand,
+    reshape,
+)
+from stridewise.pytorch.eager_layout.common import (
+    preserving,
+)
+from stridewise.pytorch.eager_layout.table import (
+    Call,
+    all_contiguous,
+    as_format,
+    converted,
+    rule,
+)
 from stridewise.pytorch.lowering.table import Lowering, fake, lowers, not_floating
 
 
@@ -65,6 +82,22 @@ def _has_masks(node: Node) -> str | None:
     return None
 
 
+@rule("index.Tensor")
+def _index_strides(call: Call) -> Layout | list[Layout]:
+    """One elementwise pass over the input, with strides of 0 where it is indexed, and the indices."""
+    x, given = call[0].layout, {dim: index for dim, index in enumerate(call[1]) if index is not None}
+    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+        return all_contiguous(call)
+    dims = list(given)
+    common = broadcast_shapes(*(index.layout.shape for index in given.values()))
+    place = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
+    others = [stride for dim, stride in enumerate(x.strides) if dim not in given]
+    source = Layout(call.shape, (*others[:place], *[0] * len(common), *others[place:]))
+    spaced = (*[1] * place, *common, *[1] * (len(others) - place))
+    indices = [index._replace(layout=expand(index.layout, common)) for index in given.values()]
+    return elementwise(source, *(reshape(converted(index, torch.int64), spaced) for index in indices))
+
+
 lowers("index.Tensor", unless=_has_masks)(indexing.index)
 
 
@@ -87,6 +120,9 @@ def _overwrites(node: Node) -> str | None:
 @lowers("index_put", unless=_overwrites)
 def _index_put(g: Lowering, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Value:
     return _added(g, x, indexing.index_gradient(g, values, x.shape, indices))
+
+
+rule("index_put flip")(preserving)
 
 
 @lowers("index_add", unless=not_floating)
@@ -135,6 +171,11 @@ def _arange(g: Lowering, *bounds: Any, **_: Any) -> Value:
     steps = indexing.arange(g, len(range(start, stop, step)) if whole else math.ceil((stop - start) / step))
     first, gap = (g.literal(number if g.dtype in FLOATS else int(number), wide) for number in (start, step))
     return g.map(lambda i, a, d: i * d + a, steps, first, gap, dtype=g.dtype, compute=wide)
+
+
+@rule("empty zeros ones full rand randn arange scalar_tensor new_empty new_zeros new_ones new_full")
+def _factory_strides(call: Call) -> Layout:
+    return as_format(call["memory_format"])(call.shape)
 
 
 lowers("full", unless=_pins_memory)(lambda g, shape, number, **_: g.full(shape, number, g.dtype))

@@ -7,6 +7,22 @@ from stridewise.errors import ShapeError
 from stridewise.ir.builders import norms
 from stridewise.ir.graph import Value
 from stridewise.ir.types import DType
+from stridewise.layout import (
+    Format,
+    Layout,
+    contiguous,
+    is_channels_last,
+    is_contiguous,
+    preserve,
+    suggested_format,
+)
+from stridewise.pytorch.eager_layout.common import (
+    follow_first,
+)
+from stridewise.pytorch.eager_layout.table import (
+    Call,
+    rule,
+)
 from stridewise.pytorch.lowering.table import Lowering, lowers, not_floating
 
 
@@ -62,6 +78,27 @@ def _batch_norm_untracked(g: Lowering, x: Value, weight: Value | None, bias: Val
     return batch_norm(g, x, weight, bias, None, None, *rest)
 
 
+def packed_format(layout: Layout) -> Format | None:
+    if is_contiguous(layout):
+        return Format.CONTIGUOUS
+    return Format.CHANNELS_LAST if layout.ndim in (4, 5) and is_channels_last(layout) else None
+
+
+@rule(
+    "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training "
+    "_native_batch_norm_legit_functional"
+)
+def _batch_norm_strides(call: Call) -> list[Layout]:
+    input = call["input"].layout
+    updates = len(call.results) == 5  # then it works on copies of the running statistics, and returns them
+    vectors = [call["weight"], call["bias"]] + ([] if updates else [call["running_mean"], call["running_var"]])
+    fast = packed_format(input) if all(v is None or is_contiguous(v.layout) for v in vectors) else None
+    layouts = [(fast or suggested_format(input))(input.shape), *map(contiguous, call.shapes[1:3])]
+    if updates:
+        layouts += [preserve(call["running_mean"].layout), preserve(call["running_var"].layout)]
+    return layouts
+
+
 @lowers("native_group_norm", unless=not_floating)
 def _group_norm(
     g: Lowering, x: Value, weight: Value | None, bias: Value | None, n: int, c: int, area: int, groups: int, eps: float
@@ -74,10 +111,18 @@ def _group_norm(
     return [g.reshape(y, x.shape), *(g.reshape(g.cast(s, dtype), (n, groups)) for s in (mean, factor))]
 
 
+rule("native_group_norm")(follow_first)
+
+
 @lowers("_weight_norm_interface", unless=not_floating)
 def _weight_norm(g: Lowering, v: Value, gain: Value, dim: int = 0) -> list[Value]:
     w, norm = norms.weight_norm(g, v, gain, dim)
     return [w, g.reshape(g.cast(norm, g.dtypes[1] or norm.dtype), gain.shape)]
+
+
+@rule("_weight_norm_interface")
+def _weight_norm_strides(call: Call) -> list[Layout]:
+    return [contiguous(call.shape), call["g"].layout]
 
 
 @lowers("native_layer_norm", unless=not_floating)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,27 @@ from stridewise.engines.dtypes import FROM_TORCH, TO_TORCH
 from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
 from stridewise.ir.types import FLOATS, HALVES, DType
+from stridewise.layout import (
+    Layout,
+    elementwise,
+    is_dense,
+    preserve,
+)
+from stridewise.pytorch.eager_layout.common import (
+    into,
+    iterate,
+    over,
+    preserving,
+    tensor_operands,
+)
+from stridewise.pytorch.eager_layout.table import (
+    BY_DEFAULT,
+    Call,
+    TensorMeta,
+    all_contiguous,
+    converted,
+    rule,
+)
 from stridewise.pytorch.lowering.table import Lowering, Objection, fake, fake_results, lowers
 
 
@@ -50,6 +71,7 @@ def formula(*names: str, unless: Objection = _not_floating, jumps: bool = False)
             return g.map(traced, *operands, dtype=g.dtype)
 
         lowers(*names, unless=unless)(lower)
+        rule(" ".join(names), BY_DEFAULT)(tensor_operands)  # which have the tag `pointwise` differs between releases
         return function
 
     return register
@@ -217,3 +239,44 @@ for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
 for _name in ("logical_and", "logical_or", "logical_not"):
     lowers(_name)(_predicate(_name))
 lowers("isnan")(lambda g, x: _predicate("ne")(g, x, x))
+
+
+rule(
+    "add sub mul div floor_divide copysign fmod remainder xlogy bitwise_and bitwise_or bitwise_xor bitwise_left_shift "
+    "bitwise_right_shift __lshift__ __rshift__"
+)(over(0, 1))
+rule("rsub")(over(1, 0))
+rule("clamp.Tensor")(over(0, 1, 2))
+rule("masked_fill pow.Scalar")(all_contiguous)
+rule("hardtanh")(preserving)
+
+
+def _common_dtype(operands: Sequence[Any]) -> torch.dtype:
+    stand_ins = [
+        torch.empty((0,) * min(x.layout.ndim, 1), dtype=x.dtype, device="meta") if isinstance(x, TensorMeta) else x
+        for x in operands
+    ]
+    return torch.result_type(stand_ins[0], stand_ins[-1])
+
+
+@rule("eq ne lt le gt ge logical_and logical_or logical_xor")
+def _comparison_strides(call: Call) -> Layout:
+    operands = call[0], call[1]
+    if all(is_dense(x.layout) for x in operands if isinstance(x, TensorMeta)):  # then a copy changes nothing
+        return iterate(operands, call.dtype)
+    return iterate(operands, _common_dtype(operands))
+
+
+@rule("isnan isposinf isneginf signbit logical_not abs")
+def _unconverted_strides(call: Call) -> Layout:
+    return elementwise(call[0].layout)
+
+
+@rule("where.self")
+def _where_strides(call: Call) -> Layout:
+    return elementwise(call[0].layout, converted(call[1], call.dtype), converted(call[2], call.dtype))
+
+
+@rule("_prelu_kernel")
+def _prelu_strides(call: Call) -> Layout:
+    return into(preserve(call[0].layout), call, call[0].layout, call[1].layout)

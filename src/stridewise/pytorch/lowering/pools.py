@@ -9,6 +9,14 @@ from stridewise.ir.builders.axes import Ints
 from stridewise.ir.builders.pools import pool, windows
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Adaptive, AvgPool, MaxPool, Pool, Window
+from stridewise.layout import (
+    Layout,
+    pooling,
+)
+from stridewise.pytorch.eager_layout.table import (
+    Call,
+    rule,
+)
 from stridewise.pytorch.lowering.table import Lowering, lowers, not_floating
 
 
@@ -74,3 +82,13 @@ def _adaptive_max_pool(g: Lowering, x: Value, size: Sequence[int]) -> Sequence[V
 for _rank in (2, 3):
     lowers(f"avg_pool{_rank}d", unless=not_floating)(functools.partial(_avg_pool, _rank))
     lowers(f"max_pool{_rank}d_with_indices", unless=not_floating)(functools.partial(_max_pool, _rank))
+
+
+@rule("max_pool3d_with_indices")
+def _max_pool3d_strides(call: Call) -> Layout:
+    return pooling(call[0].layout, call.shape[-3:], "max")
+
+
+@rule("max_pool2d_with_indices avg_pool2d adaptive_max_pool2d _adaptive_avg_pool2d")
+def _pool2d_strides(call: Call) -> Layout:
+    return pooling(call[0].layout, call.shape[-2:], "avg")  # the kinds agree in 2-D

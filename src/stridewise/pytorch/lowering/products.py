@@ -1,15 +1,28 @@
 """Convolutions and matrix products."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
+from stridewise.compat.conv_backend import conv_backend
 from stridewise.errors import DTypeError, ShapeError
 from stridewise.ir.builders import matmul as batched
 from stridewise.ir.builders.conv import conv, conv_transpose
 from stridewise.ir.builders.products import matmul
 from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
+from stridewise.layout import (
+    Backend,
+    Layout,
+)
+from stridewise.layout.windows import convolution_into
+from stridewise.pytorch.eager_layout.table import (
+    Call,
+    rule,
+)
 from stridewise.pytorch.lowering.table import Lowered, Lowering, lowers, not_floating
 
 _SMALLEST_FOR_BLAS = 400  # multiply-adds in one matrix of a batch; below it ATen has a loop of its own
@@ -34,6 +47,27 @@ def convolution(
     build = functools.partial(conv_transpose, output_padding=output_padding) if transposed else conv
     y = build(g, name, x, w, bias, stride=stride, padding=padding, dilation=dilation, groups=groups)
     return g.slice(y, 1, 0, 0) if x.shape[1] == 0 else y  # eager gives no channels for none
+
+
+_ATTRIBUTES = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+
+
+def backend_of(call: Call) -> Backend:
+    input, weight = call["input"], call["weight"]
+    if input.device.type != "cpu":
+        # Torch gives cuDNN no output padding as large as the stride, and float64 only in the contiguous format.
+        extra = zip(itertools.cycle(call["output_padding"] or [0]), call["stride"] * (input.layout.ndim - 2))
+        fits = input.dtype is not torch.float64 and all(padding < stride for padding, stride in extra)
+        return Backend.CUDNN if fits and torch.backends.cudnn.enabled else Backend.CUDA
+    name = conv_backend(input.layout.shape, weight.layout.shape, input.dtype, *(call[name] for name in _ATTRIBUTES))
+    if name.startswith(("Nnpack", "Winograd")):  # both write contiguous results
+        return Backend.NNPACK
+    return Backend.NATIVE if name.startswith("Slow") else Backend.ONEDNN
+
+
+@rule("convolution _convolution")
+def _convolution_strides(call: Call) -> Layout:
+    return convolution_into(call["input"].layout, call["weight"].layout, call.shape, call["groups"], backend_of(call))
 
 
 lowers("mm", unless=not_floating)(matmul)

@@ -11,6 +11,19 @@ from stridewise.engines.dtypes import FROM_TORCH
 from stridewise.ir.builders.quantized import Factor, covering, dequantize, limits, quantize
 from stridewise.ir.graph import Value
 from stridewise.ir.types import DType
+from stridewise.layout import (
+    Layout,
+    contiguous,
+    elementwise,
+    permute,
+    preserve,
+)
+from stridewise.pytorch.eager_layout.table import (
+    SCALAR,
+    Call,
+    converted,
+    rule,
+)
 from stridewise.pytorch.lowering.table import Lowering, fake, lowers
 
 
@@ -75,6 +88,42 @@ def _quantize(g: Lowering, x: Value, scale: Factor, zero: Factor, *settings: Any
 def _dequantize(g: Lowering, q: Value, scale: Factor, zero: Factor | None, *settings: Any, **_: Any) -> Value:
     g.label = "dequantize"
     return dequantize(g, q, scale, zero or 0, g.dtype, *settings[:-3])
+
+
+def _rounded(scaled: Layout, zero: Layout) -> Layout:
+    """clamp(round(scaled) + zero)."""
+    return elementwise(elementwise(elementwise(scaled), zero))
+
+
+def _axis_first(call: Call, source: Layout) -> tuple[list[int], Layout, Layout]:
+    """The swap that brings the axis to the front, the source after it, and the scales shaped to match."""
+    order = list(range(source.ndim))
+    order[call["axis"]], order[0] = 0, call["axis"] % source.ndim
+    return order, permute(source, order), contiguous((call[1].layout.numel, *[1] * (source.ndim - 1)))
+
+
+@rule("quantized_decomposed::quantize_per_tensor")
+def _quantize_strides(call: Call) -> Layout:
+    return preserve(_rounded(elementwise(converted(call[0], torch.float32), SCALAR), SCALAR))
+
+
+@rule("quantized_decomposed::dequantize_per_tensor")
+def _dequantize_strides(call: Call) -> Layout:
+    return elementwise(elementwise(converted(call[0], call.dtype), SCALAR), SCALAR)
+
+
+@rule("quantized_decomposed::quantize_per_channel")
+def _quantize_channels_strides(call: Call) -> Layout:
+    order, x, vector = _axis_first(call, converted(call[0], torch.float32))
+    x = preserve(x) if call[1].dtype is torch.float64 and call[0].device.type == "cpu" else x
+    return preserve(permute(_rounded(elementwise(x, vector), vector), order))
+
+
+@rule("quantized_decomposed::dequantize_per_channel")
+def _dequantize_channels_strides(call: Call) -> Layout:
+    order, q, vector = _axis_first(call, call[0].layout)
+    q = preserve(q) if call[0].device.type == "cpu" else q
+    return permute(elementwise(q if call[2] is None else elementwise(q, vector), vector), order)
 
 
 def _unusual_choice(node: Node) -> str | None:

@@ -8,6 +8,21 @@ from stridewise.ir.builders.axes import wrap
 from stridewise.ir.builders.indexing import arange, reordered
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Cat, Regroup
+from stridewise.layout import (
+    Layout,
+    cat,
+    contiguous,
+    elementwise,
+    is_empty,
+    slice,
+)
+from stridewise.pytorch.eager_layout.common import (
+    follow_first,
+)
+from stridewise.pytorch.eager_layout.table import (
+    Call,
+    rule,
+)
 from stridewise.pytorch.lowering.table import Lowering, lowers, not_floating
 
 
@@ -35,6 +50,9 @@ def _pixel_shuffle(g: Lowering, x: Value, factor: int) -> Value:
     return g.reshape(y, (*outer, *y.shape[1:]))
 
 
+rule("pixel_shuffle")(follow_first)
+
+
 @lowers("pixel_unshuffle")
 def _pixel_unshuffle(g: Lowering, x: Value, factor: int) -> Value:
     _check_pixels("pixel_unshuffle", x, factor, x.shape[-2:], factor)
@@ -44,6 +62,11 @@ def _pixel_unshuffle(g: Lowering, x: Value, factor: int) -> Value:
     parts = ((math.prod(outer),), (channels,), (height // factor, factor), (width // factor, factor))
     y = g.apply(Regroup(parts, ((0,), (1, 3, 5), (2,), (4,))), g.reshape(x, list(map(math.prod, parts))))
     return g.reshape(y, (*outer, *y.shape[1:]))
+
+
+@rule("channel_shuffle pixel_unshuffle")
+def _shuffle_strides(call: Call) -> Layout | list[Layout]:
+    return call[0].layout if is_empty(call[0].layout) else follow_first(call)
 
 
 @lowers("repeat")
@@ -69,6 +92,17 @@ def _roll(g: Lowering, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()
     return g.reshape(y, x.shape)
 
 
+@rule("roll")
+def _roll_strides(call: Call) -> Layout:
+    layout = call[0].layout
+    if is_empty(layout):
+        return layout
+    for shift, dim in zip(call["shifts"], call["dims"] or (), strict=False):
+        cut = -shift % layout.shape[dim]
+        layout = cat([slice(layout, dim, cut), slice(layout, dim, 0, cut)], dim)
+    return layout if call["dims"] else contiguous(call.shape)
+
+
 @lowers("glu", unless=not_floating)
 def _glu(g: Lowering, x: Value, dim: int = -1) -> Value:
     if x.ndim == 0 or x.shape[wrap(dim, x.ndim)] % 2:
@@ -76,3 +110,8 @@ def _glu(g: Lowering, x: Value, dim: int = -1) -> Value:
     dim = wrap(dim, x.ndim)
     half = x.shape[dim] // 2
     return g.map(lambda a, gate: a * gate.sigmoid(), g.slice(x, dim, 0, half), g.slice(x, dim, half, half))
+
+
+@rule("glu")
+def _glu_strides(call: Call) -> Layout:
+    return elementwise(Layout(call.shape, call[0].layout.strides))

@@ -12,7 +12,18 @@ from stridewise.errors import ShapeError
 from stridewise.ir.builders import resample
 from stridewise.ir.graph import Value
 from stridewise.ir.types import DType
-from stridewise.layout import Layout
+from stridewise.layout import (
+    Layout,
+    preserve,
+    suggested_format,
+)
+from stridewise.pytorch.eager_layout.common import (
+    follow_first,
+)
+from stridewise.pytorch.eager_layout.table import (
+    Call,
+    rule,
+)
 from stridewise.pytorch.lowering.table import Lowering, lowers, not_floating
 
 
@@ -50,6 +61,13 @@ def _aten_upsample(mode: str, g: Lowering, x: Value, size: Sequence[int], *rest:
     return upsample(g, x, mode, size, align_corners, scales)
 
 
+rule(
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d "
+    "_upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d "
+    "_upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa_backward"
+)(follow_first)
+
+
 def pairs(pad: Sequence[int]) -> tuple[tuple[int, int], ...]:
     """ATen's `pad` is flat, and starts at the last dimension."""
     if len(pad) % 2:
@@ -64,9 +82,20 @@ def edge_pad(mode: Any, g: Lowering, x: Value, pad: Sequence[int]) -> Value:
     return y
 
 
+rule("reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d")(follow_first)
+
+
 @lowers("constant_pad_nd", unless=not_floating)
 def _constant_pad(g: Lowering, x: Value, pad: Sequence[int], value: float = 0) -> Value:
     return resample.constant_pad(g, x, pairs(pad), value)
+
+
+@rule("constant_pad_nd")
+def _constant_pad_strides(call: Call) -> Layout:
+    input = call[0].layout
+    if all(amount <= 0 for amount in call[1]):  # a copy of a slice
+        return preserve(Layout(call.shape, input.strides))
+    return suggested_format(input)(call.shape)
 
 
 for _rank in (1, 2, 3):

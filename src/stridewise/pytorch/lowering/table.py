@@ -90,6 +90,7 @@ def lowers(*names: str, unless: Objection | None = None, view: bool = False) -> 
     """Register `function(graph, *arguments)` for overloads such as "add.Tensor"; a bare name means its default.
 
     `unless(node)` gives a reason to leave a captured call to ATen. It sees fake tensors, and must add no guard.
+    The results are contiguous, unless a `rule` beside the lowering gives eager's strides.
     """
 
     def register(function: Callable[..., Any]) -> Callable[..., Any]:

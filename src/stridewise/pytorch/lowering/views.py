@@ -11,7 +11,22 @@ from stridewise.errors import DimensionError, ShapeError
 from stridewise.ir.builders.axes import wrap
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import AsStrided, Cat
-from stridewise.layout import Layout
+from stridewise.layout import (
+    Layout,
+    cat,
+    is_overlapping,
+    preserve,
+    reshape,
+    unsqueeze,
+)
+from stridewise.pytorch.eager_layout.common import (
+    preserving,
+)
+from stridewise.pytorch.eager_layout.table import (
+    Call,
+    requested,
+    rule,
+)
 from stridewise.pytorch.lowering.table import Lowering, lowers, rule_of
 
 
@@ -20,14 +35,30 @@ def _alias(g: Lowering, x: Value) -> Value:
     return x
 
 
+@rule("alias detach lift_fresh")
+def _alias_strides(call: Call) -> Layout:
+    return call[0].layout
+
+
 @lowers("view", "_unsafe_view", "reshape", view=True)
 def _view(g: Lowering, x: Value, shape: Sequence[int]) -> Value:
     return g.reshape(x, layout.view(layout.contiguous(x.shape), shape).shape)
 
 
+@rule("view.default _unsafe_view _reshape_alias reshape")
+def _view_strides(call: Call) -> Layout:
+    # Capture turns `reshape` into `view` where FakeTensor's strides allow it, and eager's may not.
+    return layout.reshape(call[0].layout, call.shape)
+
+
 @lowers("permute", view=True)
 def _permute(g: Lowering, x: Value, dims: Sequence[int]) -> Value:
     return g.permute(x, [wrap(dim, x.ndim) for dim in dims])
+
+
+@rule("permute")
+def _permute_strides(call: Call) -> Layout:
+    return layout.permute(call[0].layout, call[1])
 
 
 @lowers("transpose.int", "t", view=True)
@@ -36,9 +67,24 @@ def _transpose(g: Lowering, x: Value, first: int = 0, second: int = -1) -> Value
     return g.permute(x, [swapped.get(dim, dim) for dim in range(x.ndim)])
 
 
+@rule("transpose.int")
+def _transpose_strides(call: Call) -> Layout:
+    return layout.transpose(call[0].layout, call[1], call[2])
+
+
+@rule("t")
+def _t_strides(call: Call) -> Layout:
+    return layout.transpose(call[0].layout, 0, -1)
+
+
 @lowers("expand", view=True)
 def _expand(g: Lowering, x: Value, shape: Sequence[int], implicit: bool = False) -> Value:
     return g.expand(x, layout.expand(layout.contiguous(x.shape), shape).shape)
+
+
+@rule("expand")
+def _expand_strides(call: Call) -> Layout:
+    return layout.expand(call[0].layout, call.shape)
 
 
 @lowers("unsqueeze", view=True)
@@ -47,10 +93,20 @@ def _unsqueeze(g: Lowering, x: Value, dim: int) -> Value:
     return g.reshape(x, (*x.shape[:dim], 1, *x.shape[dim:]))
 
 
+@rule("unsqueeze")
+def _unsqueeze_strides(call: Call) -> Layout:
+    return layout.unsqueeze(call[0].layout, call[1])
+
+
 @lowers("squeeze", "squeeze.dim", "squeeze.dims", view=True)
 def _squeeze(g: Lowering, x: Value, dim: int | Sequence[int] | None = None) -> Value:
     dims = range(x.ndim) if dim is None else [wrap(d, x.ndim) for d in ([dim] if isinstance(dim, int) else dim)]
     return g.reshape(x, [size for d, size in enumerate(x.shape) if size != 1 or d not in dims])
+
+
+@rule("squeeze")
+def _squeeze_strides(call: Call) -> Layout:
+    return layout.squeeze(call[0].layout, call["dim"])
 
 
 @lowers("slice.Tensor", view=True)
@@ -62,12 +118,22 @@ def _slice(
     return g.slice(x, dim, taken.start if taken else 0, len(taken), step if len(taken) > 1 else 1)
 
 
+@rule("slice.Tensor")
+def _slice_strides(call: Call) -> Layout:
+    return Layout(call.shape, layout.slice(call[0].layout, call["dim"] or 0, step=call["step"] or 1).strides)
+
+
 @lowers("select.int", view=True)
 def _select(g: Lowering, x: Value, dim: int, index: int) -> Value:
     dim = wrap(dim, x.ndim)
     if not -x.shape[dim] <= index < x.shape[dim]:
         raise DimensionError(f"select: index {index} is out of range for dimension {dim} of {list(x.shape)}")
     return g.reshape(g.slice(x, dim, index % x.shape[dim], 1), x.shape[:dim] + x.shape[dim + 1 :])
+
+
+@rule("select.int")
+def _select_strides(call: Call) -> Layout:
+    return layout.select(call[0].layout, call[1], call[2])
 
 
 @lowers("split.Tensor", "split_with_sizes", view=True)
@@ -80,9 +146,19 @@ def _split(g: Lowering, x: Value, sizes: int | Sequence[int], dim: int = 0) -> l
     return [g.slice(x, dim, stop - size, size) for size, stop in zip(sizes, itertools.accumulate(sizes), strict=True)]
 
 
+@rule("split split_with_sizes unsafe_split unsafe_split_with_sizes")
+def _split_strides(call: Call) -> list[Layout]:
+    return [Layout(shape, call[0].layout.strides) for shape in call.shapes]
+
+
 @lowers("unbind.int", view=True)
 def _unbind(g: Lowering, x: Value, dim: int = 0) -> list[Value]:
     return [_select(g, x, dim, index) for index in range(x.shape[wrap(dim, x.ndim)])]
+
+
+@rule("unbind.int")
+def _unbind_strides(call: Call) -> Layout | list[Layout]:
+    return layout.select(call[0].layout, call["dim"] or 0) if call.results else []
 
 
 def _may_reach_outside(node: Node) -> str | None:
@@ -103,6 +179,11 @@ def _as_strided(
     return g.apply(AsStrided(source, result, storage_offset or 0), x)
 
 
+@rule("as_strided empty_strided new_empty_strided")
+def _as_strided_strides(call: Call) -> Layout:
+    return Layout(call.shape, call["stride"])
+
+
 def _pins_memory(node: Node) -> str | None:
     return "it pins memory" if node.kwargs.get("pin_memory") else None
 
@@ -113,14 +194,29 @@ def _clone(g: Lowering, x: Value, **_: Any) -> Value:
     return g.cast(x, g.dtype)
 
 
+@rule("clone _to_copy empty_like zeros_like ones_like full_like rand_like randn_like randint_like")
+def _like_strides(call: Call) -> Layout:
+    return requested(call[0].layout, call["memory_format"])
+
+
 @lowers("copy")
 def _copy(g: Lowering, destination: Value, source: Value, non_blocking: bool = False) -> Value:
     return g.expand(g.cast(source, destination.dtype), destination.shape)
 
 
+@rule("copy slice_scatter select_scatter diagonal_scatter as_strided_scatter")
+def _destination_strides(call: Call) -> Layout:
+    """These stand for writes in place, so even the gaps in the destination's strides survive."""
+    layout = call[0].layout
+    return preserve(layout) if is_overlapping(layout) else layout
+
+
 @lowers("full_like", "fill.Scalar", unless=_pins_memory)
 def _full_like(g: Lowering, x: Value, number: float, **_: Any) -> Value:
     return g.full(x.shape, number, g.dtype)
+
+
+rule("fill")(preserving)
 
 
 lowers("zeros_like", unless=_pins_memory)(lambda g, x, **_: _full_like(g, x, 0))
@@ -135,6 +231,20 @@ def _cat(g: Lowering, tensors: Sequence[Value], dim: int = 0) -> Value:
     return parts[0] if len(parts) == 1 else g.apply(Cat(wrap(dim, parts[0].ndim)), *parts)
 
 
+@rule("cat")
+def _cat_strides(call: Call) -> Layout:
+    return cat([tensor.layout for tensor in call[0]], call["dim"] or 0)
+
+
 @lowers("stack")
 def _stack(g: Lowering, tensors: Sequence[Value], dim: int = 0) -> Value:
     return _cat(g, [_unsqueeze(g, x, dim) for x in tensors], dim)
+
+
+@rule("stack")
+def _stack_strides(call: Call) -> Layout:
+    """Eager joins the inputs along a dimension that they have, and splits that in two. A last one is added first."""
+    layouts, dim = [tensor.layout for tensor in call[0]], (call["dim"] or 0) % len(call.shape)
+    if dim == layouts[0].ndim:
+        return cat([unsqueeze(layout, dim) for layout in layouts], dim)
+    return reshape(cat(layouts, dim), call.shape)

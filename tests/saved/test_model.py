@@ -157,6 +157,16 @@ def test_a_wrong_thread_count_is_refused(path, threads):
 
 @pytest.mark.parametrize(("cpus", "quota", "threads"), [(8, None, 8), (8, 2.5, 2), (8, 0.5, 1), (2, 16, 2)])
 def test_the_threads_fit_the_affinity_mask_and_the_quota(path, monkeypatch, cpus, quota, threads):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cpus)))
+    monkeypatch.setattr(cores, "physical_cores", lambda: cpus)
     monkeypatch.setattr(cores, "cpu_quota", lambda: quota)
     assert sw.load(path).threads == threads
+
+
+def test_two_cpus_of_one_core_count_once(tmp_path, monkeypatch):
+    for cpu, siblings in {0: "0,2", 1: "1,3", 2: "0,2", 3: "1,3"}.items():
+        topology = tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        topology.mkdir(parents=True)
+        (topology / "thread_siblings_list").write_text(siblings)
+    for cpus, count in (({0, 1, 2, 3}, 2), ({0, 2}, 1), ({2, 3}, 2), ({0, 2, 8, 9}, 3)):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _, cpus=cpus: cpus)
+        assert cores.physical_cores(tmp_path) == count

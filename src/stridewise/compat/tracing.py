@@ -63,6 +63,11 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
+def flattened(arguments: Any) -> tuple[list[Any], Any]:
+    """The leaves, in torch.export's order, and the structure, whose `unflatten` puts them back."""
+    return pytree.tree_flatten(arguments)
+
+
 def argument_names(program: ExportedProgram) -> list[str]:
     """Those of `forward`, if the program has kept them. Its placeholders' names are in lower case."""
     return list(getattr(program.module_call_graph[0].signature, "forward_arg_names", None) or ())

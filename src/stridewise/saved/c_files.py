@@ -77,7 +77,7 @@ $ports
 typedef struct ${name}_model ${name}_model;
 
 /* Read and pack the weights of the saved file that was written with this header. With 0 threads, the model uses the
-   CPUs that the affinity mask and the container's quota allow. */
+   cores that the affinity mask and the container's quota allow. */
 stridewise_status ${name}_create(const char *path, int64_t threads, ${name}_model **model);
 
 /* Fill the outputs, which must overlap neither each other nor the inputs. `batch` is 1 unless the model is batched.

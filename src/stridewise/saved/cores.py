@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+SIBLINGS = "/sys/devices/system/cpu/cpu%ld/topology/thread_siblings_list"  # the CPUs of one core, from the lowest
+
 
 def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -25,9 +27,15 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
     return min(quotas, default=None)
 
 
+def physical_cores(root: Path = Path("/")) -> int:
+    """Among the CPUs that this process may use. Two threads on one core would share its vector units."""
+    cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(usable_cpus())
+    return len({_read(root / SIBLINGS.lstrip("/").replace("%ld", str(cpu))) or str(cpu) for cpu in cpus})
+
+
 def default_threads() -> int:
     """More threads than the quota pays for would be stopped in turn, and each would hold up the others."""
-    cpus, quota = usable_cpus(), cpu_quota()
+    cpus, quota = physical_cores(), cpu_quota()
     return cpus if quota is None else max(1, min(cpus, int(quota)))
 
 

@@ -262,7 +262,7 @@ def thread_count(caller: str, threads: Any) -> int:
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """Open a file that `export` wrote. It holds machine code, so trust it as you would a shared library.
 
-    `threads` is by default the number of cores that the affinity mask and the container's CPU quota allow.
+    `threads` is by default the number of physical cores that the affinity mask and the container's CPU quota allow.
     """
     if not isinstance(path, str | os.PathLike):
         raise errors.ArgumentTypeError(f"load: expected the path of a saved model, but got {type(path).__name__}")

@@ -70,7 +70,7 @@ def test_a_program_and_its_file_need_no_example(tmp_path):
         assert_close(saved(tmp_path, source, None)(x), eager(net, x))
     with pytest.raises(sw.Error, match=r"does not take these inputs.*equal to 2, but got 4"):
         saved(tmp_path, program, None, batch_sizes=[4])
-    with pytest.raises(sw.Error, match=r"is torch.float64; the model takes 'input' float32\[2, 3, 8, 8\]"):
+    with pytest.raises(sw.Error, match=r"is float64; the model takes 'input' float32\[2, 3, 8, 8\]"):
         saved(tmp_path, program, (x.astype(float),))
 
 

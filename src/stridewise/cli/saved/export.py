@@ -15,6 +15,7 @@ from stridewise.cli import options
 from stridewise.cli.saved import files, info
 from stridewise.cli.spec import ModelSpec
 from stridewise.errors import ArgumentError
+from stridewise.saved import c_files, format
 
 Output = Annotated[
     Path | None, typer.Option("--output", "-o", help="The file to write.", show_default="MODEL's name.stridewise")
@@ -76,17 +77,12 @@ def export(
         raise ArgumentError("give either --c-name or --no-c, not both")
     samples = [options.sample_shape(*pair) for pair in itertools.product(size or [None], shape or [None])]  # type: ignore[list-item]
 
-    import torch
-
-    from stridewise.saved import c_files, format
-
     stem = Path(model).stem if files.is_source(model) else model.replace(":", "/").rstrip("/").rpartition("/")[2]
     path = str(output or f"{stem}.stridewise")
     format.check_writable(path)
-    if threads:
-        torch.set_num_threads(threads)
     name = c_name or c_files.name_for(path) if with_c else None
     settings: dict[str, Any] = {"targets": target or None, "policy": sw.Policy(tune=tune), "c_name": name}
+    settings["threads"] = threads
     if files.is_source(model):
         files.export_source(model, path, dim, batch, **settings)
     else:

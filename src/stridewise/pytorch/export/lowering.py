@@ -75,7 +75,7 @@ def _refuse(reasons: dict[Node, str]) -> NoPlanError:
     return NoPlanError(f"export: a saved model cannot fall back on ATen, which these calls need:{''.join(lines)}")
 
 
-def _dtype(what: str, dtype: torch.dtype) -> DType:
+def dtype_of(what: str, dtype: torch.dtype) -> DType:
     if dtype not in FROM_TORCH:
         raise DTypeError(f"export: {what} is {dtype}, for which stridewise has no kernels")
     return FROM_TORCH[dtype]
@@ -93,7 +93,7 @@ class _Whole:
         self._values = dict(captured.constants)
         for node, name in captured.inputs.items():
             source = layout.contiguous(tuple(fake(node).shape))
-            self._known[node] = Lowered(self.g.input(source, _dtype(f"input {name!r}", fake(node).dtype)), source)
+            self._known[node] = Lowered(self.g.input(source, dtype_of(f"input {name!r}", fake(node).dtype)), source)
 
     def _value(self, wanted: Node) -> Any:
         """Eager's result for a node that depends on no input."""
@@ -114,7 +114,7 @@ class _Whole:
         tensor = self._value(node)
         if not isinstance(tensor, torch.Tensor):
             return tensor
-        dtype, eager = _dtype("a constant of the model", tensor.dtype), _layout(tensor)
+        dtype, eager = dtype_of("a constant of the model", tensor.dtype), _layout(tensor)
         if is_zero_point(node) and (number := common_value(tensor)) is not None:
             return Lowered(self.g.full(eager.shape, number, dtype), eager)
         by_stride = tensor.permute(sorted(range(tensor.ndim), key=lambda dim: -eager.strides[dim]))
@@ -131,7 +131,7 @@ class _Whole:
     def add(self, node: Node) -> None:
         if _is_uninitialised(node):
             result = fake(node)
-            zeros = self.g.full(tuple(result.shape), 0, _dtype("an empty tensor", result.dtype))
+            zeros = self.g.full(tuple(result.shape), 0, dtype_of("an empty tensor", result.dtype))
             self._known[node] = Lowered(zeros, _layout(result))
             return
         for source in node.all_input_nodes:

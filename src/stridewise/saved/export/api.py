@@ -6,15 +6,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 
 from stridewise.codegen import TARGETS
-from stridewise.compat.shadow import tree_map_only
 from stridewise.errors import ArgumentError, ArgumentTypeError, ShapeError
 from stridewise.planning.policy import Policy
 from stridewise.saved import c_files, format
+from stridewise.saved.cores import default_threads
 from stridewise.saved.embedded.library import architecture_of
-from stridewise.saved.export.sources import Example, Source, Stored, resized, source_of, tensors_of
+from stridewise.saved.export.examples import Example, in_order_of, is_tensor
+from stridewise.saved.export.sources import Source, Stored, source_of
 from stridewise.saved.export.writing import save
 from stridewise.saved.model import thread_count
 
@@ -48,8 +48,8 @@ def _targets(given: Any) -> list[str]:
 def _examples(given: Any, source: Source, batch_sizes: list[int] | None) -> list[Example]:
     """One for each set of shapes."""
     if given is None and isinstance(source, Stored):
-        return [source.example({}, batch_sizes[0] if batch_sizes else None)]
-    if isinstance(given, torch.Tensor | np.ndarray):
+        given = source.example({}, batch_sizes[0] if batch_sizes else None)
+    if is_tensor(given):
         given = (given,)
     listed = given if isinstance(given, list) else [given]
     if not listed or not all(isinstance(example, tuple | Mapping) for example in listed):
@@ -60,9 +60,9 @@ def _examples(given: Any, source: Source, batch_sizes: list[int] | None) -> list
     if len(listed) > format.MAX_PROGRAMS:
         raise ArgumentError(f"export: there are {len(listed)} examples, and the limit is {format.MAX_PROGRAMS}")
     found: dict[Any, Example] = {}
-    for example in listed:
-        example = resized(example if isinstance(example, tuple) else dict(example), None)
-        shapes = [tuple(x.shape) for x in tensors_of(example)]
+    for call in listed:
+        example = source.read(in_order_of(listed[0], call if isinstance(call, tuple) else dict(call)))
+        shapes = [x.shape for x in example.types]
         if batch_sizes and len({shape[:1] for shape in shapes}) != 1:
             raise ShapeError(f"export: batch_sizes needs inputs that agree in dimension 0, but they are {shapes}")
         key = tuple(shape[1:] if batch_sizes else shape for shape in shapes)
@@ -73,7 +73,7 @@ def _examples(given: Any, source: Source, batch_sizes: list[int] | None) -> list
 
 def _settings(example: Example) -> Any:
     """All but the sizes."""
-    return tree_map_only(torch.Tensor, lambda x: x.dtype, example)
+    return [x.dtype for x in example.types], example.settings
 
 
 def export(
@@ -98,7 +98,7 @@ def export(
         targets: Names as in `STRIDEWISE_TARGET`, or "x86_64" or "aarch64" for all of theirs. By default, all of this
             processor's architecture.
         policy: Which plans may be used. Stored choices are used, and `tune` measures for this processor's target.
-        threads: How many threads to plan for; by default torch's. The file runs on any number.
+        threads: How many threads to plan for; by default as many as `load` would use here. The file runs on any number.
         c_name: Also write an object file and a header beside `path`, whose C functions start with this name.
     """
     if not isinstance(path, str | os.PathLike):
@@ -106,16 +106,15 @@ def export(
     if not isinstance(policy, Policy | None):
         raise ArgumentTypeError(f"export: policy must be a Policy, but got {type(policy).__name__}")
     path, sizes, names = os.fsdecode(path), _batch_sizes(batch_sizes), _targets(targets)
-    threads = None if threads is None else thread_count("export", threads)
+    threads = default_threads() if threads is None else thread_count("export", threads)
     if path.lower().endswith((".onnx", ".pt2")):
         raise ArgumentError(f"export: {path} is the name of a source; give the result another, such as net.stridewise")
     format.check_writable(path)
     if c_name is not None:
         c_files.check(path, c_name)
-    with torch.inference_mode(False):
-        model = source_of(source)
-        programs = [
-            [model.trace(resized(example, batch)) for batch in sizes or [None]]  # type: ignore[list-item]
-            for example in _examples(example_inputs, model, sizes)
-        ]
-    save(programs, path, names, sizes, policy, threads, c_name)
+    model = source_of(source)
+    programs = [
+        [model.trace(example.resized(batch)) for batch in sizes or [None]]  # type: ignore[list-item]
+        for example in _examples(example_inputs, model, sizes)
+    ]
+    save(programs, path, names, sizes, policy or Policy(), threads, c_name)

@@ -5,17 +5,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from stridewise import optional
 from stridewise.codegen import Target
-from stridewise.engines import ATEN, Native, Problem
+from stridewise.engines import ATEN, Candidate, Native, Problem
 from stridewise.engines.procedure import STATUS, Launch, Ref
 from stridewise.errors import NoPlanError
 from stridewise.ir.graph import Graph
+from stridewise.ir.passes.parts import has_parts
 from stridewise.linking.constants import is_constant
 from stridewise.linking.link import Located, Location, link
 from stridewise.linking.placement import Placement, arrange
 from stridewise.linking.steps import Step
 from stridewise.native.image import Image
-from stridewise.planning.choice import Choice
+from stridewise.planning.choice import Choice, Planner
+from stridewise.planning.filters import Settings
 from stridewise.planning.offers import Offer
 from stridewise.planning.policy import Policy
 from stridewise.planning.schedule import Planned, Schedule
@@ -23,7 +26,8 @@ from stridewise.saved.embedded.library import Build, Library, Linked, Piece, Pro
 from stridewise.saved.embedded.runtime import Base
 from stridewise.saved.export.packing import Constants, Linker
 from stridewise.saved.export.weights import Weight
-from stridewise.tuning.planner import planner_for
+
+_MISSING = Candidate(lambda: Native((), 1), general=True)  # stands in for a kernel, so that planning finds all it lacks
 
 
 class Fused(NamedTuple):
@@ -38,24 +42,33 @@ def _is_native(offer: Offer) -> bool:
     return offer.builds() and isinstance(offer.candidate.procedure, Native)
 
 
+def _planner(policy: Policy, threads: int) -> Planner:
+    """Only measuring needs torch, whose results are the reference."""
+    if policy.tune:
+        return optional.require("stridewise.tuning.planner", "export: tuning", "torch").planner_for(policy)
+    return Planner(policy, Settings(threads))
+
+
 def _schedule(graph: Graph, policy: Policy, threads: int, target: Target) -> Schedule:
-    planner = planner_for(replace(policy, fallback=False))
+    planner = _planner(replace(policy, fallback=False), threads)
 
     def choose(problem: Problem) -> Choice:
-        return next(planner.ranked(problem, _is_native))
+        try:
+            return next(planner.ranked(problem, _is_native))
+        except NoPlanError as error:
+            if has_parts(problem.op):
+                raise
+            reasons = [line.strip() for line in str(error).splitlines()[1:]]
+            return Choice(_MISSING, "heuristic", {"": "; ".join(reasons)})
 
-    try:
-        return Schedule(graph, choose, threads, target)
-    except NoPlanError as error:
-        first = error
-    # ATen stands in, so that all such steps are found.
-    planned = Schedule(graph, planner_for(replace(policy, fallback=True, tune=False)), threads, target).planned
-    lines = [
-        f"\n  {' + '.join(p.labels)}, step {number}: {p.problem}: {'; '.join(p.choice.declined.values())}"
-        for number, p in enumerate(planned, 1)
-        if not isinstance(p.step.procedure, Native)
-    ]
-    raise NoPlanError(f"export: no kernel for {target.name} takes these steps:{''.join(lines) or first}")
+    schedule = Schedule(graph, choose, threads, target)
+    if lines := [
+        f"\n  {' + '.join(p.labels)}, step {number}: {p.problem}: {p.choice.declined['']}"
+        for number, p in enumerate(schedule.planned, 1)
+        if p.choice.candidate is _MISSING
+    ]:
+        raise NoPlanError(f"export: no kernel for {target.name} takes these steps:{''.join(lines)}")
+    return schedule
 
 
 def _run_of(step: Step) -> Sequence[Launch]:

@@ -5,8 +5,6 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from stridewise import __version__, layout
 from stridewise.codegen import TARGETS, Target, host_target
 from stridewise.codegen.routine import symbol_of
@@ -112,13 +110,12 @@ def save(
     programs: Sequence[Sequence[Traced]],
     path: str,
     targets: Sequence[str],
-    batch_sizes: Sequence[int] | None = None,
-    policy: Policy | None = None,
-    threads: int | None = None,
-    c_name: str | None = None,
+    batch_sizes: Sequence[int] | None,
+    policy: Policy,
+    threads: int,
+    c_name: str | None,
 ) -> None:
     """Each program has a graph for each of `batch_sizes`, or just one. The arguments are `export`'s, checked."""
-    policy, threads = policy or Policy(), threads or torch.get_num_threads()
     description = {"stridewise": __version__, **_interface(programs, batch_sizes), "threads": threads}
     weights = Weights()
     fused = [

@@ -90,9 +90,9 @@ def test_winograd_and_its_gradient(x, w, pad):
     check(conv(len(x) - 2, pad=pad, size=x[2:]), [dy, make(*w)], "cpu.winograd", last=False, pick=best_of_each)
 
 
-def test_winograd_has_an_item_for_each_thread_however_few_its_columns():
+def test_winograd_has_an_item_for_each_thread_however_few_its_columns(every_target):
     problem = problem_of(conv(pad=1), [make(1, 128, 28, 28, last=True), make(32, 128, 3, 3)], constant=(1,))
-    for threads in (2, 4):
+    for threads in (2, 3, 4):
         offered = offers(replace(problem, threads=threads), "cpu.winograd")
         assert min(candidate.procedure.run[-1].items for candidate in offered) >= threads
 

@@ -109,6 +109,9 @@ def _block(problem: Problem, form: Form, scheme: Scheme, threads: int) -> tuple[
         return even_block(count, most, scheme.rows), False
     fewest, columns = ceil_div(count, most), min(scheme.columns, form.outputs)
 
+    def items(choice: tuple[int, bool]) -> int:
+        return ceil_div(count, choice[0]) * (1 if choice[1] else ceil_div(form.outputs, columns))
+
     def time(choice: tuple[int, bool]) -> float:
         (block, local), blocks = choice, ceil_div(count, choice[0])
         if local:
@@ -118,7 +121,10 @@ def _block(problem: Problem, form: Form, scheme: Scheme, threads: int) -> tuple[
 
     sizes = [ceil_div(count, blocks * scheme.rows) * scheme.rows for blocks in range(fewest, fewest + threads)]
     choices = [(block, False) for block in sizes] + [(block, True) for block in sizes if block <= fitting + scheme.rows]
-    return min(choices, key=time)
+    # Whole rows of tiles may round the blocks up until there are too few. Then take the largest that will do.
+    enough = max((count - 1) // max(threads - 1, 1) // scheme.rows, 1) * scheme.rows
+    busy = [choice for choice in choices if items(choice) >= threads]
+    return min(busy or [(enough, False)], key=time)
 
 
 def add_winograd(b: Builder, tile: str, rows: int) -> None:

@@ -134,6 +134,8 @@ def host_machine() -> Machine:
         found = {}
     if not found:  # the CPU's name alone would promise features that a hypervisor may have hidden
         return Machine(llvm.get_process_triple(), "generic", _cpuinfo_features())
+    if "neon" in found:  # on Arm Linux, LLVM passes over the kernel's `asimddp` and `bf16`
+        found = dict.fromkeys(_cpuinfo_features(), True) | found
     features = frozenset(name if present else f"-{name}" for name, present in found.items())
     return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 

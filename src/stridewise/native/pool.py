@@ -29,6 +29,8 @@ SIZE = _HANDLES + MAX_THREADS
 _SPINS = 20_000  # under a millisecond: enough to bridge the Python between two calls
 _WAIT, _WAKE = 128, 129  # private futexes
 _SIGSET_WORDS, _SIG_SETMASK = 16, 2
+_ATTRIBUTE_WORDS = 8  # a pthread_attr_t has 56 or 64 bytes
+STACK_BYTES = 8 << 20  # kernels keep tiles on the stack, and musl's default is 128 KiB. Only touched pages cost memory
 
 
 def _futex(k: Routine, word: Words, operation: int, value: Value | int) -> None:
@@ -64,15 +66,18 @@ def _offer(k: Routine, pool: Words, seats: Value | int, wake: Value | int) -> No
 
 def _hire(k: Routine, pool: Words, workers: Value) -> None:
     """As many as the system allows. They block all signals, which are the program's own threads' to handle."""
-    blocked, before = k.local(_SIGSET_WORDS), k.local(_SIGSET_WORDS)
+    blocked, before, attributes = k.local(_SIGSET_WORDS), k.local(_SIGSET_WORDS), k.local(_ATTRIBUTE_WORDS)
+    k.c_int("pthread_attr_init", attributes)
+    k.c_int("pthread_attr_setstacksize", attributes, STACK_BYTES)
     k.c_int("sigfillset", blocked)
     k.c_int("pthread_sigmask", _SIG_SETMASK, blocked, before)
     with k.forever() as leave_if:
         started = pool[_STARTED]
         leave_if(started >= workers)
-        leave_if(k.c_int("pthread_create", pool + _HANDLES + started, 0, k.address_of(_work), pool).ne(0))
+        leave_if(k.c_int("pthread_create", pool + _HANDLES + started, attributes, k.address_of(_work), pool).ne(0))
         pool[_STARTED] = started + 1
     k.c_int("pthread_sigmask", _SIG_SETMASK, before, 0)
+    k.c_int("pthread_attr_destroy", attributes)
 
 
 def run_on_threads(k: Routine, address: Value, function: Value, argument: Value, threads: Value) -> None:

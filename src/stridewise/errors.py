@@ -25,6 +25,10 @@ class IndexRangeError(Error, IndexError, RuntimeError):
     """An index, among a tensor's values, that lies outside its table. Eager's type depends on the operator."""
 
 
+class DivisionError(Error, ZeroDivisionError, RuntimeError):
+    """An integer divided by zero. Eager raises a RuntimeError that says ZeroDivisionError."""
+
+
 class ArgumentError(Error, ValueError):
     """An argument with a wrong value."""
 

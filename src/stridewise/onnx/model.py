@@ -1,20 +1,22 @@
 """An ONNX model: its inputs, and its graph for any shapes that they may take."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 
 from stridewise import layout
 from stridewise.errors import ShapeError
+from stridewise.ir.passes.channels_last import without_transposes
+from stridewise.ir.passes.patterns import recognized
 from stridewise.ir.passes.simplify import live
 from stridewise.ir.traced import Traced
 from stridewise.ir.types import DType
-from stridewise.onnx.channels_last import without_transposes
 from stridewise.onnx.file import File
-from stridewise.onnx.patterns import recognized
+from stridewise.onnx.patterns import with_safe_softmaxes
 from stridewise.onnx.reading import Reading
 from stridewise.onnx.tensors import DTYPES, type_name
 from stridewise.onnx.walk import Unknown, Walk
@@ -62,7 +64,8 @@ class OnnxModel:
             walk.outputs([Unknown(constant=False)] * len(infos))  # raises, with whatever else it finds
         self.inputs = list(map(Port.of, infos))
 
-    def trace(self, shapes: Sequence[Sequence[int]]) -> Traced:
+    def trace(self, shapes: Sequence[Sequence[int]], fixed: Mapping[str, np.ndarray] | None = None) -> Traced:
+        """The nodes see each input that is `fixed` as that constant. It stays an input, which nothing reads."""
         g, main = Reading(), self._file.main
         for port, shape in zip(self.inputs, shapes, strict=True):
             if not port.takes(shape):
@@ -71,10 +74,12 @@ class OnnxModel:
                     f"{list(shape)}"
                 )
             g.input(layout.contiguous(shape), port.dtype)
-        for y in Walk(self._file, g).outputs(list(g.inputs)):
+        given = list(zip(self.inputs, g.inputs, strict=True))
+        seen = [g.constant(fixed[port.name]) if fixed and port.name in fixed else x for port, x in given]
+        for y in Walk(self._file, g).outputs(seen):
             g.output(y, layout.contiguous(y.shape))
 
-        graph = without_transposes(recognized(g))
+        graph = without_transposes(recognized(with_safe_softmaxes(g)))
         graph.nodes, needed = live(graph)
         graph.inputs = {x: source for x, source in graph.inputs.items() if x in needed or not x.constant}
         graph.literals = {x: number for x, number in graph.literals.items() if x in needed}

@@ -1,6 +1,6 @@
 """Finds attention that is written out: a product, any pointwise chain, a softmax over the keys, and another product.
 
-It runs before any other pass, on the nodes as the builders left them.
+It runs before fusion, on the nodes as the builders left them.
 """
 
 import functools
@@ -16,7 +16,7 @@ from stridewise.ir.builders.reductions import softmax
 from stridewise.ir.formula import IDENTITY, Formula
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Attention, Expand, Linear, MatMul, Op, Permute, Pointwise, Reduce, Reshape, Slice
-from stridewise.ir.passes.simplify import live
+from stridewise.ir.passes.rewriting import Rewriting
 from stridewise.ir.passes.views import refinement
 from stridewise.ir.types import FLOATS, DType, Shape
 
@@ -27,21 +27,8 @@ def with_fused_attention(graph: Graph) -> Graph:
     """The graph with one `Attention` for each such chain whose scores and weights nothing else reads."""
     if not any(isinstance(node.op, Reduce) and node.op.how == "max" for node in graph.nodes):
         return graph
-    result = Graph(graph.device, graph.dynamic)
-    result.inputs, result.literals, result.outputs = graph.inputs, graph.literals, graph.outputs
-    result.nodes = nodes = live(graph)[0]
-    readers, result.nodes = result.readers(), []
-    renamed: dict[Value, Value] = {}
-    for node in nodes:
-        if (match := _match(node, readers)) and (y := match.build(result, node, renamed)):
-            renamed[node.outputs[0]] = y
-        elif any(value in renamed for value in node.inputs):
-            result.nodes.append(Node.of(node.op, [renamed.get(value, value) for value in node.inputs], node.labels))
-            renamed.update(zip(node.outputs, result.nodes[-1].outputs, strict=True))
-        else:
-            result.nodes.append(node)
-    result.outputs = [(renamed.get(value, value), placed) for value, placed in graph.outputs]
-    return result
+    rewriting = Rewriting(graph)
+    return rewriting.run(lambda node: (match := _match(node, rewriting.readers)) and match.build(rewriting, node))
 
 
 def _is_product(node: Node | None) -> bool:
@@ -101,8 +88,9 @@ class _Match:
     product: Node  # of queries and keys
     chain: list[tuple[Node, Value]] = field(default_factory=list)  # each pointwise node, and the scores that it reads
 
-    def build(self, g: Graph, last: Node, renamed: dict[Value, Value]) -> Value | None:
+    def build(self, rewriting: Rewriting, last: Node) -> Value | None:
         """Add the attention that stands for `last`, if its operands allow one."""
+        g, new = rewriting.g, rewriting.new
         stages = [self.product.outputs[0], *(scores for _, scores in self.chain), last.inputs[0], last.outputs[0]]
         batch, dtype = refinement([self.batch, *(x.shape[:-2] for x in stages)]), self.product.inputs[0].dtype
         if batch is None or last.inputs[1].dtype is not dtype:
@@ -118,12 +106,12 @@ class _Match:
             return transposed(g, x) if isinstance(node.op, Linear) else x
 
         g.label = "attention"
-        (q, q_scale), (k, k_scale) = (_unscaled(g, renamed.get(x, x)) for x in self.product.inputs)
-        v = right(last, renamed.get(last.inputs[1], last.inputs[1]))
+        (q, q_scale), (k, k_scale) = (_unscaled(g, new(x)) for x in self.product.inputs)
+        v = right(last, new(last.inputs[1]))
         chain, scale = list(self.chain), q_scale * k_scale
         while chain and (factor := _factor(chain[0][0].op)):
             chain, scale = chain[1:], scale * factor
-        operands = [spread(renamed.get(x, x), scores) for node, scores in chain for x in node.inputs if x is not scores]
+        operands = [spread(new(x), scores) for node, scores in chain for x in node.inputs if x is not scores]
         op = Attention(scale, modifier=_composed(chain, len(operands)), safe=self.safe)
         if g.device != "cpu" and not op.is_additive:  # ATen's fused kernels would not take it
             return None

@@ -1,4 +1,4 @@
-"""Removes the transposes that TensorFlow's graphs have around each convolution and pool.
+"""Removes the transposes that models written channels last have around each convolution and pool.
 
 A transpose is only a view, but it hides an activation from the convolution before it, zero padding from the one after
 it, and a concatenation from the steps that could write into it. So each one that puts channels last is moved down,
@@ -10,7 +10,7 @@ from dataclasses import replace
 from stridewise.ir.builders.matmul import with_rank
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Cat, Pad, Permute, Pointwise, Slice
-from stridewise.onnx.rewriting import Rewriting
+from stridewise.ir.passes.rewriting import Rewriting
 
 
 def _to_last(ndim: int) -> tuple[int, ...]:
@@ -26,6 +26,9 @@ def _has_channels_moved(x: Value) -> bool:
 
 
 def without_transposes(graph: Graph) -> Graph:
+    orders = [node.op.dims for node in graph.nodes if isinstance(node.op, Permute) and len(node.op.dims) > 3]
+    if not any(dims in (_to_last(len(dims)), _to_second(len(dims))) for dims in orders):
+        return graph
     rewriting = Rewriting(graph)
     g = rewriting.g
 
@@ -33,7 +36,8 @@ def without_transposes(graph: Graph) -> Graph:
         op, inputs, (y,) = node.op, list(map(rewriting.new, node.inputs)), node.outputs
         if isinstance(op, Permute):
             source = inputs[0].node
-            if source and isinstance(source.op, Pad) and len(rewriting.readers[node.inputs[0]]) == 1:
+            is_own = len(rewriting.readers[node.inputs[0]]) == 1
+            if source and isinstance(source.op, Pad) and is_own and op.dims == _to_second(y.ndim):
                 g.label, padding = source.labels[0], tuple(source.op.padding[dim] for dim in op.dims)
                 return g.apply(replace(source.op, padding=padding), g.permute(source.inputs[0], op.dims))
             return g.permute(inputs[0], op.dims)

@@ -19,7 +19,7 @@ from stridewise.functional import fused, targets
 from stridewise.functional.execute import Target, execute
 from stridewise.pytorch.capture.whole_ops import CIRCULAR_PAD, circular_pad_backward
 from stridewise.pytorch.lowering import Lowered, Lowering
-from stridewise.pytorch.lowering.backward import edge_pad_backward
+from stridewise.pytorch.lowering.gradients.layers import edge_pad_backward
 from stridewise.pytorch.lowering.pointwise import Varying
 
 aten = torch.ops.aten

@@ -10,7 +10,7 @@ from torch.nn.grad import conv2d_input, conv2d_weight
 
 from stridewise import layout
 from stridewise.errors import DimensionError, ShapeError
-from stridewise.ir.builders import conv, norms, pools, products, reductions, resample
+from stridewise.ir.builders import conv, matmul, norms, pools, reductions, resample
 from stridewise.ir.graph import Graph, Value
 from stridewise.ir.ops import AvgPool, MaxPool, View
 from stridewise.ir.passes.pipeline import optimized
@@ -61,7 +61,7 @@ CASES = {
         lambda x, w, dy: (conv2d_input(X, w, dy, padding=1, groups=2), conv2d_weight(x, W, dy, padding=1, groups=2)),
         [X, W, (2, 4, 7, 7)],
     ),
-    "matmul": (products.matmul, lambda a, b, c: a @ b + c, [X, (6, 4), C]),
+    "matmul": (matmul.matmul, lambda a, b, c: a @ b + c, [X, (6, 4), C]),
     "max pool, unbatched": (
         lambda g, x: pools.pool(g, MaxPool(pools.windows(2, (3, 2), ceil_mode=True), indices=True), x),
         lambda x: F.max_pool2d(x, (3, 2), ceil_mode=True, return_indices=True),
@@ -165,6 +165,6 @@ def test_a_convolution_its_norm_and_its_activation_are_one_step():
 
 
 def test_the_builders_do_without_torch():
-    modules = ", ".join(module.__name__ for module in (conv, norms, pools, products, reductions, resample))
+    modules = ", ".join(module.__name__ for module in (conv, matmul, norms, pools, reductions, resample))
     code = f"import sys; sys.modules['torch'] = None; import {modules}, stridewise.ir.passes.pipeline"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from stridewise.engines.aten.reference import Tensors, reference
+from stridewise.engines.dtypes import FROM_TORCH
 from stridewise.errors import IndexRangeError
 from stridewise.ir.ops import Gather, RunningSum, Scatter
+from stridewise.ir.ops.reduce import neutral
 
 Tensor = torch.Tensor
 
@@ -36,9 +38,14 @@ def _gather(op: Gather, table: Tensor, *indices: Tensor) -> Tensors:
 
 @reference.register
 def _scatter(op: Scatter, y: Tensor, *indices: Tensor) -> Tensors:
-    wide = y.to(torch.promote_types(y.dtype, torch.float32))
+    wide = y.to(torch.promote_types(y.dtype, torch.float32)) if y.is_floating_point() else y
     positions = [x.expand(y.shape) for x in _positions(op.shape, indices, op.wraps, y.ndim)]
-    return [wide.new_zeros(op.shape).index_put_(tuple(positions), wide, accumulate=True).to(y.dtype)]
+    if op.how == "sum":
+        return [wide.new_zeros(op.shape).index_put_(tuple(positions), wide, accumulate=True).to(y.dtype)]
+    table = wide.new_full(op.shape, neutral(op.how, FROM_TORCH[wide.dtype]))
+    places = torch.arange(table.numel(), device=y.device).view(op.shape)[tuple(positions)]
+    table.view(-1).scatter_reduce_(0, places.flatten(), wide.flatten(), op.how if op.how == "prod" else f"a{op.how}")
+    return [table.to(y.dtype)]
 
 
 @reference.register

@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
-from stridewise.engines.dtypes import TO_TORCH
-from stridewise.errors import UnsupportedError
+from stridewise.engines.dtypes import FROM_TORCH, TO_TORCH
 from stridewise.ir import ops
+from stridewise.ir.arrays import FROM_NUMPY, NUMPY
+from stridewise.ir.folding import evaluated
 from stridewise.ir.types import DType
 
 Tensors = Sequence[torch.Tensor]
@@ -19,8 +21,22 @@ aten = torch.ops.aten
 
 @functools.singledispatch
 def reference(op: ops.Op, *inputs: torch.Tensor) -> Tensors:
-    """The operator's results, in any layout. A result may be a view of an input."""
-    raise UnsupportedError(f"{op.kind} has no reference")
+    """The operator's results, in any layout. A result may be a view of an input.
+
+    One that has no reference here is evaluated in NumPy, on the host.
+    """
+    results = evaluated(op, *map(_as_array, inputs))
+    return [_as_tensor(result).to(inputs[0].device) for result in results]
+
+
+def _as_array(x: torch.Tensor) -> np.ndarray:
+    bits = x.detach().cpu().view(torch.int16) if x.dtype is torch.bfloat16 else x
+    return bits.numpy(force=True).view(NUMPY[FROM_TORCH[x.dtype]])
+
+
+def _as_tensor(x: np.ndarray) -> torch.Tensor:
+    dtype = FROM_NUMPY[x.dtype]
+    return torch.from_numpy((x.view(np.int16) if dtype is DType.bfloat16 else x).copy()).view(TO_TORCH[dtype])
 
 
 _FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
@@ -183,9 +199,15 @@ def _max_pool(op: ops.MaxPool, x: torch.Tensor) -> Tensors:
     return list(results if op.indices else results[:1])
 
 
+def _prod(x: torch.Tensor, dims: Sequence[int], keepdim: bool) -> torch.Tensor:
+    for dim in dims:
+        x = x.prod(dim, keepdim)
+    return x
+
+
 @reference.register
 def _reduce(op: ops.Reduce, *inputs: torch.Tensor) -> Tensors:
-    function = getattr(torch, {"max": "amax", "min": "amin"}.get(op.how, op.how))
+    function = _prod if op.how == "prod" else getattr(torch, {"max": "amax", "min": "amin"}.get(op.how, op.how))
     terms = _evaluate(op.prologue, inputs)
     totals = [function(term, op.dims, keepdim=True) if op.dims else term for term in terms]
     return [total.to(TO_TORCH[dtype]) for total, dtype in zip(totals, op.prologue.dtypes, strict=True)]

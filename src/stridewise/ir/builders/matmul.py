@@ -1,9 +1,8 @@
 """Products of vectors, matrices and batches of them."""
 
 from stridewise.errors import ShapeError
-from stridewise.ir.builders import products
 from stridewise.ir.graph import Graph, Value
-from stridewise.ir.ops import MatMul, Reshape
+from stridewise.ir.ops import Linear, MatMul, Reshape
 from stridewise.ir.ops.matmul import batch_shape
 
 
@@ -24,19 +23,23 @@ def _unflattened_batch(x: Value) -> tuple[int, ...]:
     return x.shape[:-2]
 
 
-def matmul(g: Graph, a: Value, b: Value) -> Value:
-    """As `numpy.matmul`: the leading dimensions broadcast, and a vector is a row on the left, or a column."""
+def matmul(g: Graph, a: Value, b: Value, bias: Value | None = None) -> Value:
+    """As `numpy.matmul`: the leading dimensions broadcast, and a vector is a row on the left, or a column.
+
+    Where b is one matrix, a `bias` may be given for its columns.
+    """
+    assert bias is None or b.ndim == 2
     if min(a.ndim, b.ndim) < 1 or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
         raise ShapeError(f"matmul: {list(a.shape)} and {list(b.shape)} cannot be multiplied")
     if b.ndim == 1:
         return g.reshape(matmul(g, a, g.reshape(b, (*b.shape, 1))), a.shape[:-1])
     if b.ndim == 2:
-        return products.matmul(g, a, b)
+        return g.apply(Linear(), a, transposed(g, b), bias)
     if a.ndim == 1:
         return g.reshape(matmul(g, with_rank(g, a, 2), b), (*b.shape[:-2], b.shape[-1]))
     shape = (*batch_shape("matmul", a.type, b.type), a.shape[-2], b.shape[-1])
     if set(b.shape[:-2]) == {1}:
-        return g.reshape(products.matmul(g, a, g.reshape(b, b.shape[-2:])), shape)
+        return g.reshape(matmul(g, a, g.reshape(b, b.shape[-2:])), shape)
     if a.shape[:-2] == b.shape[:-2] and a.numel and b.numel:  # flattening the heads of a projection would copy them
         batch = max(map(_unflattened_batch, (a, b)), key=len)
         a, b = (g.reshape(x, (*batch, *x.shape[-2:])) for x in (a, b))

@@ -1,4 +1,8 @@
-"""One definition per operator: attributes, checks, result types and preferred layout."""
+"""One definition per operator: attributes, checks, result types and preferred layout.
+
+The names here are those that the graph and its passes know. A family that only its own builder, kernel and front ends
+use is a file of its own with no entry here, such as `scans.py`.
+"""
 
 from stridewise.ir.ops.attention import Attention, AttentionGrad
 from stridewise.ir.ops.base import Fused, Op, Pointwise

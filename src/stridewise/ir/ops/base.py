@@ -6,7 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+import numpy as np
+
 from stridewise import layout
+from stridewise.errors import UnsupportedError
+from stridewise.ir.arrays import Arrays, on_arrays
 from stridewise.ir.formula import IDENTITY, Formula
 from stridewise.ir.types import DType, Shape, TensorType
 from stridewise.layout import Layout
@@ -38,6 +42,13 @@ class Op:
     def first_only(self) -> Op:
         """The operator to use when only the first result is read."""
         return self
+
+    def evaluate(self, *inputs: np.ndarray) -> Arrays:
+        """The results in NumPy, for folding constants, and as the reference where `engines/aten/` has none.
+
+        Call it through `ir.folding.evaluated`, which converts them to the dtypes that `infer` gives.
+        """
+        raise UnsupportedError(f"it needs numbers that come from a {self.kind}, which only a kernel computes")
 
 
 def ordered_like(source: Layout, shape: Shape) -> Layout:
@@ -82,6 +93,9 @@ class Pointwise(Op):
         if not full:
             return layout.elementwise(*inputs)
         return ordered_like(next(filter(is_channels_inner, full), full[0]), shape)
+
+    def evaluate(self, *inputs: np.ndarray) -> Arrays:
+        return on_arrays(self.formula, self.compute, inputs)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from stridewise.ir.arrays import Arrays
 from stridewise.ir.ops.base import Op
 from stridewise.ir.types import TensorType
 
@@ -15,3 +18,6 @@ class Count(Op):
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         return (TensorType((self.size,), inputs[0].dtype),)
+
+    def evaluate(self, *inputs: np.ndarray) -> Arrays:
+        return [inputs[0] + np.arange(self.size)]

@@ -4,7 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+import numpy as np
+
 from stridewise.errors import ShapeError
+from stridewise.ir.arrays import Arrays
 from stridewise.ir.ops.base import Op, is_channels_inner, ordered_like
 from stridewise.ir.ops.views import Slice
 from stridewise.ir.types import Shape, TensorType
@@ -42,6 +45,9 @@ class Cat(Op):
             yield part, Slice(self.dim, start, part.shape[self.dim])
             start += part.shape[self.dim]
 
+    def evaluate(self, *inputs: np.ndarray) -> Arrays:
+        return [np.concatenate(inputs, self.dim)]
+
 
 @dataclass(frozen=True)
 class Pad(Op):
@@ -64,3 +70,6 @@ class Pad(Op):
 
     def preferred_layout(self, inputs: Sequence[Layout], shape: Shape) -> Layout:
         return ordered_like(inputs[0], shape)
+
+    def evaluate(self, *inputs: np.ndarray) -> Arrays:
+        return [np.pad(inputs[0], self.padding, constant_values=self.value)]

@@ -1,12 +1,22 @@
 """Reductions and normalisation."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
+
+from stridewise.ir.arrays import Arrays
 from stridewise.ir.ops.base import Op, Pointwise, ordered_like
-from stridewise.ir.types import Shape, TensorType
+from stridewise.ir.types import FLOATS, DType, Shape, TensorType
 from stridewise.layout import Layout
+
+
+def neutral(how: str, dtype: DType) -> float:
+    """The reduction of no terms, in a floating-point type or in int64."""
+    least, greatest = (-math.inf, math.inf) if dtype in FLOATS else (-(1 << 63), (1 << 63) - 1)
+    return {"sum": 0, "prod": 1, "max": least, "min": greatest}[how]
 
 
 @dataclass(frozen=True)
@@ -14,7 +24,7 @@ class Reduce(Op):
     """Each result of a pointwise `prologue`, reduced over `dims`, which stay as dimensions of size 1."""
 
     kind = "reduce"
-    how: Literal["sum", "mean", "max", "min"]
+    how: Literal["sum", "mean", "prod", "max", "min"]
     dims: tuple[int, ...]
     prologue: Pointwise
 
@@ -27,6 +37,9 @@ class Reduce(Op):
     def preferred_layout(self, inputs: Sequence[Layout], shape: Shape) -> Layout:
         largest = max(inputs, key=lambda source: (source.ndim, source.numel))
         return ordered_like(largest, shape)
+
+    def evaluate(self, *inputs: np.ndarray) -> Arrays:
+        return [getattr(np, self.how)(terms, self.dims, keepdims=True) for terms in self.prologue.evaluate(*inputs)]
 
 
 @dataclass(frozen=True)

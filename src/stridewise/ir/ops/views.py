@@ -3,8 +3,11 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from stridewise import layout
 from stridewise.errors import ShapeError
+from stridewise.ir.arrays import Arrays
 from stridewise.ir.ops.base import Op
 from stridewise.ir.types import Shape, TensorType
 from stridewise.layout import Layout
@@ -41,6 +44,9 @@ class Permute(View):
     def inverse(self, shape: Shape) -> View:
         return Permute(tuple(self.dims.index(dim) for dim in range(len(shape))))
 
+    def evaluate(self, *inputs: np.ndarray) -> Arrays:
+        return [inputs[0].transpose(self.dims)]
+
 
 @dataclass(frozen=True)
 class Reshape(View):
@@ -54,6 +60,9 @@ class Reshape(View):
     def inverse(self, shape: Shape) -> View:
         return Reshape(shape)
 
+    def evaluate(self, *inputs: np.ndarray) -> Arrays:
+        return [inputs[0].reshape(self.shape)]
+
 
 @dataclass(frozen=True)
 class Expand(View):
@@ -62,6 +71,9 @@ class Expand(View):
 
     def view(self, source: Layout) -> tuple[Layout, int]:
         return layout.expand(source, self.shape), 0
+
+    def evaluate(self, *inputs: np.ndarray) -> Arrays:
+        return [np.broadcast_to(inputs[0], self.shape)]
 
 
 @dataclass(frozen=True)
@@ -81,6 +93,10 @@ class Slice(View):
         offset = self.start * strides[self.dim]
         shape[self.dim], strides[self.dim] = self.count, strides[self.dim] * self.step
         return Layout(tuple(shape), tuple(strides)), offset
+
+    def evaluate(self, *inputs: np.ndarray) -> Arrays:
+        taken = slice(self.start, self.start + self.count * self.step, self.step)
+        return [inputs[0][(slice(None),) * self.dim + (taken,)]]
 
 
 @dataclass(frozen=True)

@@ -7,5 +7,5 @@ from stridewise.pytorch.lowering.table import Lowered, Lowering, objection, rule
 
 __all__ = ["Lowered", "Lowering", "objection", "rule_of"]
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

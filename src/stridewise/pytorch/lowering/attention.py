@@ -11,7 +11,6 @@ from torch.fx import Node
 from stridewise.compat.schemas import argument_names
 from stridewise.engines.dtypes import TO_TORCH
 from stridewise.errors import ShapeError
-from stridewise.ir.builders import products
 from stridewise.ir.builders.attention import attention, attention_gradients, rms_norm, safe_softmax, scale_of
 from stridewise.ir.builders.matmul import matmul, transposed
 from stridewise.ir.builders.norms import layer_norm
@@ -140,7 +139,7 @@ def _is_on_gpu(node: Node) -> str | None:
 def _linear(g: Lowering, x: Value, weight: Value, bias: Value) -> Value:
     if x.dtype in HALVES and weight.dtype is DType.float32:  # autocast, which capture cannot see inside the layer
         weight, bias = g.cast(weight, x.dtype), g.cast(bias, x.dtype)
-    return products.matmul(g, x, transposed(g, weight), bias)
+    return matmul(g, x, transposed(g, weight), bias)
 
 
 @lowers("_native_multi_head_attention", unless=_is_on_gpu)

@@ -9,9 +9,8 @@ import torch
 
 from stridewise.compat.conv_backend import conv_backend
 from stridewise.errors import DTypeError, ShapeError
-from stridewise.ir.builders import matmul as batched
 from stridewise.ir.builders.conv import conv, conv_transpose
-from stridewise.ir.builders.products import matmul
+from stridewise.ir.builders.matmul import matmul
 from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
 from stridewise.layout import (
@@ -107,7 +106,7 @@ def _bmm(g: Lowering, a: Value, b: Value, is_shared: bool) -> Value:
     if a.ndim != 3 or b.ndim != 3 or a.shape[0] != b.shape[0]:
         raise ShapeError(f"bmm: expected two batches of as many matrices, but got {list(a.shape)} and {list(b.shape)}")
     # A linear layer on an input that is not contiguous arrives with its weight repeated.
-    return batched.matmul(g, a, g.slice(b, 0, 0, 1) if is_shared and b.shape[0] else b)
+    return matmul(g, a, g.slice(b, 0, 0, 1) if is_shared and b.shape[0] else b)
 
 
 def _is_shared(b: Lowered) -> bool:
@@ -115,7 +114,7 @@ def _is_shared(b: Lowered) -> bool:
 
 
 lowers("bmm", unless=not_floating)(lambda g, a, b: _bmm(g, a, b, _is_shared(g.arguments[1])))
-lowers("mv", "dot", unless=not_floating)(batched.matmul)
+lowers("mv", "dot", unless=not_floating)(matmul)
 
 
 @lowers("baddbmm", unless=not_floating)

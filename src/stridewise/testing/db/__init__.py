@@ -7,6 +7,6 @@ from stridewise.testing.opinfo import Database
 
 op_db = Database(
     info
-    for module in pkgutil.iter_modules(__path__)
-    for info in getattr(importlib.import_module(f"{__name__}.{module.name}"), "ENTRIES", ())
+    for module in pkgutil.walk_packages(__path__, f"{__name__}.")
+    for info in getattr(importlib.import_module(module.name), "ENTRIES", ())
 )

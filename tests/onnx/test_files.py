@@ -3,6 +3,8 @@
 import contextlib
 import subprocess
 import sys
+import traceback
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,9 @@ import stridewise as sw
 from stridewise.codegen import host_target
 from stridewise.errors import DTypeError, FormatError, ShapeError, UnsupportedError
 from stridewise.onnx import OnnxModel
+from stridewise.onnx.file import File
 from stridewise.onnx.table import manual
+from stridewise.onnx.tensors import Stored
 from tests.onnx.support import (
     REFERENCES,
     agrees,
@@ -160,6 +164,37 @@ def test_one_error_lists_every_refusal_with_its_node(tmp_path):
     ]
 
 
+def test_a_refusal_lists_what_is_inside_branches_and_loops(tmp_path):
+    def body(*nodes, inputs=()):
+        ports = [[helper.make_empty_tensor_value_info(name) for name in side] for side in (inputs, nodes[-1].output)]
+        return helper.make_graph(nodes, "body", *ports)
+
+    loop = node("Loop", ",,x", "b", body=body(node("Mystery", "carried", "c"), inputs=["i", "more", "carried"]))
+    branches = {"then_branch": body(node("LRN", "x", "a", size=99)), "else_branch": body(loop)}
+    message = _refusal([node("Strange", "x", "choice"), node("If", "choice", **branches)], tmp_path)
+    assert sorted(line.split()[0] for line in message.splitlines()[1:]) == ["If", "LRN", "Loop", "Mystery", "Strange"]
+
+
+def test_no_text_of_a_file_reaches_the_terminal_raw(tmp_path):
+    evil = "\x1b[31m\u202e"
+    external = TensorProto(name=evil, dims=[2], data_type=TensorProto.FLOAT, data_location=TensorProto.EXTERNAL)
+    external.external_data.add(key="location", value=evil)
+    for faulty in (
+        node(evil, "x", evil, domain=evil, name=evil),
+        node("Relu", evil),
+        node("Relu", "x,x", evil, name=evil),
+        node("Relu", "x", **{evil: 1}),
+        node("LeakyRelu", "x", alpha=evil, name=evil),
+        node("Pad", "x,pads", mode=evil),
+        node("Einsum", "x", equation=evil),
+        node("Einsum", "x", equation=f"abcd->{evil}"),
+        node("Constant", "", value=external),
+    ):
+        with pytest.raises(sw.Error) as caught:
+            _trace(saved(model_of([faulty], INPUTS, pads=[0] * 8), tmp_path))
+        assert not set("".join(traceback.format_exception(caught.value))) & {"\x1b", "\u202e"}
+
+
 def test_a_node_that_no_output_needs_is_ignored(tmp_path):
     model = model_of([node("Acos", "x", "a"), node("Relu", "x")], INPUTS, outputs=["y"])
     assert len(steps(saved(model, tmp_path), INPUTS)) == 1
@@ -178,12 +213,33 @@ def test_opsets_out_of_range(tmp_path, opset, cause):
         ([("Range", "zero,many,one", "y")], "limit of 2 GiB"),
         ([("Range", "zero,some,one", "a"), ("ReduceSum", "a", "b"), ("Reshape", "x,b", "y")], "limit of 512 MiB"),
         ([("Resize", "x,,,wide", "y")], "limit of 512 MiB"),
-        ([("Tile", "x,vast", "y")], "beyond any memory"),
+        ([("Tile", "x,vast", "y")], "limit of 2**56 elements"),
+        ([("Range", "zero,fewer,one", "a"), ("ReduceSum", "a", "b"), ("Reshape", "x,b", "y")], "limit of 512 MiB"),
+        ([("Range", "zero,fewer,one", "a"), ("NonZero", "a", "y")], "limit of 512 MiB"),
+        ([("Range", "zero,fewer,one", "a"), ("Reshape", "x,a", "y")], "limit of 65536"),
+        ([("Range", "zero,many,one", "a"), ("Gather", "x,a", "y")], "limit of 2 GiB"),
+        ([("Expand", "true,billion", "a"), ("CastLike", "a,one", "y")], "limit of 2 GiB"),
+        ([("Expand", "x,ones", "y")], "33 dimensions, above the limit of 32"),
+        ([("ConstantOfShape", "ones", "y")], "33 dimensions, above the limit of 32"),
+        ([("Neg", "deep", "y")], "33 dimensions, above the limit of 32"),
     ],
 )
 def test_huge_shapes_are_refused_before_they_are_allocated(tmp_path, text, cause):
     sizes = {"huge": [10**6] * 2, "wide": [2, 4, 6, 10**10], "vast": [10**6] * 4, "many": 10**12, "some": 10**8}
-    assert cause in _refusal([node(*line) for line in text], tmp_path, zero=0, one=1, **sizes)
+    sizes |= {"fewer": 6 * 10**7, "billion": [10**9], "ones": [1] * 33, "deep": np.ones((2, *[1] * 32), np.float32)}
+    tracemalloc.start()
+    try:
+        assert cause in _refusal([node(*line) for line in text], tmp_path, zero=0, one=1, true=True, **sizes)
+        assert tracemalloc.get_traced_memory()[1] < 20 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("op", ["Identity", "Relu"])
+def test_an_input_with_too_many_dimensions(tmp_path, op):
+    path = saved(model_of([node(op, "x")], {"x": np.ones([1] * 33, np.float32)}), tmp_path)
+    with pytest.raises(UnsupportedError, match="input 'x': a tensor has 33 dimensions, above the limit of 32"):
+        OnnxModel(path).trace([[1] * 33])
 
 
 @pytest.mark.parametrize(
@@ -251,6 +307,23 @@ def test_external_data_also_as_a_model_hub_links_it(external, tmp_path):
     for number, path in enumerate(sorted(external.parent.iterdir())):
         path.symlink_to(path.rename(tmp_path / "blobs" / str(number)))
     assert_close(run(external, INPUTS, REFERENCES), expected)
+
+
+def test_a_link_to_the_model_alone_finds_its_data(external, tmp_path):
+    (link := tmp_path / "link.onnx").symlink_to(external)
+    assert File(link).data_files == {external.with_suffix(".data").resolve()}
+    assert_close(run(link, INPUTS), on_onnxruntime(external, INPUTS))
+
+
+@pytest.mark.parametrize("length", [None, 0])
+@pytest.mark.parametrize(("code", "content"), [(TensorProto.INT16, b"\1\0\2\0\3\0"), (TensorProto.INT4, b"\x21\x03")])
+def test_external_data_without_a_length(tmp_path, code, content, length):
+    (tmp_path / "data").write_bytes(b"head" + content + b"the next tensor")
+    weight = TensorProto(name="w", dims=[3], data_type=code, data_location=TensorProto.EXTERNAL)
+    for key, value in {"location": "data", "offset": 4, "length": length}.items():
+        if value is not None:
+            weight.external_data.add(key=key, value=str(value))
+    assert Stored(weight, tmp_path / "model.onnx").array.tolist() == [1, 2, 3]
 
 
 @pytest.mark.parametrize(("content", "cause"), [(None, "missing"), (b"\0" * 100, "cut short"), (POINTER, "Git LFS")])

@@ -5,8 +5,9 @@ import random as choices
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
-from tests.onnx.support import REFERENCES, agrees, assert_close, model_of, node, random, run, saved
+from tests.onnx.support import REFERENCES, agrees, assert_close, model_of, node, random, run, saved, steps
 
 
 def test_softmax_spans_the_trailing_dimensions_before_opset_13(tmp_path):
@@ -136,3 +137,59 @@ def test_weights_standardised_by_batch_norm_in_training_mode(tmp_path, opset, ou
     model = model_of([*nodes, node("MatMul", "x,t")], inputs, opset, ["y"], w=w, gain=gain, zeros=0 * gain)
     standard = (w - w.mean(2, keepdims=True)) / np.sqrt(w.var(2, keepdims=True) + 1e-5) * gain[:, None]
     assert_close(run(saved(model, tmp_path), inputs), [inputs["x"] @ standard.transpose(0, 2, 1)])
+
+
+@pytest.mark.parametrize(("opset", "outputs"), [(9, "y,,,,"), (9, "y,"), (15, "y,,")])
+@pytest.mark.parametrize("shape", [(5,), (5, 3, 2)])
+def test_batch_norm_with_unnamed_outputs_is_inference(tmp_path, opset, outputs, shape):
+    x, channels = random(*shape), shape[1:2] or (1,)
+    w, b, m, v = (abs(random(*channels, seed=seed)) for seed in range(4))
+    model = model_of([node("BatchNormalization", "x,w,b,m,v", outputs)], {"x": x}, opset, ["y"], w=w, b=b, m=m, v=v)
+    expected = (x.T - m[:, None]) / np.sqrt(v + 1e-5)[:, None] * w[:, None] + b[:, None]
+    assert_close(run(saved(model, tmp_path), {"x": x}), [expected.T.reshape(shape)])
+
+
+def test_unnamed_outputs_of_other_operators(tmp_path):
+    inputs = {"x": random(1, 2, 6)}
+    nodes = [
+        node("MaxPool", "x", "a,", kernel_shape=[2]),
+        node("Dropout", "x", "b,"),
+        node("LayerNormalization", "x,w", "c,,d"),
+    ]
+    agrees(model_of(nodes, inputs, outputs="abcd", w=random(6)), inputs, tmp_path)
+    model = model_of([node("Split", "x", ",y,", axis=2)], inputs, outputs="y")
+    assert_close(run(saved(model, tmp_path), inputs), [inputs["x"][..., 2:4]])
+
+
+def test_group_norm_of_opset_18_has_parameters_for_each_group(tmp_path):
+    inputs, nodes = {"x": random(2, 6, 4)}, [node("GroupNormalization", "x,w,b", num_groups=3)]
+    agrees(model_of(nodes, inputs, 18, w=random(3), b=random(3, seed=1)), inputs, tmp_path)
+
+
+def test_prelu_of_a_constant(tmp_path):
+    inputs = {"slope": random(1)}
+    agrees(model_of([node("PRelu", "x,slope")], inputs, x=np.float32([-2])), inputs, tmp_path)
+
+
+def test_valid_pools_round_up_with_ceil_mode(tmp_path):
+    inputs, window = {"x": random(1, 2, 7, 8)}, {"kernel_shape": [2, 3], "strides": [2, 2], "ceil_mode": 1}
+    nodes = [node(op, "x", op, auto_pad="VALID", **window) for op in ("MaxPool", "AveragePool", "LpPool")]
+    agrees(model_of(nodes, inputs, 19), inputs, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("operands", "settings"),
+    [
+        ("q,k,k,,,,n", {}),
+        ("q,k,k,,,,n", {"is_causal": 1, "softcap": 2.0}),
+        ("q,k,k", {"softcap": 2.0}),
+        ("q,k,k,,k,k", {"is_causal": 1}),
+        ("q,k,k", {"left_window_size": 5, "right_window_size": 2}),
+    ],
+)
+def test_attention_holds_nothing_as_large_as_its_scores(tmp_path, operands, settings):
+    inputs = {"q": random(2, 4, 100, 4), "k": random(2, 2, 100, 4), "n": np.array([100, 61])}
+    model = model_of([node("Attention", operands, **settings)], inputs, 25)
+    path = saved(model, tmp_path)
+    assert max(y.layout.numel for step in steps(path, inputs) for y in step.outputs) <= inputs["q"].size
+    assert_close(run(path, inputs), ReferenceEvaluator(model).run(None, inputs))

@@ -70,6 +70,7 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 class File:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._tensors: list[Stored] = []
         model = self._parsed()
         self.graph = model.graph
         self.main = self._graph(model.graph)
@@ -81,6 +82,11 @@ class File:
         self._sizes: dict[Body, int] = {}
         if self._size(self.main, 0) > MAX_NODES:
             raise UnsupportedError(f"{path} has more than {MAX_NODES} nodes, counting each call of a function in full")
+
+    @property
+    def data_files(self) -> set[Path]:
+        """Every file of external data that it names, with links resolved."""
+        return {path for tensor in self._tensors if (path := tensor.data_file)}
 
     def damaged(self, cause: str) -> FormatError:
         return FormatError(f"{self.path} is damaged, or is not an ONNX model: {cause}")
@@ -99,11 +105,15 @@ class File:
             raise self.damaged("it lacks a graph with outputs, or an opset, and may have been cut short")
         return model
 
+    def _stored(self, tensor: onnx.TensorProto) -> Stored:
+        self._tensors.append(Stored(tensor, self.path))
+        return self._tensors[-1]
+
     def _graph(self, graph: onnx.GraphProto) -> Body:
         if graph.sparse_initializer:
             name = graph.sparse_initializer[0].values.name
             raise UnsupportedError(f"{self.path}: stridewise does not read sparse initializers, such as {name!r}")
-        stored = {tensor.name: Stored(tensor, self.path) for tensor in graph.initializer}
+        stored = {tensor.name: self._stored(tensor) for tensor in graph.initializer}
         inputs = [port.name for port in graph.input if port.name not in stored]
         return self._body(inputs, [port.name for port in graph.output], graph.node, stored)
 
@@ -117,7 +127,7 @@ class File:
         if attribute.ref_attr_name:
             return Reference(attribute.ref_attr_name)
         if attribute.type == AttributeProto.TENSOR:
-            return Stored(attribute.t, self.path)
+            return self._stored(attribute.t)
         if attribute.type == AttributeProto.GRAPH:
             return self._graph(attribute.g)
         value = helper.get_attribute_value(attribute)

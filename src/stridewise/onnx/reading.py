@@ -1,7 +1,8 @@
 """The graph that rules build, which also knows the numbers in its constants."""
 
 import contextlib
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,34 +14,41 @@ from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Op, Permute, Slice
 from stridewise.ir.types import FLOATS, HALVES, DType
 from stridewise.onnx.folding import folded
-from stridewise.onnx.tensors import DTYPES, Stored, type_name
+from stridewise.onnx.tensors import DTYPES, Stored, check_rank, type_name
 
 MAX_CONSTANT_BYTES = 2 << 30  # of a constant that the file describes and does not store
 MAX_FOLDED_BYTES = 512 << 20  # of all that is computed while a file is read, at 8 bytes an element
-MAX_RANK = 32
+_MAX_ELEMENTS_LOG2 = 56  # so that no size in bytes overflows
 
 
 class NeverComputed(UnsupportedError):
     """A constant follows from a node that was refused, which is the fault to report."""
 
 
+def check_shape(shape: Sequence[int]) -> None:
+    check_rank(len(shape))
+    if math.prod(filter(None, shape)) >> _MAX_ELEMENTS_LOG2:
+        raise UnsupportedError(
+            f"a tensor of shape {list(shape)} is above the limit of 2**{_MAX_ELEMENTS_LOG2} elements"
+        )
+
+
 class Reading(Graph):
     def __init__(self) -> None:
         super().__init__()
         self.opset = 0  # of the node at hand
-        self.result_count = 0  # how many outputs that node has
+        self.results: list[bool] = []  # for each output of that node, whether it has a name
         self.arrays: dict[Value, np.ndarray] = {}  # of constant inputs, and of what has been folded
         self.widened: dict[Value, str] = {}  # constants of a type that we lack, with its name
         self.as_float32: dict[Value, Value] = {}  # integer products, with a faster way to their rounded values
         self._folded_bytes = 0
+        self._largest_stored = 0  # in elements
 
     def add(self, op: Op, *inputs: Value) -> tuple[Value, ...]:
         results = super().add(op, *inputs)
         for y in results:
-            if y.ndim > MAX_RANK or max(y.numel, *y.shape, 0) >= 1 << 56:
-                raise UnsupportedError(f"a tensor of shape {list(y.shape[:MAX_RANK])} is beyond any memory")
-            grows = y.numel > max(x.numel for x in inputs)
-            if y.constant and grows and y.numel * y.dtype.size > MAX_CONSTANT_BYTES:
+            check_shape(y.shape)
+            if y.constant and y.numel > self._largest_stored and y.numel * y.dtype.size > MAX_CONSTANT_BYTES:
                 raise UnsupportedError(f"it makes a constant {y}, above the limit of {MAX_CONSTANT_BYTES >> 30} GiB")
         return results
 
@@ -56,6 +64,7 @@ class Reading(Graph):
     def constant(self, source: np.ndarray | Stored) -> Value:
         array = source.array if isinstance(source, Stored) else source
         dtype = FROM_NUMPY[array.dtype]
+        self._largest_stored = max(self._largest_stored, array.size)
         if array.size > 1:
             value = self.input(layout.contiguous(array.shape), dtype, constant=True)
         else:
@@ -68,24 +77,31 @@ class Reading(Graph):
     def array(self, value: Value) -> np.ndarray:
         """The numbers in a constant. Only what is asked for is folded; the rest is left to kernels."""
         assert value.constant
-        pending = [value]
+        nodes = self._unfolded(value)
+        copying = [node for node in nodes if not isinstance(node.op, Permute | Slice)]
+        self.reserve(sum(max(x.numel for x in (*node.inputs, *node.outputs)) for node in copying))
+        for node in nodes:
+            self._fold(node)
+        return self.arrays[value]
+
+    def _unfolded(self, value: Value) -> list[Node]:
+        """The nodes between a constant and the numbers at hand, in an order in which they can run."""
+        pending, nodes = [value], dict[Node | None, Node]()
         while pending:
             last = pending[-1]
-            if last in self.arrays:
+            if last in self.arrays or last.node in nodes:
                 pending.pop()
             elif last in self.literals:
                 self.arrays[last] = np.array(self.literals[last], NUMPY[last.dtype])
             elif last.node is None:
                 raise NeverComputed
-            elif missing := [x for x in last.node.inputs if x not in self.arrays]:
+            elif missing := [x for x in last.node.inputs if x not in self.arrays and x.node not in nodes]:
                 pending += missing
             else:
-                self._fold(last.node)
-        return self.arrays[value]
+                nodes[last.node] = last.node
+        return list(nodes.values())
 
     def _fold(self, node: Node) -> None:
-        if not isinstance(node.op, Permute | Slice):
-            self.reserve(max(x.numel for x in (*node.inputs, *node.outputs)))
         results = folded(node.op, [self.arrays[x] for x in node.inputs], [y.dtype for y in node.outputs])
         self.arrays.update(zip(node.outputs, results, strict=True))
 

@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from stridewise.errors import DimensionError, ShapeError, UnsupportedError
+from stridewise.errors import DimensionError, UnsupportedError
 from stridewise.ir.graph import Value
 from stridewise.ir.types import FLOATS
 
 OPSETS = range(7, 30)  # those whose definitions the rules were written from
 MICROSOFT = "com.microsoft"
 Ints = Sequence[int] | np.ndarray  # an attribute, or an input that is known
-_MAX_INTS = 1 << 16
+MAX_INTS = 1 << 16  # in a list of sizes, axes or the like
 _Build = TypeVar("_Build", bound=Callable[..., Any])
 
 
@@ -37,6 +37,10 @@ class Rule:
 
     def needs_known(self, position: int) -> bool:
         return position < len(self.parameters) and self.parameters[position] in self.known
+
+    def needs_list(self, position: int) -> bool:
+        """Whether that input is a setting, where others that must be known are whole tensors."""
+        return self.needs_known(position) and self.parameters[position] not in ("x", "indices")
 
     def objections(self, attributes: Mapping[str, Any]) -> list[str]:
         """What can be told from a node's attributes alone."""
@@ -59,8 +63,8 @@ def rule(*names: str, domain: str = "", known: str = "", **settings: Any) -> Cal
 
 
 def ints(numbers: Ints) -> list[int]:
-    if np.size(numbers) > _MAX_INTS:
-        raise ShapeError(f"expected a short list of integers, but got {np.size(numbers)} of them")
+    if np.size(numbers) > MAX_INTS:
+        raise UnsupportedError(f"a list of {np.size(numbers)} integers is above the limit of {MAX_INTS}")
     return [int(number) for number in np.ravel(numbers)]
 
 

@@ -1,10 +1,13 @@
 """ONNX's element types, and the tensors that a file stores, within itself or beside it."""
 
+import contextlib
 import functools
+import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from stridewise.errors import FormatError, UnsupportedError
 from stridewise.ir.arrays import NUMPY
@@ -31,6 +34,8 @@ _WIDER = {
     "uint16": DType.int32,
     "uint32": DType.int64,
 }
+_PACKED_BITS = {"int2": 2, "uint2": 2, "int4": 4, "uint4": 4, "float4e2m1": 4}
+MAX_RANK = 32
 _LFS_HEADER = b"version https://git-lfs."
 
 
@@ -45,6 +50,11 @@ def dtype_of(code: int) -> DType:
     return DTYPES[code]
 
 
+def check_rank(rank: int) -> None:
+    if rank > MAX_RANK:
+        raise UnsupportedError(f"a tensor has {rank} dimensions, above the limit of {MAX_RANK}")
+
+
 def check_not_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(len(_LFS_HEADER)) == _LFS_HEADER:
@@ -57,38 +67,70 @@ class Stored:
     def __init__(self, proto: TensorProto, model: Path) -> None:
         self._proto, self._model = proto, model
         self.code = proto.data_type
+        self._external = {entry.key: entry.value for entry in proto.external_data}
+
+    @property
+    def data_file(self) -> Path | None:
+        """Where its external data is: beside the model, or else beside what the model is a link to."""
+        if self._proto.data_location != TensorProto.EXTERNAL:
+            return None
+        with self._reading():
+            places = [(folder / self._location).resolve() for folder in self._folders]
+            return next(filter(Path.is_file, places), places[0])
 
     @functools.cached_property
     def array(self) -> np.ndarray:
         """In one of our own types, which may be wider than the file's."""
         proto = self._proto
         dtype = _WIDER.get(type_name(self.code)) or dtype_of(self.code)
-        if proto.data_location == TensorProto.EXTERNAL:
-            proto = TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=self._external_bytes())
+        check_rank(len(proto.dims))
+        if min(proto.dims, default=0) < 0:
+            raise self._misfit()
+        if path := self.data_file:
+            proto = TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=self._external_bytes(path))
         try:
-            if min(proto.dims, default=0) < 0:
-                raise ValueError("a size is negative")
             return numpy_helper.to_array(proto).astype(NUMPY[dtype], copy=False)
         except (ValueError, TypeError) as error:
-            raise self._fault(f"is damaged: its data does not fit its shape {list(proto.dims)}") from error
+            raise self._misfit() from error
+
+    @property
+    def _location(self) -> str:
+        return self._external.get("location", "")
+
+    @property
+    def _folders(self) -> tuple[Path, Path]:
+        """A model hub's cache links the model and its data to two files of one folder elsewhere."""
+        return self._model.parent.resolve(), self._model.resolve().parent
+
+    def _misfit(self) -> FormatError:
+        return self._fault(f"is damaged: its data does not fit its shape {list(self._proto.dims)}")
 
     def _fault(self, what: str) -> FormatError:
         return FormatError(f"{self._model}: the tensor {self._proto.name!r} {what}")
 
-    def _external_bytes(self) -> bytes:
-        entries = {entry.key: entry.value for entry in self._proto.external_data}
-        location = entries.get("location", "")
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            path = (self._model.parent / location).resolve()
-            # A model hub's cache links the model and its data to two files of one folder elsewhere.
-            if not any(map(path.is_relative_to, (self._model.parent.resolve(), self._model.resolve().parent))):
+            yield
+        except FormatError:
+            raise
+        except (OSError, ValueError, TypeError, RuntimeError) as error:
+            raise self._fault(f"has external data in {self._location!r} that cannot be read: {error!r}") from None
+
+    def _external_bytes(self, path: Path) -> bytes:
+        """Its shape says how many there are. The file need not, and some write 0 for a length left open."""
+        bits = _PACKED_BITS.get(type_name(self.code)) or 8 * helper.tensor_dtype_to_np_dtype(self.code).itemsize
+        location, length = self._location, -(-math.prod(self._proto.dims) * bits // 8)
+        with self._reading():
+            if not any(map(path.is_relative_to, self._folders)):
                 raise self._fault(f"has its external data in {location!r}, which is outside the model's folder")
             if not path.is_file():
                 raise self._fault(f"has its external data in {location!r}, which is missing from the model's folder")
             check_not_pointer(path)
-            size, offset = path.stat().st_size, int(entries.get("offset", 0))
-            length = int(entries.get("length", size - offset))
-            if not 0 <= offset <= offset + length <= size:
+            if int(self._external.get("length", 0)) not in (0, length):
+                raise self._misfit()
+            size, offset = path.stat().st_size, int(self._external.get("offset", 0))
+            if not 0 <= offset <= size - length:
                 raise self._fault(
                     f"needs bytes {offset} to {offset + length} of its external data, but {location!r} is cut short "
                     f"at {size}"
@@ -96,7 +138,3 @@ class Stored:
             with path.open("rb") as file:
                 file.seek(offset)
                 return file.read(length)
-        except FormatError:
-            raise
-        except (OSError, ValueError, TypeError, RuntimeError) as error:
-            raise self._fault(f"has external data in {location!r} that cannot be read: {error}") from error

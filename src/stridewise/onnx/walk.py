@@ -15,9 +15,9 @@ from stridewise.ir.graph import Value
 from stridewise.ir.types import DType
 from stridewise.onnx import rules  # noqa: F401  (fills the table)
 from stridewise.onnx.file import Body, File, Node, Reference
-from stridewise.onnx.reading import NeverComputed, Reading
-from stridewise.onnx.table import OPSETS, RULES, Rule
-from stridewise.onnx.tensors import CODES, DTYPES, type_name
+from stridewise.onnx.reading import NeverComputed, Reading, check_shape
+from stridewise.onnx.table import MAX_INTS, OPSETS, RULES, Rule
+from stridewise.onnx.tensors import CODES, DTYPES, MAX_RANK, type_name
 
 
 class Unknown:
@@ -64,13 +64,19 @@ def _check_types(name: str, opset: int, operands: Sequence[Value | None]) -> Non
 
 
 def _check_form(node: Node, opset: int) -> None:
-    """The numbers of inputs and outputs, and the attributes' types. The checker would look for tensors' files too."""
-    if not any(a.type in (a.TENSOR, a.GRAPH) for a in node.proto.attribute):
+    """The numbers of inputs and outputs, and the attributes' types.
+
+    The checker would look for tensors' files too, and rejects a definition that a later opset has replaced.
+    """
+    is_plain = not any(a.type in (a.TENSOR, a.GRAPH) for a in node.proto.attribute)
+    if is_plain and not _schema(node.proto.op_type, opset).deprecated:
         context = checker.C.CheckerContext()
         context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
         plain = onnx.NodeProto()
         plain.CopyFrom(node.proto)
         plain.domain = ""
+        if not any(plain.output[1:]):
+            del plain.output[1:]
         checker.check_node(plain, context)
 
 
@@ -86,7 +92,14 @@ class Walk:
     def outputs(self, inputs: Sequence[Tensor]) -> list[Value]:
         """Those of the whole model, or one error with every refusal."""
         main = self._file.main
-        results = self._body(main, dict(zip(main.inputs, inputs, strict=True)), main.opsets, {})
+        scope = dict(zip(main.inputs, inputs, strict=True))
+        for name, x in scope.items():
+            try:
+                check_shape(x.shape if isinstance(x, Value) else ())
+            except UnsupportedError as reason:
+                self.refuse("input", repr(name), str(reason))
+                scope[name] = Unknown(constant=False)
+        results = self._body(main, scope, main.opsets, {})
         for name, y in zip(main.outputs, results, strict=True):
             if isinstance(y, Value) and y in self._g.widened:
                 self.refuse("output", repr(name), f"stridewise has no kernels for the type {self._g.widened[y]}")
@@ -116,6 +129,9 @@ class Walk:
                 results = self._body(built, ChainMap({}, scope), opsets, arguments)
             else:
                 results = built
+                for branch in node.branches:  # of a node that was not built: they may hold more to refuse
+                    unknown = dict.fromkeys(branch.inputs, Unknown(constant=False))
+                    self._body(branch, ChainMap(unknown, scope), opsets, arguments)
             if needed.intersection(node.proto.output[len(results) :]):
                 self._refuse_node(node, f"only its first {len(results)} output(s) can be computed")
             scope.update(dict.fromkeys(node.proto.output, Unknown(constant=True)))
@@ -168,7 +184,8 @@ class Walk:
                 where = f"{self._kind(node)} {self._name(node)} on {shapes or 'no inputs'}"
                 if isinstance(error, Error):
                     raise type(error)(f"{self._file.path}: {where}: {error}") from error
-                raise self._file.damaged(f"{where} is not valid: {str(error).splitlines()[0]!r}") from error
+                cause = None if isinstance(error, checker.ValidationError) else error  # that one quotes names raw
+                raise self._file.damaged(f"{where} is not valid: {str(error).splitlines()[0]!r}") from cause
         return self._stand_ins(node, operands, opset)
 
     def _unfit_operands(self, node: Node, entry: Rule, operands: Operands) -> list[str]:
@@ -176,6 +193,8 @@ class Walk:
         for position, (name, x) in enumerate(zip(node.proto.input, operands, strict=True)):
             if x is not None and not x.constant and entry.needs_known(position):
                 found.append(f"its {entry.parameters[position]} ({name!r}) depends on the values of the model's inputs")
+            if isinstance(x, Value) and x.numel > MAX_INTS and entry.needs_list(position):
+                found.append(f"its {entry.parameters[position]} has {x.numel} entries, above the limit of {MAX_INTS}")
             if isinstance(x, Value) and x in self._g.widened and not entry.widens:
                 found.append(f"stridewise has no kernels for the type {self._g.widened[x]}")
         return list(dict.fromkeys(found))
@@ -187,7 +206,7 @@ class Walk:
         if not node.domain:
             _check_form(node, opset)
             _check_types(node.proto.op_type, opset, [None if x in g.widened else x for x in operands])
-        g.label, g.opset, g.result_count = node.proto.op_type, opset, len(node.proto.output)
+        g.label, g.opset, g.results = node.proto.op_type, opset, list(map(bool, node.proto.output))
         inputs = [g.array(x) if x is not None and entry.needs_known(i) else x for i, x in enumerate(operands)]
         results = entry.build(g, *inputs, **attributes)
         if isinstance(results, Body) and results.inputs:
@@ -197,6 +216,7 @@ class Walk:
     def _stand_ins(self, node: Node, operands: Operands, opset: int) -> list[Tensor]:
         """For the results of a node that was not built. With their shapes, the nodes that follow can be tried too."""
         constant = node.proto.op_type in ("Shape", "Size") or all(x is None or x.constant for x in operands)
+        constant &= not node.branches
         found: dict[str, onnx.TypeProto] = {}
         if not node.domain and not any(isinstance(x, Unknown) for x in operands):
             types = {
@@ -211,7 +231,8 @@ class Walk:
         def stand_in(name: str) -> Tensor:
             tensor = found.get(name, onnx.TypeProto()).tensor_type
             shape = [dim.dim_value for dim in tensor.shape.dim]
-            if tensor.elem_type not in DTYPES or not tensor.HasField("shape") or min(shape, default=1) < 1:
+            is_known = tensor.HasField("shape") and min(shape, default=1) > 0 and len(shape) <= MAX_RANK
+            if tensor.elem_type not in DTYPES or not is_known:
                 return Unknown(constant)
             return self._g.input(layout.contiguous(shape), DTYPES[tensor.elem_type], constant)
 

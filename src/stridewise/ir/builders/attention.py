@@ -89,13 +89,16 @@ def attention(
 
     With `grouped`, neighbouring query heads share a head of k and v. `ops.Attention` describes the rest.
     """
-    groups = _shared_heads(q, k, v) if grouped else 0
-    masks = _masks(g, mask, q, groups)
+    masks = _masks(g, mask, q, _shared_heads(q, k, v) if grouped else 0)
     op = Attention(scale_of(q, scale), causal, ADD_MASK if masks else IDENTITY, safe, statistics=True)
-    y, statistics = (
-        _ungrouped(g, x, groups) for x in g.add(op, *(_in_groups(g, x, groups) for x in (q, k, v, *masks)))
-    )
+    y, statistics = attended(g, op, q, k, v, *masks, grouped=grouped)
     return [y, g.reshape(statistics, statistics.shape[:-1])]
+
+
+def attended(g: Graph, op: Attention, *inputs: Value, grouped: bool) -> list[Value]:
+    """The results of an attention with any modifier."""
+    groups = _shared_heads(*inputs[:3]) if grouped else 0
+    return [_ungrouped(g, x, groups) for x in g.add(op, *(_in_groups(g, x, groups) for x in inputs))]
 
 
 def summed_to(g: Graph, x: Value, shape: Sequence[int]) -> Value:

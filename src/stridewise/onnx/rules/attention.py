@@ -1,20 +1,22 @@
 """Attention as one operator, and rotary embeddings."""
 
-import functools
 import math
-import operator
 from typing import Any
 
-from stridewise.errors import ShapeError
+from stridewise.errors import ShapeError, UnsupportedError
 from stridewise.ir.builders import indexing
-from stridewise.ir.builders.attention import additive_mask, attention, safe_softmax, scale_of
+from stridewise.ir.builders.attention import additive_mask, attended, safe_softmax, scale_of
 from stridewise.ir.builders.matmul import matmul, transposed
 from stridewise.ir.builders.resample import constant_pad
+from stridewise.ir.formula import Formula
 from stridewise.ir.graph import Value
+from stridewise.ir.ops import Attention
 from stridewise.ir.types import DType
 from stridewise.onnx.reading import Reading
 from stridewise.onnx.rules.shapes import concat
 from stridewise.onnx.table import require_floats, rule
+
+_MAX_BOUNDED_KEYS = 1 << 24  # whose positions float32 holds exactly
 
 
 def _by_head(g: Reading, x: Value, heads: int) -> Value:
@@ -37,17 +39,17 @@ def _for_each_head(g: Reading, x: Value, heads: int) -> Value:
     return g.reshape(spread, (batch, spread.shape[1] * spread.shape[2], *matrix))
 
 
-def _visible(g: Reading, queries: int, keys: int, past: int, lengths: Value | None, left: int, right: int) -> Value:
-    """Which keys lie within the lengths, and within so many of each query's own position. -1 is no limit."""
-
-    def seen(i: Any, j: Any, length: Any) -> Any:
-        own = i + (past if length is None else length - queries)
-        conditions = [j >= own - left] * (left >= 0) + [j <= own + right] * (right >= 0)
-        return functools.reduce(operator.and_, conditions + ([] if length is None else [j < length]))
-
+def _key_bounds(g: Reading, q: Value, past: int, lengths: Value | None, left: int, right: int) -> list[Value]:
+    """The first key that each query sees, and the one after its last. A window of -1 has no limit."""
+    queries, real = q.shape[2], q.dtype.accumulator
     rows = g.reshape(indexing.arange(g, queries), (queries, 1))
     lengths = lengths and g.reshape(lengths, (lengths.numel, 1, 1, 1))
-    return g.map(seen, rows, indexing.arange(g, keys), lengths, dtype=DType.bool, compute=DType.int64)
+    own = g.map(lambda i, n: i + (past if n is None else n - queries), rows, lengths)
+    first = g.map(lambda i: i - left, own) if left >= 0 else g.literal(0, real)
+    stop = lengths or g.literal(math.inf, real)
+    if right >= 0:
+        stop = g.map(lambda i, n: i + right + 1 if n is None else (i + right + 1).minimum(n), own, lengths)
+    return [g.cast(first, real), g.cast(stop, real)]
 
 
 @rule("Attention", choices={"qk_matmul_output_mode": (0, 1, 2, 3)}, limits="the softmax is in float32 or wider")
@@ -77,35 +79,43 @@ def _attention(
         if not (past_key and past_value) or lengths:
             raise ShapeError("past keys and values come together, and without nonpad_kv_seqlen")
         k, v = concat(g, past_key, k, axis=2), concat(g, past_value, v, axis=2)
-    heads, queries, keys = *q.shape[1:3], k.shape[2]
-
-    masks = []
+    heads, keys = q.shape[1], k.shape[2]
     if mask:
         if mask.dtype is not DType.bool:
             require_floats(mask)
-        masks.append(additive_mask(g, mask, q.dtype))
+        mask = additive_mask(g, mask, q.dtype)
         if g.opset >= 24 and mask.ndim and mask.shape[-1] < keys:
-            masks[0] = constant_pad(g, masks[0], [(0, keys - mask.shape[-1])], -math.inf)
+            mask = constant_pad(g, mask, [(0, keys - mask.shape[-1])], -math.inf)
     left, right = left_window_size, 0 if is_causal else right_window_size
     is_triangle = (left, right, past, lengths) == (-1, 0, 0, None)
+    masks, bounds = [mask] if mask else [], []
     if lengths or max(left, right) >= 0:
-        masks.append(additive_mask(g, _visible(g, queries, keys, past, lengths, left, right), q.dtype))
+        if keys > _MAX_BOUNDED_KEYS:
+            raise UnsupportedError(f"it limits the view of {keys} keys, above the limit of {_MAX_BOUNDED_KEYS}")
+        bounds = [g.cast(indexing.arange(g, keys), q.dtype.accumulator), *_key_bounds(g, q, past, lengths, left, right)]
 
-    def total(terms: list[Value]) -> Value | None:
-        return g.map(operator.add, *terms) if len(terms) > 1 else next(iter(terms), None)
+    def capped(score: Any) -> Any:
+        return (score / softcap).tanh() * softcap if softcap > 0 else score
 
-    # Each stage is written out. Those that neither a cap nor the fourth output needs are dropped.
-    factor = scale_of(q, scale)
-    scores = g.map(lambda s: s * factor, matmul(g, q, transposed(g, _for_each_head(g, k, heads))))
-    capped = g.map(lambda s: (s / softcap).tanh() * softcap, scores) if softcap > 0 else scores
-    biased = g.map(operator.add, capped, total(masks)) if masks else capped
-    weights = safe_softmax(g, biased, -1)
-    if softcap > 0:
-        y = matmul(g, weights, _for_each_head(g, g.cast(v, q.dtype), heads))
-    else:
-        bias = total(masks[:-1] if is_triangle else masks)
-        y = attention(g, q, k, g.cast(v, q.dtype), bias, causal=is_triangle, scale=factor, grouped=True)[0]
-    return [_by_token(g, y, query.ndim), k, v, (scores, capped, biased, weights)[qk_matmul_output_mode]]
+    def biased(score: Any, *operands: Any) -> Any:
+        score = score + operands[0] if masks else score
+        if limits := operands[len(masks) :]:
+            position, first, stop = limits
+            return ((position >= first) & (position < stop)).where(score, -math.inf)
+        return score
+
+    # The kernel works the cap and the bounds out for each score, so nothing has the size of all the scores.
+    factor, operands = scale_of(q, scale), masks if is_triangle else masks + bounds
+    modifier = Formula.trace(lambda score, *rest: biased(capped(score), *rest), 1 + len(operands))
+    (y,) = attended(g, Attention(factor, is_triangle, modifier), q, k, g.cast(v, q.dtype), *operands, grouped=True)
+    results = [_by_token(g, y, query.ndim), k, v]
+    if not any(g.results[3:]):
+        return results
+    stages = [g.map(lambda s: s * factor, matmul(g, q, transposed(g, _for_each_head(g, k, heads))))]
+    stages.append(g.map(capped, stages[-1]))
+    stages.append(g.map(biased, stages[-1], *masks, *bounds))
+    stages.append(safe_softmax(g, stages[-1], -1))
+    return [*results, stages[qk_matmul_output_mode]]
 
 
 @rule("RotaryEmbedding")

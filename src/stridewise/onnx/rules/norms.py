@@ -31,8 +31,12 @@ def _batch_norm(
     training_mode: int = 0,
 ) -> list[Value]:
     """Inference has a use for training mode too: it is how a net standardises its weights."""
+    if x.ndim == 1:  # samples of one channel
+        column = g.reshape(x, (x.numel, 1))
+        y, *rest = _batch_norm(g, column, *parameters, epsilon=epsilon, momentum=momentum, training_mode=training_mode)
+        return [g.reshape(y, x.shape), *rest]
     weight, bias, mean, variance = (p if p.dtype is x.dtype else g.cast(p, x.dtype.accumulator) for p in parameters)
-    if not (training_mode if g.opset >= 14 else g.result_count > 1):
+    if not (training_mode if g.opset >= 14 else any(g.results[1:])):
         return [norms.batch_norm(g, x, mean, variance, weight, bias, epsilon)]
     norms.check_parameters("batch_norm", x, x.shape[1:2], weight, bias, mean, variance)
     y = norms.batch_norm_training(g, x, [], weight, bias, momentum, epsilon)[0]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stridewise import layout
 from stridewise.errors import UnsupportedError
 from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
@@ -59,7 +60,6 @@ _formula("IsNaN", lambda x: x.ne(x), dtype=DType.bool)
 _formula("Softplus", _softplus)
 _formula("Softsign", lambda x: x / (x.abs() + 1))
 _formula("Mish", lambda x: x * x.exp().log1p().tanh())
-_formula("PRelu", "leaky_relu")
 _formula("Sum", lambda *terms: functools.reduce(functools.partial(Expr, "add"), terms))
 _formula("Mean", lambda *terms: functools.reduce(functools.partial(Expr, "add"), terms) / len(terms))
 _formula("Max", lambda *terms: functools.reduce(functools.partial(Expr, "maximum"), terms))
@@ -137,6 +137,12 @@ def _is_inf(g: Reading, x: Value, *, detect_negative: int = 1, detect_positive: 
 @rule("LeakyRelu")
 def leaky_relu(g: Reading, x: Value, *, alpha: float = 0.01) -> Value:
     return g.map(lambda a: a.leaky_relu(alpha), x)
+
+
+@rule("PRelu")
+def _prelu(g: Reading, x: Value, slope: Value) -> Value:
+    y = g.map(lambda a, s: a.leaky_relu(s), x, g.number(slope))
+    return g.reshape(y, layout.broadcast_shapes(x.shape, slope.shape))
 
 
 @rule("Elu")

@@ -83,7 +83,8 @@ def axes_of(
         raise ShapeError(f"the kernel, strides and dilations {columns} must be positive, for {rank} spatial dimensions")
     if len(padding) != 2 * rank or min(padding) < 0:
         raise ShapeError(f"pads {padding} must be {2 * rank} sizes")
-    rounds_up = [bool(ceil_mode) and auto_pad == "NOTSET"] * rank
+    # With VALID, the specification's formula ignores `ceil_mode`; its shape inference and ONNX Runtime do not.
+    rounds_up = [bool(ceil_mode) and not auto_pad.startswith("SAME")] * rank
     axes = list(map(Axis, x.shape[2:], *columns, padding[:rank], padding[rank:], rounds_up))
     for index, axis in enumerate(axes if auto_pad.startswith("SAME") else ()):
         last_start = (axis.extent - 1) // axis.stride * axis.stride
@@ -120,7 +121,7 @@ def _max_pool(
         padded = constant_pad(g, x, [(axis.before, axis.overhang) for axis in axes], least)
         y = g.apply(MaxPool(tuple(Window(axis.taps, axis.stride, 0, axis.dilation) for axis in axes)), padded)
         return [y]
-    if g.result_count == 1:
+    if not any(g.results[1:]):
         return [g.apply(MaxPool(windows), x)]
     y, within = g.add(MaxPool(windows, indices=True), x)
     planes = g.reshape(arange(g, math.prod(x.shape[:2])), (*x.shape[:2], *[1] * len(axes)))

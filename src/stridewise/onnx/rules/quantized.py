@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -151,11 +152,18 @@ def _qlinear_matmul(g: Reading, *inputs: Any) -> Value:
     return _steps(g, matmul(g, _real(g, a, a_scale, a_zero, -2), _real(g, b, b_scale, b_zero, -1)), scale, zero, a)
 
 
-def _integer_product(g: Reading, multiply: Callable[..., Value], a: Value, b: Value) -> Value:
-    """The 8-bit kernels give float32, and that is what files cast the sums to. Else float64 keeps every digit."""
-    exact = g.cast(multiply(g, g.cast(a, DType.float64), g.cast(b, DType.float64)), DType.int32)
-    g.as_float32[exact] = multiply(g, a, b)
+def _integer_product(g: Reading, multiply: Callable[..., Value], a: Value, b: Value, is_quick: bool) -> Value:
+    """float64 keeps every digit. Files cast the sums to float32, which `is_quick` says can be had as exactly."""
+    sums = multiply(g, g.cast(a, DType.float64), g.cast(b, DType.float64))
+    exact = g.cast(g.map(lambda s: s.round(), sums, dtype=DType.int64, compute=DType.float64), DType.int32)
+    if is_quick:
+        g.as_float32[exact] = multiply(g, a, b)
     return exact
+
+
+def _suits_byte_kernels(g: Reading, depth: int, input_zero: Value | None) -> bool:
+    zero = _factor(g, input_zero)
+    return depth * 255 * 128 < 1 << 31 and (not isinstance(zero, Value) or zero.numel == 1)
 
 
 _SUMS = "on the 8-bit kernels if the result is cast to float32"
@@ -163,7 +171,10 @@ _SUMS = "on the 8-bit kernels if the result is cast to float32"
 
 @rule("MatMulInteger", limits=_SUMS)
 def _matmul_integer(g: Reading, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
-    return _integer_product(g, matmul, _real(g, a, None, a_zero, -2), _real(g, b, None, b_zero, -1))
+    depth = math.prod(a.shape[-1:])
+    is_layer = b.ndim == 2 and (b_zero is None or b_zero.ndim < 2) and _suits_byte_kernels(g, depth, a_zero)
+    operands = _real(g, a, None, a_zero, -2), _real(g, b, None, b_zero, -1)
+    return _integer_product(g, matmul, *operands, is_layer or depth * 255 * 255 <= 1 << 24)
 
 
 @rule("ConvInteger", choices=pools.AUTO_PAD, limits=_SUMS)
@@ -172,7 +183,8 @@ def _conv_integer(
     g: Reading, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attributes: Any
 ) -> Value:
     multiply = functools.partial(products.convolution, **attributes)
-    return _integer_product(g, multiply, _real(g, x, None, x_zero), _real(g, w, None, w_zero))
+    is_layer = _suits_byte_kernels(g, math.prod(w.shape[1:]), x_zero)
+    return _integer_product(g, multiply, _real(g, x, None, x_zero), _real(g, w, None, w_zero), is_layer)
 
 
 # What ONNX Runtime's quantiser writes beside those. Each tensor comes with its scale and zero point.

@@ -126,8 +126,11 @@ def _expand(g: Reading, x: Value, shape: Ints) -> Value:
 @rule("Tile", known="repeats")
 def _tile(g: Reading, x: Value, repeats: Ints) -> Value:
     pairs = list(zip(_sizes(repeats), x.shape, strict=True))
-    spaced = g.reshape(x, [n for size in x.shape for n in (1, size)])
-    return g.reshape(g.expand(spaced, [n for pair in pairs for n in pair]), list(map(math.prod, pairs)))
+    shape = list(map(math.prod, pairs))
+    if 0 in shape:
+        return g.full(shape, 0, x.dtype)
+    steps = [step for count, size in pairs for step in ((1, count), (size, size)) if step[1] > 1]
+    return g.reshape(g.expand(g.reshape(x, [own for own, _ in steps]), [whole for _, whole in steps]), shape)
 
 
 def _positions(size: int, start: int, end: int, step: int) -> range:
@@ -157,7 +160,7 @@ def _slice(
 
 @rule("Split", known="split")
 def _split(g: Reading, x: Value, split: Ints | None = None, *, axis: int = 0, num_outputs: int = 0) -> list[Value]:
-    dim, count = dim_of(axis, x.ndim), g.result_count
+    dim, count = dim_of(axis, x.ndim), len(g.results)
     part = -(-x.shape[dim] // count)
     sizes = [max(min(part, x.shape[dim] - i * part), 0) for i in range(count)] if split is None else _sizes(split)
     if sum(sizes) != x.shape[dim] or len(sizes) != count or num_outputs not in (0, count):

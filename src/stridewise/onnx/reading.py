@@ -9,20 +9,16 @@ import numpy as np
 
 from stridewise import layout
 from stridewise.errors import UnsupportedError
-from stridewise.ir.arrays import FROM_NUMPY, NUMPY
+from stridewise.ir.arrays import FROM_NUMPY
+from stridewise.ir.folding import array_of
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Op, Permute, Slice
 from stridewise.ir.types import FLOATS, HALVES, DType
-from stridewise.onnx.folding import folded
 from stridewise.onnx.tensors import DTYPES, Stored, check_rank, type_name
 
 MAX_CONSTANT_BYTES = 2 << 30  # of a constant that the file describes and does not store
 MAX_FOLDED_BYTES = 512 << 20  # of all that is computed while a file is read, at 8 bytes an element
 _MAX_ELEMENTS_LOG2 = 56  # so that no size in bytes overflows
-
-
-class NeverComputed(UnsupportedError):
-    """A constant follows from a node that was refused, which is the fault to report."""
 
 
 def check_shape(shape: Sequence[int]) -> None:
@@ -77,33 +73,14 @@ class Reading(Graph):
     def array(self, value: Value) -> np.ndarray:
         """The numbers in a constant. Only what is asked for is folded; the rest is left to kernels."""
         assert value.constant
-        nodes = self._unfolded(value)
+        pending, nodes = [value], set[Node]()
+        while pending:  # all the way is counted before any of it is allocated
+            if (x := pending.pop()) not in self.arrays and x.node and x.node not in nodes:
+                nodes.add(x.node)
+                pending += x.node.inputs
         copying = [node for node in nodes if not isinstance(node.op, Permute | Slice)]
         self.reserve(sum(max(x.numel for x in (*node.inputs, *node.outputs)) for node in copying))
-        for node in nodes:
-            self._fold(node)
-        return self.arrays[value]
-
-    def _unfolded(self, value: Value) -> list[Node]:
-        """The nodes between a constant and the numbers at hand, in an order in which they can run."""
-        pending, nodes = [value], dict[Node | None, Node]()
-        while pending:
-            last = pending[-1]
-            if last in self.arrays or last.node in nodes:
-                pending.pop()
-            elif last in self.literals:
-                self.arrays[last] = np.array(self.literals[last], NUMPY[last.dtype])
-            elif last.node is None:
-                raise NeverComputed
-            elif missing := [x for x in last.node.inputs if x not in self.arrays and x.node not in nodes]:
-                pending += missing
-            else:
-                nodes[last.node] = last.node
-        return list(nodes.values())
-
-    def _fold(self, node: Node) -> None:
-        results = folded(node.op, [self.arrays[x] for x in node.inputs], [y.dtype for y in node.outputs])
-        self.arrays.update(zip(node.outputs, results, strict=True))
+        return array_of(self, value, self.arrays)
 
     def number(self, value: Value) -> Any:
         """The number in a constant of one element, and otherwise the tensor itself."""

@@ -11,11 +11,12 @@ from onnx import checker, defs, helper, shape_inference
 
 from stridewise import layout
 from stridewise.errors import DTypeError, Error, FormatError, ShapeError, UnsupportedError
+from stridewise.ir.folding import NeverComputed
 from stridewise.ir.graph import Value
 from stridewise.ir.types import DType
 from stridewise.onnx import rules  # noqa: F401  (fills the table)
 from stridewise.onnx.file import Body, File, Node, Reference
-from stridewise.onnx.reading import NeverComputed, Reading, check_shape
+from stridewise.onnx.reading import Reading, check_shape
 from stridewise.onnx.table import MAX_INTS, OPSETS, RULES, Rule
 from stridewise.onnx.tensors import CODES, DTYPES, MAX_RANK, type_name
 

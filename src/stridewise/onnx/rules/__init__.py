@@ -1,29 +1,7 @@
-"""The rules, by family. Importing them fills the table."""
+"""The rules, by family. Each module of this package adds its own to the table."""
 
-from stridewise.onnx.rules import (
-    attention,
-    grid_sample,
-    indexing,
-    norms,
-    pointwise,
-    pools,
-    products,
-    quantized,
-    reductions,
-    resample,
-    shapes,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "attention",
-    "grid_sample",
-    "indexing",
-    "norms",
-    "pointwise",
-    "pools",
-    "products",
-    "quantized",
-    "reductions",
-    "resample",
-    "shapes",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -11,8 +11,8 @@ from stridewise import layout
 from stridewise.errors import UnsupportedError
 from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
+from stridewise.ir.passes.patterns import is_rounding_of
 from stridewise.ir.types import FLOATS, DType
-from stridewise.onnx.patterns import is_rounding_of
 from stridewise.onnx.reading import Reading
 from stridewise.onnx.table import require_floats, rule
 from stridewise.onnx.tensors import dtype_of

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from stridewise import layout
 from stridewise.errors import ShapeError, UnsupportedError
-from stridewise.ir.builders import conv, products
+from stridewise.ir.builders import conv
 from stridewise.ir.builders.matmul import matmul, transposed
 from stridewise.ir.builders.reductions import reduction
 from stridewise.ir.graph import Value
@@ -108,8 +108,8 @@ def gemm(
         raise ShapeError("the second input must be a matrix")
     a, b = (transposed(g, x) if swaps and x.ndim > 1 else x for x, swaps in ((a, transA), (b, transB)))
     if c is not None and (alpha, beta) == (1, 1) and c.shape in (b.shape[1:], (1, b.shape[1])):
-        return products.matmul(g, a, b, g.reshape(c, b.shape[1:]))
-    y = products.matmul(g, a, b)
+        return matmul(g, a, b, g.reshape(c, b.shape[1:]))
+    y = matmul(g, a, b)
     y = y if alpha == 1 else g.map(lambda p: p * alpha, y)
     if c is None or beta == 0:
         return y

@@ -106,7 +106,8 @@ def _product(
 
 
 def _quantized(op: ops.Conv | ops.Linear, x: torch.Tensor, w: torch.Tensor, zero: torch.Tensor) -> Tensors:
-    return [y.float() for y in reference(replace(op, zero_point=False), x.double() - zero, w.double())]
+    (sums,) = reference(replace(op, zero_point=False, wide=False), x.double() - zero, w.double())
+    return [sums if op.wide else sums.float()]
 
 
 def _flat(padding: Sequence[tuple[int, int]]) -> list[int]:

@@ -1,8 +1,8 @@
 """Convolutions, their gradients, and the linear layer.
 
 A product with `zero_point` set is quantised. It takes (x, w, zero) and no bias: x is uint8 or int8, w is int8, and zero
-is a 0-D tensor of x's dtype. It sums (x - zero) * w exactly in int32, and gives that as float32. So x is padded with
-`zero`. Scales and bias belong to the epilogue.
+is a 0-D tensor of x's dtype. It sums (x - zero) * w exactly in int32, and gives that as float32, or if `wide` as
+float64, which keeps every digit. So x is padded with `zero`. Scales and bias belong to the epilogue.
 """
 
 import math
@@ -36,14 +36,14 @@ def _product_type(
     return (TensorType(shape, dtype),)
 
 
-def _quantized_type(name: str, inputs: Sequence[TensorType], shape: Shape) -> tuple[TensorType]:
+def _quantized_type(name: str, inputs: Sequence[TensorType], shape: Shape, wide: bool) -> tuple[TensorType]:
     x, w, zero = inputs
     if x.dtype not in BYTE_RANGES or w.dtype is not DType.int8 or zero != TensorType((), x.dtype):
         raise DTypeError(
             f"{name}: expected an 8-bit input, an int8 weight and one zero point of the input's type, "
             f"but got {x.dtype}, {w.dtype} and {zero.dtype}{list(zero.shape)}"
         )
-    return (TensorType(shape, DType.float32),)
+    return (TensorType(shape, DType.float64 if wide else DType.float32),)
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Convolution(Op):
     """The attributes that a convolution shares with its gradients, one entry per spatial dimension.
 
     Tensors are [batch, channels, *space], weights [outputs, channels / groups, *taps], and padding (before, after).
-    `ir.build.conv.geometry` checks the attributes themselves.
+    `ir.builders.conv.geometry` checks the attributes themselves.
     """
 
     takes_epilogue = True
@@ -90,6 +90,7 @@ class Conv(Convolution):
 
     kind = "conv_fprop"
     zero_point: bool = field(default=False, kw_only=True)
+    wide: bool = field(default=False, kw_only=True)
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         x, w, *bias = inputs
@@ -105,7 +106,7 @@ class Conv(Convolution):
             raise ShapeError(f"{name}: weight {list(w.shape)} is larger than input {list(x.shape)} with its padding")
         shape = (x.shape[0], w.shape[0], *size)
         if self.zero_point:
-            return _quantized_type(name, inputs, shape)
+            return _quantized_type(name, inputs, shape, self.wide)
         return _product_type(name, x, w, bias, shape, w.shape[0])
 
     def flops(self, inputs: Sequence[TensorType], result: TensorType) -> int:
@@ -170,6 +171,7 @@ class Linear(Op):
     kind = "linear"
     takes_epilogue = True
     zero_point: bool = field(default=False, kw_only=True)
+    wide: bool = field(default=False, kw_only=True)
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         x, w, *bias = inputs
@@ -177,7 +179,7 @@ class Linear(Op):
             raise ShapeError(f"linear: input {list(x.shape)} and weight {list(w.shape)} cannot be multiplied")
         shape = (*x.shape[:-1], w.shape[0])
         if self.zero_point:
-            return _quantized_type("linear", inputs, shape)
+            return _quantized_type("linear", inputs, shape, self.wide)
         return _product_type("linear", x, w, bias, shape, w.shape[0])
 
     def flops(self, inputs: Sequence[TensorType], result: TensorType) -> int:

@@ -9,7 +9,7 @@ from stridewise.ir.builders.axes import wrap
 from stridewise.ir.builders.matmul import with_rank
 from stridewise.ir.builders.resample import constant_pad
 from stridewise.ir.graph import Graph, Value
-from stridewise.ir.ops import Count, Gather, RunningSum, Scatter
+from stridewise.ir.ops import Count, Gather, Scatter
 from stridewise.ir.types import DType, Shape
 
 
@@ -137,7 +137,3 @@ def triangle(g: Graph, x: Value, diagonal: int, upper: bool) -> Value:
     rows, columns = g.reshape(arange(g, m, max(-m, min(diagonal, n))), (m, 1)), arange(g, n)
     kept = g.map(lambda i, j: j >= i if upper else j <= i, rows, columns, dtype=DType.bool, compute=DType.int64)
     return g.map(lambda a, keep: keep.where(a, 0), x, kept)
-
-
-def cumsum(g: Graph, x: Value, dim: int) -> Value:
-    return g.reshape(g.apply(RunningSum(wrap(dim, x.ndim)), with_rank(g, x, 1)), x.shape)

@@ -10,6 +10,7 @@ from stridewise.ir.builders import indexing
 from stridewise.ir.builders.resample import constant_pad
 from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
+from stridewise.ir.ops.scans import cumsum
 from stridewise.ir.types import FLOATS, DType
 from stridewise.onnx.reading import Reading
 from stridewise.onnx.rules.shapes import concat, taken
@@ -159,7 +160,7 @@ def _trilu(g: Reading, x: Value, k: np.ndarray | None = None, *, upper: int = 1)
 def _cumsum(g: Reading, x: Value, axis: np.ndarray, *, exclusive: int = 0, reverse: int = 0) -> Value:
     dim = dim_of(axis.item(), x.ndim)
     y = g.cast(x, x.dtype if x.dtype in FLOATS else DType.int64)
-    y = indexing.cumsum(g, indexing.flip(g, y, [dim]) if reverse else y, dim)
+    y = cumsum(g, indexing.flip(g, y, [dim]) if reverse else y, dim)
     if exclusive and x.numel:
         y = constant_pad(g, y, [(1, -1) if d == dim else (0, 0) for d in range(x.ndim)])
     return g.cast(indexing.flip(g, y, [dim]) if reverse else y, x.dtype)

@@ -15,6 +15,7 @@ from stridewise.ir.builders.matmul import with_rank
 from stridewise.ir.builders.reductions import reduce
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Expand
+from stridewise.ir.ops.scans import cumsum
 from stridewise.ir.types import FLOATS, DType
 from stridewise.layout import (
     Layout,
@@ -152,7 +153,7 @@ def _not_summable(node: Node) -> str | None:
 
 @lowers("cumsum", unless=_not_summable)
 def _cumsum(g: Lowering, x: Value, dim: int, dtype: Any = None) -> Value:
-    return indexing.cumsum(g, g.cast(x, g.dtype), dim)
+    return cumsum(g, g.cast(x, g.dtype), dim)
 
 
 def _pins_memory(node: Node) -> str | None:

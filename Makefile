@@ -35,7 +35,7 @@ bench: $(VENV)/.installed-peers ## Time five models, at batch 1 and 8, against e
 	$(BIN)/stridewise bench $(MODELS) --batch 1 --batch 8 --against all $(ARGS)
 
 gpu-check: ## Check values on an NVIDIA GPU, then time it against eager and Inductor; installs nothing
-	PYTHONPATH=src $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
+	STRIDEWISE_ANY_TORCH=1 PYTHONPATH=src $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
 
 wheel: $(VENV)/.installed-dev ## Build the wheel and the source archive into dist/
 	$(BIN)/python -m build

@@ -13,9 +13,10 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from timing import median_seconds, resident_mib
+from memory import resident_mib, status_mib
 
 import stridewise as sw
+from stridewise.bench.timing import race
 
 GOALS = {197: 1.5, 1500: 1.2}  # for the forward pass, by the number of tokens
 LENGTHS = (3750, 7500, 15000)
@@ -41,7 +42,7 @@ def speed(dtype: torch.dtype) -> bool:
             ("forward", [functools.partial(attend, *qkv) for attend in contenders]),
             ("forward, backward", [functools.partial(both_ways, attend, leaves) for attend in contenders]),
         ):
-            ours, theirs = median_seconds(calls, 1.0)
+            ours, theirs = race(calls, rounds=11)
             print(f"{tokens:>6} {name:>18} {1e3 * ours:>9.3f} {1e3 * theirs:>9.3f} {theirs / ours:>6.2f}")
             met &= name != "forward" or theirs / ours >= goal
     return met
@@ -52,8 +53,7 @@ def peak_mib(function) -> float:
     before = resident_mib()
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     function()
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
-    return int(line.split()[1]) / 1024 - before
+    return status_mib("VmHWM") - before
 
 
 def memory(dtype: torch.dtype) -> bool:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from timing import median_seconds
 
 import stridewise as sw
+from stridewise.bench.timing import race
 
 LIMIT = 0.95
 
@@ -131,7 +131,7 @@ def main() -> int:
     parser.add_argument("--channels-last", action="store_true", help="for inputs and weights; else both are contiguous")
     parser.add_argument("--dtype", default="float32", choices=("float32", "float64", "float16", "bfloat16"))
     parser.add_argument("--only", default="", help="run the cases whose row contains this text")
-    parser.add_argument("--seconds", type=float, default=0.4, help="for each case")
+    parser.add_argument("--rounds", type=int, default=7, help="for each case")
     options = parser.parse_args()
     dtype = getattr(torch, options.dtype)
     torch.manual_seed(0)
@@ -151,7 +151,7 @@ def main() -> int:
         with sw.use(sw.Policy(fallback=False)):
             expected, actual = eager().float(), ours().float()
             assert (actual - expected).norm() <= max(2e-5, 4 * torch.finfo(dtype).eps) * expected.norm(), case
-            theirs, mine = median_seconds([eager, ours], options.seconds, least_rounds=3)
+            theirs, mine = race([eager, ours], options.rounds, seconds=0.02)
         speeds.append(theirs / mine)
         print(f"| {case} | {1e3 * theirs:.2f} | {1e3 * mine:.2f} | {speeds[-1]:.2f} |", flush=True)
     reached, mean = sum(speed >= LIMIT for speed in speeds), statistics.geometric_mean(speeds)

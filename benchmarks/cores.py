@@ -10,15 +10,14 @@ cores, lower clocks under load and NUMA are left out, so a real machine will be 
 
 import math
 import statistics
-import time
 from typing import Annotated, Any
 
 import torch
 import typer
 
 import stridewise as sw
-from stridewise.cli import options
-from stridewise.cli.models import ModelSpec, load_model
+from stridewise.bench.models.loading import ModelSpec, load_model
+from stridewise.bench.timing import alternate, time_calls
 from stridewise.engines.cpu.builder import SECONDS_PER_THREAD
 from stridewise.engines.procedure import Native
 from stridewise.linking.constants import is_constant
@@ -48,13 +47,13 @@ class Call:
 
     def measure(self, fast: Any, inputs: Any) -> tuple[list[float], float]:
         """Each launch's median seconds, and the median seconds of the rest of the call."""
-        fast(*inputs)
-        runs, rest = [], []
-        for _ in range(RUNS):
-            self.programs, self.seconds, started = [], [], time.perf_counter()
-            fast(*inputs)
-            rest.append(time.perf_counter() - started - sum(self.seconds))
-            runs.append(self.seconds)
+
+        def turn() -> tuple[list[float], float]:
+            self.programs, self.seconds = [], []
+            whole = time_calls(lambda: fast(*inputs), 0)
+            return self.seconds, whole - sum(self.seconds)
+
+        runs, rest = zip(*alternate([turn], 1 + RUNS)[0][1:], strict=True)
         return [statistics.median(each) for each in zip(*runs, strict=True)], statistics.median(rest)
 
 
@@ -76,7 +75,7 @@ def estimate(programs: list[Program], seconds: list[float], cores: int, bytes_pe
 
 @torch.no_grad()
 def main(
-    names: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help=options.MODEL_HELP)] = None,
+    names: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...")] = None,
     batch: int = 1,
     gigabytes_per_second: float = 200,
 ) -> None:

@@ -32,8 +32,9 @@ from rich.console import Console
 from rich.table import Table
 
 import stridewise as sw
-from stridewise.cli.models import load_model
-from stridewise.cli.spec import ModelSpec
+from stridewise.bench.models.loading import load_model
+from stridewise.bench.models.spec import ModelSpec
+from stridewise.bench.timing import alternate, time_calls
 from stridewise.engines.cuda.device import has_extra
 from stridewise.errors import StridewiseWarning
 from stridewise.planning import hardware
@@ -207,16 +208,18 @@ def compression(device: str, rank: int, ranks: int, folder: str) -> list[Row]:
 
 def milliseconds(contenders: dict[str, Callable[[], torch.Tensor]], calls: int) -> dict[str, float]:
     """The median of 5 rounds. The contenders take turns, and a round ends when the card is idle."""
-    rounds: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(5):
-        for name, function in contenders.items():
-            function().flatten()[0].item()
-            started = time.perf_counter()
+
+    def turn(function: Callable[[], torch.Tensor]) -> float:
+        def several() -> None:
             for _ in range(calls):
                 y = function()
             y.flatten()[0].item()
-            rounds[name].append((time.perf_counter() - started) * 1e3 / calls)
-    return {name: statistics.median(times) for name, times in rounds.items()}
+
+        function().flatten()[0].item()
+        return 1e3 * time_calls(several, 0) / calls
+
+    rounds = alternate([functools.partial(turn, function) for function in contenders.values()], 5)
+    return dict(zip(contenders, map(statistics.median, rounds), strict=True))
 
 
 @contextlib.contextmanager

@@ -1,11 +1,12 @@
 """What a warm call costs beside its kernels.
 
-python benchmarks/overhead.py [MODEL ...] [--weights live|checked|frozen] [--train]
+python benchmarks/overhead.py [MODEL ...] [--weights live|frozen] [--train]
 
 A call's time outside the native calls that run its kernels is set against a backend that does nothing, which is
 Dynamo's guards and its fetching of arguments. Both are timed after our kernels, with equally cold caches.
 """
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -15,8 +16,8 @@ import torch
 import typer
 
 import stridewise as sw
-from stridewise.cli import options
-from stridewise.cli.models import ModelSpec, load_model
+from stridewise.bench.models.loading import ModelSpec, load_model
+from stridewise.bench.timing import alternate, time_calls
 from stridewise.native.image import Bound
 from stridewise.runtime.openmp import OpenMP
 
@@ -37,61 +38,59 @@ def time_all_images() -> None:
     Bound.__init__ = lambda self, image, code, _, *rest: bind(self, image, code, TimedPool(), *rest)
 
 
-def split(call: Callable[[], Any]) -> tuple[float, float]:
-    """Milliseconds in kernels, and beside them."""
-    before, started = in_kernels[0], time.perf_counter()
-    call()
-    spent, kernels = time.perf_counter() - started, in_kernels[0] - before
-    return 1e3 * kernels, 1e3 * (spent - kernels)
+def split(before: Callable[[], Any], call: Callable[[], Any]) -> tuple[float, float]:
+    """The call's milliseconds in kernels, and beside them."""
+    before()
+    in_kernels[0] = 0.0
+    spent = time_calls(call, 0)
+    return 1e3 * in_kernels[0], 1e3 * (spent - in_kernels[0])
 
 
-def medians(calls: list[Callable[[], Any]], seconds: float) -> list[list[float]]:
-    for call in calls * 3:
-        call()
-    rounds, deadline = [], time.perf_counter() + seconds
-    while len(rounds) < 5 or time.perf_counter() < deadline:
-        rounds.append([split(call) for call in calls])
-    return [[statistics.median(part) for part in zip(*each, strict=True)] for each in zip(*rounds, strict=True)]
+def medians(pairs: list[tuple[Callable[[], Any], Callable[[], Any]]], rounds: int) -> list[list[float]]:
+    turns = alternate([functools.partial(split, *pair) for pair in pairs], 3 + rounds)
+    return [[statistics.median(part) for part in zip(*each[3:], strict=True)] for each in turns]
 
 
 @torch.no_grad()
-def inference(name: str, weights: str, seconds: float) -> bool:
+def inference(name: str, weights: str, rounds: int) -> bool:
     model, inputs = load_model(ModelSpec(name, 1))
     fast, result = sw.compile(model, sw.Policy(weights=weights)), model(*inputs)
     idle = torch.compile(model, backend=lambda *_: lambda *_: (result,))
-    # The first call of ours is not counted: it finds the model's Python objects in cache.
     ours, nothing = (lambda: fast(*inputs)), (lambda: idle(*inputs))
-    _, (kernels, beside), (_, dynamo) = medians([ours, ours, nothing], seconds)
+    (kernels, beside), (_, dynamo) = medians([(ours, ours), (ours, nothing)], rounds)
     print(f"{name}: kernels {kernels:.2f} ms, a backend that does nothing {dynamo:.3f}, ours {beside - dynamo:.3f}")
     return beside - dynamo <= MOST_MS
 
 
-def training(name: str, seconds: float) -> None:
+def training(name: str, rounds: int) -> None:
     model, inputs = load_model(ModelSpec(name, 8))
-    fast, losses = sw.compile(model.train()), []
+    fast, losses = sw.compile(model.train()), [None]
+
+    def forward() -> None:
+        losses[0] = fast(*inputs).sum()
 
     def backward() -> None:
-        losses.pop().backward()
+        losses[0].backward()
         model.zero_grad()
 
-    parts = medians([lambda: losses.append(fast(*inputs).sum()), backward], seconds)
+    parts = medians([(model.zero_grad, forward), (forward, backward)], rounds)
     for part, (kernels, beside) in zip(("forward", "backward"), parts, strict=True):
         print(f"{name}, {part} at batch 8: kernels {kernels:.1f} ms, beside them {beside:.2f}")
 
 
 def main(
-    names: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help=options.MODEL_HELP)] = None,
+    names: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...")] = None,
     weights: str = "live",
     train: bool = False,
-    seconds: float = 3,
+    rounds: int | None = None,
 ) -> None:
     """Without MODEL it takes MobileNetV2, and fails if a call costs more than 0.3 ms of ours."""
     time_all_images()
     for name in names or ["mobilenetv2_100"]:
         torch.compiler.reset()
         if train:
-            training(name, seconds)
-        elif not inference(name, weights, seconds) and not names:
+            training(name, rounds or 5)
+        elif not inference(name, weights, rounds or 200) and not names:
             raise typer.Exit(1)
 
 

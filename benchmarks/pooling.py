@@ -11,9 +11,9 @@ import sys
 
 import torch
 import torch.nn.functional as F
-from timing import median_seconds
 
 import stridewise as sw
+from stridewise.bench.timing import race
 
 LIMIT = 2.0
 # The function, the input's shape in float32, and the arguments after the input.
@@ -67,7 +67,7 @@ def main() -> int:
     parser.add_argument("--dtype", default="float32", choices=("float32", "float64", "float16", "bfloat16"))
     parser.add_argument("--only", default="", help="run the cases whose row contains this text")
     parser.add_argument("--eager", action="store_true", help="time eager too, and compare the results with it")
-    parser.add_argument("--seconds", type=float, default=0.3, help="for each case")
+    parser.add_argument("--rounds", type=int, default=15, help="for each case")
     options = parser.parse_args()
     dtype = getattr(torch, options.dtype)
     data = torch.randn(1 << 20, dtype=dtype).repeat(40)
@@ -88,7 +88,7 @@ def main() -> int:
                 if options.eager and dtype.itemsize > 2:  # eager sums the half types in their own precision
                     torch.testing.assert_close(y, contenders[1](), rtol=1e-4, atol=1e-4)
                 bound = functools.partial(floor, x, y if isinstance(y, tuple) else (y,))
-                least, *times = median_seconds([bound, *contenders[: 1 + options.eager]], options.seconds)
+                least, *times = race([bound, *contenders[: 1 + options.eager]], options.rounds, seconds=0)
             row.append([seconds / least for seconds in times])
         ratios += [ours for ours, *_ in row]
         print(f"| {label} | {' | '.join(f'{r:.2f}' for pair in zip(*row, strict=True) for r in pair)} |", flush=True)

@@ -6,20 +6,18 @@ python benchmarks/serving.py memory [MODEL]    # 10,000 calls from 8 threads, th
 
 import functools
 import gc
-import statistics
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
 import torch
 import typer
-from timing import resident_mib
+from memory import resident_mib
 from torch import Tensor, nn
 
 import stridewise as sw
-from stridewise.cli import options
-from stridewise.cli.bench.runner import alternate
-from stridewise.cli.models import ModelSpec, load_model
+from stridewise.bench.models.loading import ModelSpec, load_model
+from stridewise.bench.timing import race
 from stridewise.codegen import host_target
 from stridewise.engines.cpu.peaks import arithmetic_probe
 from stridewise.runtime.launches import run_launches
@@ -28,7 +26,7 @@ LEAST_SCALING = 1.8
 MOST_FOR_TEN_TIMES_THE_BATCH = 11
 CALLERS, CALLS, MODELS, PARTS = 8, 10_000, 50, 5
 
-Name = Annotated[str, typer.Argument(metavar="[MODEL]", help=options.MODEL_HELP)]
+Name = Annotated[str, typer.Argument(metavar="[MODEL]")]
 
 app = typer.Typer(help=__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -47,8 +45,7 @@ def multiply(threads: int) -> None:
 
 
 def milliseconds(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
-    times = alternate({str(index): function for index, function in enumerate(calls)}, rounds, seconds=0.15)
-    return [1e3 * statistics.median(each) for each in times.values()]
+    return [1e3 * seconds for seconds in race(calls, rounds, seconds=0.15)]
 
 
 @app.command()

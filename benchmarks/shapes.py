@@ -15,7 +15,7 @@ import tempfile
 import time
 
 import torch
-from timing import resident_mib
+from memory import resident_mib
 from torch import nn
 from torch._dynamo.callback import callback_handler
 

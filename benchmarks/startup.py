@@ -19,30 +19,29 @@ It should be sooner than ONNX Runtime at any of its settings, with no more peak 
 """
 
 import compileall
-import json
+import functools
 import multiprocessing
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from itertools import accumulate
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
 import torch
 import typer
+from memory import tensor_bytes
 from zoo import HEADLINE
 
 import stridewise as sw
-from stridewise.cli import options
-from stridewise.cli.bench.onnx_runners import silence_telemetry
-from stridewise.cli.models import ModelSpec, load_model, to_channels_last
-from stridewise.cli.saved import info
+from stridewise.bench.models.loading import ModelSpec, load_model, to_channels_last
+from stridewise.bench.runners.onnx_runners import silence_telemetry
+from stridewise.bench.timing import alternate
+from stridewise.saved.format import SavedFile
 
 WARM_ALLOWANCE = 1.5  # seconds over capture
 STARTS = 7  # of each way to run a file; the median counts
@@ -69,8 +68,8 @@ WAYS = {
 
 
 def main(
-    names: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help=options.MODEL_HELP)] = None,
-    batch: options.Batch = None,
+    names: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...")] = None,
+    batch: int | None = None,
     inductor: Annotated[bool, typer.Option(help="Time Inductor's cold compile, which is most of the run.")] = True,
     repeats: Annotated[int, typer.Option(min=1, help="Of the warm call and of capture; the fastest counts.")] = 2,
     saved: Annotated[
@@ -136,11 +135,12 @@ def start_saved(spec: ModelSpec, folder: Path) -> bool:
     silence_telemetry()
     if not (folder / "input.npy").exists():
         write_files(spec, folder)
-    rounds = [{way: first_answer(code, folder) for way, code in WAYS.items()} for _ in range(STARTS)]
-    found = {way: [statistics.median(figures[way][i] for figures in rounds) for i in range(2)] for way in WAYS}
-    facts = info.gather(str(folder / "net.stridewise"))
-    share = facts["bytes"] / facts["weight_bytes"]
-    print(f"{spec.name}: {facts['bytes'] / 1e6:.1f} MB, {share:.1%} of its weights")
+    rounds = alternate([functools.partial(first_answer, code, folder) for code in WAYS.values()], STARTS)
+    found = dict(zip(WAYS, np.median(rounds, axis=1), strict=True))
+    with SavedFile(str(folder / "net.stridewise")) as file:
+        spans = [tensor["data_offsets"] for name, tensor in file.tensors.items() if name.startswith("weight.")]
+        share = file.size / sum(end - start for start, end in spans)
+        print(f"{spec.name}: {file.size / 1e6:.1f} MB, {share:.1%} of its weights")
     for way, (seconds, peak) in found.items():
         print(f"  {way:<30} {seconds:6.3f} s {peak:6.0f} MB")
     _, ours, *peers = found.values()
@@ -178,17 +178,9 @@ def activation_bytes(spec: ModelSpec) -> tuple[int, int]:
 
 
 def peak_bytes(model: Callable[..., Any], inputs: tuple[Any, ...]) -> int:
-    """The most that torch's allocator holds during a second call, above what it held before."""
     model(*inputs)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        model(*inputs)
-    with tempfile.TemporaryDirectory() as folder:
-        trace = Path(folder, "trace.json")
-        profile.export_chrome_trace(str(trace))
-        events = [event for event in json.loads(trace.read_text())["traceEvents"] if event.get("name") == "[memory]"]
-    return max(accumulate((event["args"]["Bytes"] for event in sorted(events, key=lambda e: e["ts"])), initial=0))
+    return tensor_bytes(lambda: model(*inputs))
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # keeps the profiler's chatter out of the table
     typer.run(main)

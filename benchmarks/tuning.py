@@ -1,19 +1,16 @@
-"""How close the heuristics come to the tuner, and what tuning costs.
+"""How close the heuristics come to the tuner.
 
-    python benchmarks/tuning.py choices [MODEL...] [--verbose]
-    python benchmarks/tuning.py cost [MODEL]
+    python benchmarks/tuning.py [MODEL...] [--verbose]
 
-`choices` tunes each distinct convolution of the models, then times the heuristic choice, the tuned one and ATen afresh,
-in turns and with cold weights. `cost` runs `stridewise tune` twice on an empty cache. Each exits with 1 on a miss.
+It tunes each distinct convolution of the models, then times the heuristic choice, the tuned one and ATen afresh, in
+turns and with cold weights. It exits with 1 on a miss.
 """
 
 import argparse
-import os
+import functools
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Sequence
 
 import torch
@@ -21,15 +18,16 @@ from zoo import HEADLINE
 
 import stridewise as sw
 from stridewise import engines
-from stridewise.cli.models import load_model
-from stridewise.cli.spec import ModelSpec
+from stridewise.bench.models.loading import load_model
+from stridewise.bench.models.spec import ModelSpec
+from stridewise.bench.timing import alternate
 from stridewise.engines import Candidate, Problem
 from stridewise.ir.ops import Conv
 from stridewise.planning import cache
 from stridewise.tuning.planner import candidates, choose
 from stridewise.tuning.trial import Trial, plain_torch
 
-MAX_GAP, MIN_CANDIDATES, MAX_SECONDS = 1.10, 4, 60
+MAX_GAP, MIN_CANDIDATES = 1.10, 4
 ROUNDS = 15
 
 
@@ -59,9 +57,8 @@ def retime(problem: Problem, contenders: Sequence[Candidate]) -> list[float]:
     """The tuner's own times would flatter its winner, who was partly lucky."""
     with plain_torch(problem.device):
         trial = Trial(problem)
-        programs = {candidate: trial.link(candidate) for candidate in contenders}
-        rounds = [{who: trial.seconds(program) for who, program in programs.items()} for _ in range(1 + ROUNDS)]
-    return [statistics.median(times[candidate] for times in rounds[1:]) for candidate in contenders]
+        turns = [functools.partial(trial.seconds, trial.link(candidate)) for candidate in contenders]
+        return [statistics.median(times[1:]) for times in alternate(turns, 1 + ROUNDS)]
 
 
 def spell(candidate: Candidate) -> str:
@@ -99,28 +96,13 @@ def choices(models: Sequence[str], batch: int, verbose: bool) -> bool:
     return gap <= MAX_GAP and min(counts) >= MIN_CANDIDATES
 
 
-def cost(model: str) -> bool:
-    outputs, seconds = [], []
-    for label in ("empty cache", "second process"):
-        started = time.perf_counter()
-        command = [sys.executable, "-m", "stridewise.cli", "tune", model]
-        outputs.append(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()[0])
-        seconds.append(time.perf_counter() - started)
-        print(f"{label}: {seconds[-1]:.1f} s from start to exit ({outputs[-1]})")
-    return seconds[0] <= MAX_SECONDS and " 0 candidates measured" in outputs[1]
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("what", choices=["choices", "cost"])
     parser.add_argument("models", nargs="*")
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--verbose", action="store_true", help="show each convolution")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        if options.what == "cost":
-            os.environ["STRIDEWISE_CACHE_DIR"] = folder
-            return not cost(options.models[0] if options.models else "resnet50")
         cache.store.subfolder = folder  # no stored choices, but the usual compiled kernels
         return not choices(options.models or HEADLINE, options.batch, options.verbose)
 

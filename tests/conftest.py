@@ -1,10 +1,36 @@
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
 # Read when torch loads. Test processes run side by side, and idle threads that spin would take each other's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+TESTS = Path(__file__).parent
+NEED_NO_TORCH = [
+    "cli/test_onnx.py",
+    "test_explaining.py",
+    "test_without_torch.py",
+]
+
+
+def pytest_addoption(parser):
+    text = "blocked: only the tests that need no torch, in processes that cannot import it; needed: only the others"
+    parser.addoption("--torch", choices=["blocked", "needed"], help=text)
+
+
+def pytest_configure(config):
+    if config.getoption("torch") == "blocked":
+        sys.modules["torch"] = None
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS / "no_torch"), os.getenv("PYTHONPATH")]))
+
+
+def pytest_ignore_collect(collection_path, config):
+    listed = [TESTS / name for name in NEED_NO_TORCH]
+    if config.getoption("torch") == "blocked":
+        return not any(path.is_relative_to(collection_path) for path in listed) or None
+    return (config.getoption("torch") == "needed" and collection_path in listed) or None
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,13 +4,13 @@ python benchmarks/dgc/cost.py [speed] [bytes]
 """
 
 import argparse
-import statistics
-import time
+import itertools
 
 import torch
 import torch.distributed as dist
 
 import stridewise as sw
+from stridewise.bench.timing import race
 
 
 def speed(numel: int = 25_000_000, rounds: int = 15) -> None:
@@ -25,21 +25,12 @@ def speed(numel: int = 25_000_000, rounds: int = 15) -> None:
         "clipping": (noise, {"clip_norm": 1.0}),
     }
     print(f"{numel:,} floats at 99.9%, {torch.get_num_threads()} threads (target: 3× add_)")
-    print("| Case | ms | `add_`, ms | × `add_` | Range |\n|---|---|---|---|---|")
+    print("| Case | ms | `add_`, ms | × `add_` |\n|---|---|---|---|")
 
     def row(name, run, source, count):
-        times = []
-        for turn in range(count + 1):
-            grad = source[64 * turn :][:numel]  # a different gradient in each step
-            start = time.perf_counter()
-            sink.add_(grad)
-            middle = time.perf_counter()
-            run(grad)
-            times.append((time.perf_counter() - middle, middle - start))
-        ratios = [ours / add for ours, add in times[1:]]
-        ours, add = (1e3 * statistics.median(column) for column in zip(*times[1:], strict=True))
-        spread = f"{min(ratios):.1f}–{max(ratios):.1f}"
-        print(f"| {name} | {ours:.1f} | {add:.1f} | {statistics.median(ratios):.2f} | {spread} |")
+        grads = itertools.cycle(source[64 * turn :][:numel] for turn in range(rounds))  # a new one in each step
+        ours, add = race([lambda: run(next(grads)), lambda: sink.add_(next(grads))], count, seconds=0)
+        print(f"| {name} | {1e3 * ours:.1f} | {1e3 * add:.1f} | {ours / add:.2f} |")
 
     for name, (source, options) in cases.items():
         u, v = torch.zeros(numel), torch.zeros(numel)

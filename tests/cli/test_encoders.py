@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from stridewise.cli.encoders import is_encoder
-from stridewise.cli.models import ModelSpec, load_model
+from stridewise.bench.models.encoders import is_encoder
+from stridewise.bench.models.loading import ModelSpec, load_model
 from stridewise.errors import ArgumentError
 
 pytest.importorskip("transformers")

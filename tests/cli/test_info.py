@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stridewise import codegen
-from stridewise.cli import machine
+from stridewise.bench import machine
 
 
 def test_info_reports_this_installation(run):

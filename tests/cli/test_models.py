@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from stridewise.cli.images import top_five
-from stridewise.cli.models import ModelSpec, load_model, randomize_norms, tensors_in
+from stridewise.bench.models.images import top_five
+from stridewise.bench.models.loading import ModelSpec, load_model, randomize_norms, tensors_in
 from stridewise.cli.options import sample_shape
 from stridewise.errors import ArgumentError
 

@@ -1,8 +1,6 @@
 """`export`, and the other commands on files."""
 
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -102,22 +100,6 @@ def test_tune_stores_choices_that_export_then_uses(run, folder, tmp_path, monkey
     model = (folder / "net.pt2", "-b", 2, "--dim", "input:3=6")
     assert "1 steps, 1 tuned" in run("tune", *model, "--benchmark-limit", 1).out
     assert json.loads(run("explain", *model, "--json").out)["steps"][0]["source"] == "cache"
-
-
-def test_a_command_that_needs_torch_says_so_without_it():
-    script = "import sys; sys.modules['torch'] = None; from stridewise.cli import main; main(['export', 'resnet18'])"
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.returncode, done.stderr[:29]) == (1, "error: torch is not installed")
-
-
-def test_a_saved_model_is_shown_and_timed_without_torch(folder):
-    script = (
-        "import sys; sys.modules['torch'] = None; from stridewise.cli import build_app\n"
-        "for command in ('info', 'explain', 'bench --rounds 1'):\n"
-        "    build_app()([*command.split(), 'net.stridewise'], standalone_mode=False)"
-    )
-    text = subprocess.check_output([sys.executable, "-c", script], cwd=folder, text=True)
-    assert all(words in text for words in ("in pieces of 1, 2", "convolution + relu", "load and first call"))
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -41,3 +42,12 @@ def test_choices_that_cannot_be_stored_are_an_error(run, folder):
         outcome = run(*TUNE)
     assert outcome.status == 1
     assert "cannot be written" in outcome.err
+
+
+def test_an_onnx_file_is_tuned_then_explained(run, tmp_path):
+    from tests.test_explaining import write_net
+
+    path = write_net(tmp_path)
+    assert "1 steps" in run("tune", path, "--dim", "height=5", "--benchmark-limit", 1).out
+    (step,) = json.loads(run("explain", path, "--dim", "height=5", "--json").out)["steps"]
+    assert (step["ops"], step["source"]) == (["Conv", "Relu"], "cache")

@@ -1,4 +1,4 @@
-"""Seeded random calls of ATen operators on awkward layouts, for the property tests and `benchmarks/strides.py`."""
+"""Seeded random calls of ATen operators on awkward layouts, for the property tests."""
 
 import math
 import random

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import stridewise as sw
-from stridewise.cli.saved import explain, info
+from stridewise.cli import info
 from stridewise.saved.format import SavedFile
 from tests.engines.harness import needs_kernels
 from tests.saved.harness import Net, assert_close, eager, seeded, tools
@@ -68,10 +68,10 @@ def test_it_gives_the_answers_that_eager_gave():
 
 @needs_kernels
 def test_it_is_described_and_explained():
-    facts = info.gather(str(MODEL))
+    facts = info.gather_saved(str(MODEL))
     assert (facts["file_version"], facts["targets"]) == (1, {"x86_64": ["avx2"], "aarch64": ["neon"]})
-    assert "'image' float32[N, 32, 24, 24], 'label' int64[N] -> 'features'" in info.describe(facts)
-    assert "convolution + batch_norm + relu" in str(explain.report_on(str(MODEL), 0, None, None))
+    assert "'image' float32[N, 32, 24, 24], 'label' int64[N] -> 'features'" in info.describe_saved(facts)
+    assert "convolution + batch_norm + relu" in str(sw.explain(MODEL))
 
 
 def test_its_code_for_aarch64_runs_as_the_format_says(tmp_path):

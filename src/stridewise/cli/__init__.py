@@ -16,11 +16,11 @@ from stridewise.errors import Error
 
 # name: "module:attribute", where the attribute is a function, or a `typer.Typer` for a group of subcommands.
 COMMANDS = {
-    "bench": "stridewise.cli.bench.command:bench",
+    "bench": "stridewise.cli.bench:bench",
     "conform": "stridewise.cli.conform:conform",
     "cache": "stridewise.cli.cache:app",
     "explain": "stridewise.cli.explain:explain",
-    "export": "stridewise.cli.saved.export:export",
+    "export": "stridewise.cli.export:export",
     "info": "stridewise.cli.info:info",
     "tune": "stridewise.cli.tune:tune",
 }
@@ -81,7 +81,3 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except Error as error:
         print("error:", *str(error).split(), file=sys.stderr)
         sys.exit(1)
-    except ModuleNotFoundError as error:
-        if error.name != "torch":
-            raise
-        sys.exit("error: torch is not installed, and without it only info, explain and bench work, on a saved model")

@@ -3,13 +3,14 @@
 import collections
 import json
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from stridewise.bench.terminal import console, figures_table
 from stridewise.cli import options
-from stridewise.cli.terminal import console, figures_table
 from stridewise.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -26,7 +27,8 @@ def _count(number: int, noun: str) -> str:
 def _is_local(record: "Record") -> bool:
     from stridewise.planning import hardware
 
-    return record.key.hardware in hardware.present(record.key.device)
+    reachable = record.key.device == "cpu" or find_spec("torch") is not None
+    return reachable and record.key.hardware in hardware.present(record.key.device)
 
 
 def _foreign(records: Sequence["Record"]) -> list[str]:

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from stridewise.bench.terminal import console, figures_table, one_line, progress_bar
 from stridewise.cli import options
-from stridewise.cli.terminal import console, figures_table, one_line, progress_bar
 from stridewise.errors import ArgumentError, ArgumentTypeError
+from stridewise.optional import require
 
 if TYPE_CHECKING:
     from stridewise.testing import OpInfo, Report
@@ -50,7 +51,7 @@ def conform(
     if pytorch and database:
         raise ArgumentError("give either a database or --pytorch, not both")
 
-    import torch
+    torch = require("torch", "conform", "torch")
 
     from stridewise.testing import Report, check
 

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import stridewise as sw
-from stridewise.cli import options
-from stridewise.cli.saved import explain as saved
-from stridewise.cli.saved import files
-from stridewise.cli.spec import ModelSpec
+from stridewise.bench.models.spec import ModelSpec
+from stridewise.cli import files, options
+from stridewise.errors import ArgumentError
+from stridewise.explaining import draw_inputs, plans_of
+from stridewise.optional import require
 
 if TYPE_CHECKING:
     from stridewise.pytorch.reporting.report import Report
@@ -41,8 +42,10 @@ def explain(
     """Show each step of a model's plan: its operators, engine and time, and why other engines declined."""
     files.check_options(context, model)
     if files.is_file(model):
-        with files.as_saved(model, dim, [batch] if batch else None, threads, tune=tune) as path:
-            report = saved.report_on(path, program, batch, threads)
+        with files.loaded(model, dim, [batch] if batch else None, threads, tune=tune) as saved:
+            if program >= (count := len(plans_of(saved))):
+                raise ArgumentError(f"--program {program}: {model} has {count}, numbered from 0")
+            report = sw.explain(saved, *draw_inputs(saved, program, batch))
     else:
         sample = options.sample_shape(size, shape)
         spec = ModelSpec(
@@ -57,17 +60,17 @@ def report_on(spec: ModelSpec, policy: "sw.Policy", *, train: bool, threads: int
     if train:
         spec.check_trainable()
 
-    import torch
+    torch = require("torch", f"the model {spec.name!r}", "torch")
 
-    from stridewise.cli import models
+    from stridewise.bench.models import loading
 
     if threads:
         torch.set_num_threads(threads)
     with contextlib.redirect_stdout(sys.stderr):  # what the model prints is not part of the report
-        module, inputs = models.load_model(spec, keep=keep)
+        module, inputs = loading.load_model(spec, keep=keep)
         if train:
-            models.check_trainable(spec.name, module.train())
-        models.try_model(spec.name, module, inputs)
+            loading.check_trainable(spec.name, module.train())
+        loading.try_model(spec.name, module, inputs)
         torch.compiler.reset()  # or a second batch size would be captured as dynamic
-        with torch.set_grad_enabled(train), models.autocast(spec):
+        with torch.set_grad_enabled(train), loading.autocast(spec):
             return sw.explain(module, *inputs, policy=policy, train=train)

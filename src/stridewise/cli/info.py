@@ -1,17 +1,23 @@
 """`stridewise info`: what this installation runs on and with."""
 
+import importlib
 import json
 import platform
 import sys
+from importlib.util import find_spec
 from typing import Annotated, Any
 
 import typer
 
-from stridewise import __version__
-from stridewise.cli import machine, options
+from stridewise import __version__, torch_version
+from stridewise.bench import machine
+from stridewise.cli import options
+from stridewise.saved.cores import default_threads
+from stridewise.saved.format import SavedFile
+from stridewise.saved.model import signatures
 
 FORMAT_VERSION = 1
-_OPTIONAL = (*machine.MODEL_PACKAGES, *machine.PEER_PACKAGES, "matplotlib", "nvidia-cudnn-frontend", "triton")
+_OPTIONAL = ("torch", *machine.MODEL_PACKAGES, *machine.PEER_PACKAGES, "matplotlib", "nvidia-cudnn-frontend", "triton")
 
 
 def info(
@@ -20,24 +26,21 @@ def info(
 ) -> None:
     """Show versions, the CPU and its kernel target, threads, the cache folder, engines and peers; or a saved model."""
     if model is not None:
-        from stridewise.cli.saved import info as saved
-
-        facts = saved.gather(model)
-        print(json.dumps(facts, indent=2) if as_json else saved.describe(facts))
+        facts = gather_saved(model)
+        print(json.dumps(facts, indent=2) if as_json else describe_saved(facts))
         return
     facts = gather()
     print(json.dumps(facts, indent=2) if as_json else describe(facts))
-    if warning := machine.thread_warning(facts["threads"], facts["cpus"], facts["cpu_quota"]):
+    threads = machine.thread_warning(facts["threads"], facts["cpus"], facts["cpu_quota"])
+    for warning in filter(None, (threads, sys.modules.get("torch") and torch_version.obstacle())):
         print(f"warning: {warning}", file=sys.stderr)
 
 
 def gather() -> dict[str, Any]:
-    import torch
-
     from stridewise import codegen, engines
     from stridewise.planning.hardware import cpu_name
 
-    target = codegen.host_target()
+    target, torch = codegen.host_target(), find_spec("torch") and importlib.import_module("torch")
     return {
         "format_version": FORMAT_VERSION,
         "versions": {
@@ -49,9 +52,9 @@ def gather() -> dict[str, Any]:
         "cpu": cpu_name(),
         "cpus": machine.usable_cpus(),
         "cpu_quota": machine.cpu_quota(),
-        "threads": torch.get_num_threads(),
+        "threads": torch.get_num_threads() if torch else default_threads(),
         "target": target and {"name": target.name, "vector_bytes": target.vector_bytes, "registers": target.registers},
-        "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+        "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())] if torch else [],
         "cache": str(codegen.cache_dir()),
         "engines": [engine.name for engine in engines.registered()],
         "optional": {name: machine.version_of(name) for name in _OPTIONAL},
@@ -61,7 +64,7 @@ def gather() -> dict[str, Any]:
 def describe(facts: dict[str, Any]) -> str:
     target, quota, optional = facts["target"], facts["cpu_quota"], facts["optional"]
     rows = {
-        "versions": ", ".join(f"{name} {version}" for name, version in facts["versions"].items()),
+        "versions": ", ".join(f"{name} {version}" for name, version in facts["versions"].items() if version),
         "cpu": f"{facts['cpu']} ({facts['platform']})",
         "target": f"{target['name']}, {target['registers']} registers of {8 * target['vector_bytes']} bits"
         if target
@@ -74,3 +77,36 @@ def describe(facts: dict[str, Any]) -> str:
         "missing": ", ".join(name for name, version in optional.items() if not version),
     }
     return "\n".join(f"{name:<10} {value or 'none'}" for name, value in rows.items())
+
+
+def gather_saved(path: str) -> dict[str, Any]:
+    """Only the header is read, and none of the file's code runs."""
+    with SavedFile(path) as file, file.checked():
+        description = file.description
+        sizes = {name: tensor["data_offsets"][1] - tensor["data_offsets"][0] for name, tensor in file.tensors.items()}
+        return {
+            "format_version": 1,
+            "path": path,
+            "file_version": file.version,
+            "bytes": file.size,
+            "weight_bytes": sum(size for name, size in sizes.items() if name.startswith("weight.")),
+            "targets": {name: entry["targets"] for name, entry in description["architectures"].items()},
+            **{
+                key: description[key]
+                for key in ("stridewise", "threads", "inputs", "outputs", "batch_sizes", "programs")
+            },
+        }
+
+
+def describe_saved(facts: dict[str, Any]) -> str:
+    rows = [
+        ("file", f"{facts['path']}, format {facts['file_version']}, written by stridewise {facts['stridewise']}"),
+        ("size", f"{facts['bytes']:,} bytes, of which {facts['weight_bytes']:,} are weights"),
+        ("targets", ", ".join(name for names in facts["targets"].values() for name in names)),
+        ("threads", f"planned for {facts['threads']}; any number will run it"),
+    ]
+    if facts["batch_sizes"]:
+        rows.append(("batches", f"any N, in pieces of {', '.join(map(str, facts['batch_sizes']))}"))
+    pairs = zip(signatures(facts, "inputs"), signatures(facts, "outputs"), strict=True)
+    rows += [(f"program {number}", f"{inputs} -> {outputs}") for number, (inputs, outputs) in enumerate(pairs)]
+    return "\n".join(f"{name:<10} {value}" for name, value in rows)

@@ -35,7 +35,7 @@ SequenceLength = Annotated[
 ]
 Dims = Annotated[
     list[str] | None,
-    typer.Option(metavar="NAME=SIZE", help="A dimension that a .pt2 or .onnx file leaves open; repeat for several."),
+    typer.Option(metavar="NAME=SIZE", help="A dimension that a .pt2 or .onnx file leaves open; repeat for others."),
 ]
 DType = Annotated[
     Literal["float32", "bfloat16", "float16", "float64", "int8"],
@@ -53,7 +53,7 @@ Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
 ChannelsLast = Annotated[bool, typer.Option("--channels-last", help="Give stridewise a channels-last model and input.")]
 Pretrained = Annotated[bool, typer.Option("--pretrained", help="Use trained weights, downloading them if need be.")]
 Image = Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="A photograph to use as the input.")]
-Threads = Annotated[int | None, typer.Option("--threads", "-t", min=1, help="CPU threads.", show_default="torch's")]
+Threads = Annotated[int | None, typer.Option("--threads", "-t", min=1, help="CPU threads.", show_default="the cores")]
 Tune = Annotated[bool, typer.Option("--tune", help="Measure the candidates for each step, and store the winners.")]
 Fallback = Annotated[bool, typer.Option(help="Let ATen run what stridewise has no kernel for.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")]

@@ -7,12 +7,11 @@ from typing import Annotated
 import typer
 
 import stridewise as sw
-from stridewise.cli import options
+from stridewise.bench.models.spec import ModelSpec
+from stridewise.cli import files, options
 from stridewise.cli.explain import report_on
-from stridewise.cli.saved import explain as saved
-from stridewise.cli.saved import files
-from stridewise.cli.spec import ModelSpec
 from stridewise.errors import ArgumentError
+from stridewise.optional import require
 
 
 def tune(
@@ -40,7 +39,7 @@ def tune(
     files.check_options(context, model)
     sample = options.sample_shape(size, shape)
 
-    import torch
+    torch = require("torch", "tune", "torch")
 
     from stridewise.codegen import cache_dir
     from stridewise.planning import cache
@@ -60,8 +59,8 @@ def tune(
         )
         started, before = time.perf_counter(), tuner.measured_count()
         if files.is_source(model):
-            with files.as_saved(model, dim, [count] if count else None, threads, **policy.as_options()) as path:
-                steps = saved.report_on(path, 0, None, threads).steps
+            with files.loaded(model, dim, [count] if count else None, threads, **policy.as_options()) as saved:
+                steps, threads = sw.explain(saved).steps, saved.threads
         else:
             steps = report_on(spec, policy, train=train, threads=threads, keep=keep).steps
         tuned, stored = (sum(step.source == source for step in steps) for source in ("tuned", "cache"))
@@ -72,4 +71,4 @@ def tune(
         )
     if cache.current().unsaved:
         raise ArgumentError(f"the cache in {cache_dir()} cannot be written, so the choices are not stored")
-    print(f"The choices are in {cache_dir()}, for {torch.get_num_threads()} threads")
+    print(f"The choices are in {cache_dir()}, for {threads or torch.get_num_threads()} threads")

@@ -8,6 +8,7 @@ import sys
 import warnings
 from typing import Any
 
+from stridewise import torch_version
 from stridewise.engines.protocol import API_VERSION, Engine
 from stridewise.errors import ArgumentError, StridewiseWarning
 
@@ -56,9 +57,9 @@ def _load_others() -> None:
 
 
 def registered() -> tuple[Engine, ...]:
-    """Only the CPU's own kernels work on bare memory. The others join once the process has imported torch."""
+    """Only the CPU's own kernels work on bare memory. The others join once the process has imported our torch."""
     _load_own("cpu")
-    if sys.modules.get("torch"):
+    if sys.modules.get("torch") and not torch_version.obstacle():
         _load_own("aten")
         _load_own("cuda")
         _load_others()

@@ -4,6 +4,7 @@ Each function checks its arguments and becomes the ATen calls that eager would m
 call, `autograd` records it, and `gradients` differentiates it.
 """
 
+from stridewise import compat as _compat  # noqa: F401 (it says so if torch is missing)
 from stridewise.functional.attention import scaled_dot_product_attention
 from stridewise.functional.convolutions import (
     conv1d,

@@ -1,5 +1,6 @@
 """Conformance checks for operators, ours or anyone's: describe one with an `OpInfo`, and `check` it."""
 
+from stridewise import compat as _compat  # noqa: F401 (it says so if torch is missing)
 from stridewise.testing.checks import CHECKS
 from stridewise.testing.db import op_db
 from stridewise.testing.opinfo import Database, OpInfo, skip, xfail

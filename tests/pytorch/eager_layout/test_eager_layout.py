@@ -14,9 +14,10 @@ def assert_agrees(family, count):
         assert case.inferred(results) == [layout_of(result) for result in results], case
 
 
+@pytest.mark.parametrize("count", [400, pytest.param(100_000 // len(FAMILIES), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_layouts_are_eagers(family):
-    assert_agrees(family, 400)
+def test_layouts_are_eagers(family, count):
+    assert_agrees(family, count)
 
 
 @pytest.mark.parametrize("family", ["convolution", "convolution_backward"])

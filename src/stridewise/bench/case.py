@@ -1,0 +1,52 @@
+"""One thing to measure, and the files through which its workers share it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from stridewise.bench.kept import Shelf
+from stridewise.bench.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Case:
+    spec: ModelSpec
+    train: bool = False
+    freeze_norm: bool = False
+    tune: bool = False
+    fallback: bool = True
+
+    def __post_init__(self) -> None:
+        if self.train:
+            self.spec.check_trainable()
+
+    @property
+    def mode(self) -> str:
+        if not self.train:
+            return "inference"
+        return "fine-tuning" if self.freeze_norm else "training"
+
+
+@dataclass(frozen=True)
+class CaseFiles:
+    """One worker builds the model and writes these, so that all have the same weights whatever a factory does."""
+
+    folder: Path
+    shelf: Shelf
+    source: Path = Path()  # the folder of the converted model that this contender reads; or a file to run as it is
+
+    @property
+    def state(self) -> Path:
+        return self.folder / "state.pt"
+
+    @property
+    def inputs(self) -> Path:
+        """As NumPy arrays, for those who run without torch."""
+        return self.folder / "inputs.npz"
+
+    @property
+    def calibration(self) -> Path:
+        """The same, each stacked over the batches to calibrate on."""
+        return self.folder / "calibration.npz"
+
+    def outputs(self, contender: str, variant: int = 0) -> Path:
+        return self.folder / f"{contender}-{variant}.npz"

@@ -1,0 +1,27 @@
+"""Facts about this machine and its packages, found without importing them."""
+
+from importlib import metadata
+
+from stridewise.saved.cores import cpu_quota as cpu_quota
+from stridewise.saved.cores import usable_cpus as usable_cpus
+
+MODEL_PACKAGES = ("timm", "transformers", "torchao")
+PEER_PACKAGES = ("onnx", "onnxscript", "onnxruntime", "openvino", "nncf", "ncnn", "pnnx")
+
+
+def version_of(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def thread_warning(threads: int, cpus: int, quota: float | None) -> str | None:
+    """Why this many threads will be slow here, if they will."""
+    if quota is not None and quota < cpus and threads > max(1, quota):
+        limit, fitting = f"the container's quota of {quota:g} CPUs", max(1, int(quota))
+    elif threads > cpus:
+        limit, fitting = f"the {cpus} CPUs that this process may use", cpus
+    else:
+        return None
+    return f"{threads} threads exceed {limit}, so they will wait for each other; set OMP_NUM_THREADS={fitting}"

@@ -29,6 +29,10 @@ class DivisionError(Error, ZeroDivisionError, RuntimeError):
     """An integer divided by zero. Eager raises a RuntimeError that says ZeroDivisionError."""
 
 
+class CheckError(Error, RuntimeError):
+    """An assertion in a saved model does not hold for the values of a call."""
+
+
 class ArgumentError(Error, ValueError):
     """An argument with a wrong value."""
 

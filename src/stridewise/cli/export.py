@@ -15,7 +15,6 @@ from stridewise.bench.models.spec import ModelSpec
 from stridewise.cli import files, info, options
 from stridewise.errors import ArgumentError
 from stridewise.optional import require
-from stridewise.saved import c_files, format
 
 Output = Annotated[
     Path | None, typer.Option("--output", "-o", help="The file to write.", show_default="MODEL's name.stridewise")
@@ -76,6 +75,8 @@ def export(
     if c_name and not with_c:
         raise ArgumentError("give either --c-name or --no-c, not both")
     samples = [options.sample_shape(*pair) for pair in itertools.product(size or [None], shape or [None])]  # type: ignore[list-item]
+
+    from stridewise.saved import c_files, format
 
     stem = Path(model).stem if files.is_source(model) else model.replace(":", "/").rstrip("/").rpartition("/")[2]
     path = str(output or f"{stem}.stridewise")

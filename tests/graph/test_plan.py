@@ -177,7 +177,7 @@ def test_weights_are_read_at_every_call_unless_constant(case):
 @pytest.mark.parametrize("convert", [torch.as_tensor, np.asarray])
 def test_constant_weights_are_packed_once_and_follow_writes(convert, monkeypatch):
     case, packed, run = Case(constant=True), [], constants._run
-    monkeypatch.setattr(constants, "_run", lambda *arguments: packed.append(run(*arguments)))
+    monkeypatch.setattr(constants, "_run", lambda *arguments: packed.append(1) or run(*arguments))
     plan, case.arrays = case.graph.build(), {declared: convert(x) for declared, x in case.arrays.items()}
     case.assert_right(plan)
     case.assert_right(plan)
@@ -185,7 +185,6 @@ def test_constant_weights_are_packed_once_and_follow_writes(convert, monkeypatch
     case.w.mul_(2)
     case.assert_right(plan)
     case.w.numpy()[7, 3, 1, 1] += 5
-    sw.refresh(plan)
     case.assert_right(plan)
 
 

@@ -25,7 +25,7 @@ def weight_positions() -> frozenset[int]:
     metadata = context and context.fw_metadata
     if not metadata:
         return frozenset()
-    written = {position for position, info in enumerate(metadata.input_info) if info.mutates_data}
+    written = {place for place, info in enumerate(metadata.input_info) if info.mutates_data or info.mutates_metadata}
     return frozenset(metadata.static_input_indices) - written
 
 

@@ -169,7 +169,7 @@ class Plan:
             return self._current().run(live, weights, results, scratch)
         finally:
             if results is not None:
-                torch.autograd.graph.increment_version(results)  # autograd, and whoever packed them, must see the write
+                torch.autograd.graph.increment_version(results)  # autograd must see the write
 
     __call__ = execute
 
@@ -207,14 +207,14 @@ class Plan:
             raise ArgumentTypeError(f"execute: expected a dict from input to array, but got {type(arrays).__name__}")
         live, constants = [], []
         extents: Extents = []
-        for declared, slot in self._inputs:
+        for (declared, slot), planned in zip(self._inputs, self._frozen.fused.inputs, strict=True):
             array = arrays.get(declared)
             if array is None:
                 self._check_keys(arrays)
                 raise ArgumentError(f"execute: no array is given for {declared}")
             tensor, reach = slot.take(array)
             extents.append((slot.what, *reach))
-            if not declared._value.constant:
+            if not planned.constant:
                 live.append(tensor.detach() if tensor.requires_grad else tensor)
             else:
                 constants.append(tensor if tensor is array else self._same_tensor(declared, array, tensor))

@@ -62,8 +62,8 @@ class Policy:
         workspace_limit: The most bytes of workspace that one step may use.
         errata: The path of a JSON file of blocked engines.
         fallback: Let ATen run a step. If False, a step that no other engine takes raises `NoPlanError`.
-        weights: How a compiled model follows its weights. "live" follows ordinary writes at the next call, and finds
-            any other within 100 calls. "checked" reads every byte at each call. "frozen" looks only after `refresh`.
+        weights: How a compiled model follows its weights. "live" follows every write at the next call. So does
+            "checked", which reads the weights and never asks the system to track them. "frozen" waits for `refresh`.
         cuda_graphs: Replay a compiled model's inference on a GPU as CUDA graphs, as `mode="reduce-overhead"` does.
     """
 

@@ -23,6 +23,7 @@ from stridewise.errors import ArgumentError, NoPlanError, StridewiseWarning
 from stridewise.planning.policy import Policy
 from stridewise.pytorch.calling import on_one_tuple
 from stridewise.pytorch.capture.ahead_of_time import storable
+from stridewise.pytorch.capture.data_writes import assigns_data, drop_idle_assignments, write_inputs_last
 from stridewise.pytorch.capture.host_rewrites import prepare
 from stridewise.pytorch.capture.output_strides import with_eager_strides
 from stridewise.pytorch.capture.partition import REASON, partition
@@ -86,6 +87,7 @@ def compile_aten_graph(
     }
     prepare(module.graph)
     parts = partition(module, constants, policy, stage)
+    write_inputs_last(parts)
     left = [node for node in parts.graph.nodes if node.meta.get(REASON) and not is_bookkeeping(node.target)]
     refusal = None
     if left and not policy.fallback:
@@ -152,8 +154,13 @@ def backend(
         return compile_aten_graph(graph, policy, stage="backward")
 
     keep_whole(module)
+    drop_idle_assignments(module)
     compiler = aot_autograd(
-        inference_compiler=inference, fw_compiler=forward, bw_compiler=backward, partition_fn=divide
+        inference_compiler=inference,
+        fw_compiler=forward,
+        bw_compiler=backward,
+        partition_fn=divide,
+        keep_inference_input_mutations=assigns_data(module),
     )
 
     def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -1,10 +1,11 @@
 """Two native ways to tell that memory has not changed: a list of words, and checksums of whole ranges."""
 
 import ctypes
-import hashlib
+import functools
 import itertools
+import os
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,15 +15,18 @@ import torch
 from stridewise.codegen import I32, I64, U8, Function, Kernel, Pointer, Value, compile_kernel, host_target
 from stridewise.codegen.compiler import Generator
 from stridewise.runtime.openmp import OpenMP
+from stridewise.runtime.page_writes import PAGE, Range, Tracker
 
-TURNS = 100  # calls of `Checksums.next_slice_agrees` that cover everything
 _PIECE, _BLOCK = 16 << 10, 64  # bytes
 _BYTES_PER_THREAD = 512 << 10  # fewer would not pay for waking it
 _AHEAD = 96  # words
 _FIRST_LINES = 8  # of a piece, fetched ahead: the processor would take that long to see a stream
 _PIECES_AHEAD = 4
 _CLAIM = 8  # pieces that a thread takes at once
-_KEYS = np.frombuffer(hashlib.shake_128(b"stridewise").digest(_PIECE + _BLOCK), np.int64)
+_LEAST_TRACKED = 32 << 10  # bytes; fewer are read sooner than asked about
+_PATIENCE = 64  # the most full reads between two attempts at tracking
+_KEYS = np.frombuffer(os.urandom(_PIECE + _BLOCK), np.int64)
+_KEYS_ADDRESS = _KEYS.ctypes.data
 _NEXT, _STOP, _PIECES, _KEY, _STORE, _DIFFERS = range(6)  # the words of one call of `_Sum`
 _CompareCall = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)  # keeps the GIL
 
@@ -106,7 +110,7 @@ class _Sum:
         stop, pieces, keys = (call + _STOP).load(), (call + _PIECES).load_pointer(I64), (call + _KEY).load_pointer(U8)
         with k.forever() as leave_if:
             first = (call + _NEXT).atomic_add(_CLAIM)
-            leave_if(first >= stop)
+            leave_if((first >= stop) | (call + _DIFFERS).atomic_load().ne(0))
             with k.loop(first, k.min(first + _CLAIM, stop)) as index:
                 piece = pieces + 3 * index
                 following = (pieces + 3 * k.min(index + _PIECES_AHEAD, stop - 1)).load_pointer(U8)
@@ -119,44 +123,77 @@ class _Sum:
                     (call + _DIFFERS).store(1)
 
 
+@functools.cache
+def _summer() -> Function:
+    return _compiled(_Sum())
+
+
+def _agree(pieces: np.ndarray, size: int, store: bool = False) -> bool:
+    """Whether pieces of `size` bytes in all still have their sums."""
+    if not size:
+        return True
+    call = array("q", (0, len(pieces), pieces.ctypes.data, _KEYS_ADDRESS, store, 0))
+    threads = max(1, min(size // _BYTES_PER_THREAD, torch.get_num_threads()))
+    OpenMP().run_on_threads(_summer().address, call.buffer_info()[0], threads)
+    return not call[_DIFFERS]
+
+
+def _whole_pages(start: int, size: int) -> Range | None:
+    """A page that a range shares with its neighbours would show their writes too."""
+    first, end = -(-start // PAGE) * PAGE, (start + size) // PAGE * PAGE
+    return (first, end) if end - first >= _LEAST_TRACKED else None
+
+
+def _cut(start: int, size: int) -> np.ndarray:
+    """Pieces, each of which lies within the range's `_whole_pages` or outside them."""
+    bounds = [start, *(_whole_pages(start, size) or ()), start + size]
+    cuts = np.concatenate([*(np.arange(*part, _PIECE) for part in itertools.pairwise(bounds)), bounds[-1:]])
+    return np.stack([cuts[:-1], np.diff(cuts), np.zeros_like(cuts[1:])], axis=1)
+
+
 class Checksums:
     """Ranges of memory, each an address and a size, as they are now. It takes 24 bytes for each 16 KiB.
 
-    The first `always` ranges are compared together. The others are compared in `TURNS` slices.
+    `trackable(index)` says whether the system may be asked about a range, in place of reading it.
     """
 
-    def __init__(self, ranges: Sequence[tuple[int, int]], always: int) -> None:
-        pieces = array("q")
-        ends = [0]
-        for start, size in ranges:
-            for offset in range(0, size, _PIECE):
-                pieces.extend((start + offset, min(_PIECE, size - offset), 0))
-            ends.append(len(pieces) // 3)
-        self._pieces, self._code, self._pool = pieces, _compiled(_Sum()), OpenMP()
-        self._addresses = pieces.buffer_info()[0], _KEYS.ctypes.data
-        cuts = [ends[always] + (ends[-1] - ends[always]) * turn // TURNS for turn in range(TURNS + 1)]
-        self._slices = itertools.cycle([self._part(*cut) for cut in itertools.pairwise(cuts)])
-        self._all, self._first = self._part(0, ends[-1]), self._part(0, ends[always])
-        self._agree(*self._all, store=True)
-        self.digests = [pieces[3 * first + 2 : 3 * stop : 3].tobytes() for first, stop in itertools.pairwise(ends)]
+    def __init__(self, ranges: Sequence[tuple[int, int]], trackable: Callable[[int], bool] = lambda _: True) -> None:
+        parts = [_cut(*each) for each in ranges]
+        self._ranges, self._trackable = ranges, trackable
+        self._all = np.concatenate(parts), sum(size for _, size in ranges)
+        self._parts = np.split(self._all[0], list(itertools.accumulate(map(len, parts[:-1]))))
+        _agree(*self._all, store=True)
+        self.digests = [part[:, 2].tobytes() for part in self._parts]
+        self._pages = [_whole_pages(*each) for each in ranges]
+        self._tracker = Tracker([pages for index, pages in enumerate(self._pages) if pages and trackable(index)])
+        self._rest, self._reads = self._all, 0
 
-    def _part(self, first: int, stop: int) -> tuple[int, int, int]:
-        """Some pieces, and the most threads that they pay for."""
-        return first, stop, sum(self._pieces[3 * first + 1 : 3 * stop : 3]) // _BYTES_PER_THREAD
+    def agree(self) -> bool:
+        rest = self._rest
+        if self._tracker.is_clean() and rest is self._rest:
+            return _agree(*rest)
+        if not _agree(*self._all):
+            return False
+        # A write to a tracked page costs a fault. So memory is tracked once it has stood still, and ever more seldom
+        # if it is written all the same.
+        self._reads += 1
+        if self._reads.bit_count() == 1 or self._reads % _PATIENCE == 0:
+            return self._tracker.start(self._confirm)
+        return True
 
-    def _agree(self, first: int, stop: int, most: int, store: bool = False) -> bool:
-        if first == stop:
-            return True
-        call = array("q", (first, stop, *self._addresses, store, 0))
-        threads = min(most, torch.get_num_threads()) if most > 1 else 1
-        self._pool.run_on_threads(self._code.address, call.buffer_info()[0], threads)
-        return not call[_DIFFERS]
+    def _confirm(self, tracked: Collection[Range]) -> bool:
+        """All is read once more, for what was written before the tracking began."""
+        parts = [
+            part[(part[:, 0] < pages[0]) | (part[:, 0] >= pages[1])]
+            if pages and pages in tracked and self._trackable(index)
+            else part
+            for index, (part, pages) in enumerate(zip(self._parts, self._pages, strict=True))
+        ]
+        rest = np.concatenate(parts)
+        self._rest = rest, int(rest[:, 1].sum())
+        return not tracked or _agree(*self._all)
 
-    def all_agree(self) -> bool:
-        return self._agree(*self._all)
-
-    def first_agree(self) -> bool:
-        return self._agree(*self._first)
-
-    def next_slice_agrees(self) -> bool:
-        return self._agree(*next(self._slices))
+    def copy_agrees(self, index: int, address: int) -> bool:
+        """Whether the copy of a range that lies at `address` holds what the range held."""
+        start, size = self._ranges[index]
+        return _agree(self._parts[index] + (address - start, 0, 0), size)

@@ -1,51 +1,34 @@
 """Notices when weights change, so that what was packed from them stays live.
 
-A version counter misses a write through `.data`, a fused optimizer's step and batch norm's running statistics, and a
-full read would cost a tenth of a call. So a call looks at these, the cheapest first:
-
-| What | Finds |
-|---|---|
-| each weight's address, layout and version | other tensors, and versioned writes |
-| a few words of each large weight | a write to all of it |
-| a mark that each optimizer's step renews; if it is new, every byte | any step |
-| every byte of the small weights | any write to them |
-| the next slice of the large weights | any other write, late |
+A version counter misses a write through `.data` or NumPy, a fused optimizer's step and batch norm's running statistics.
+So a call compares each weight's address and layout, and the checksums of those that something was made from. A weight
+that kernels read where it lies, such as an embedding table, needs none.
 
 No weight is referred to, even weakly, which `torch.utils.swap_tensors` forbids. Their storages are.
 """
 
-import ctypes
 import functools
 import types
-import warnings
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stridewise import layout
 from stridewise.codegen import host_target
+from stridewise.codegen.loader import llvm_lock
 from stridewise.compat.tensor_memory import TUPLE_ITEMS, state_words
-from stridewise.compat.tensors import borrowed, has_version, is_orphan, version_of
-from stridewise.errors import StridewiseWarning
+from stridewise.compat.tensors import borrowed, is_orphan
 from stridewise.layout import Layout
 from stridewise.native.image import WORD
-from stridewise.runtime.checksums import TURNS, Checksums, Words
+from stridewise.runtime.checksums import Checksums, Words
 from stridewise.runtime.memory import addresses
 
-SMALL_IN_ALL, _SMALL = 1 << 20, 4 << 10  # bytes of all the weights, or of one, that are compared whole at each call
-_SAMPLES, _SAMPLE_BYTES = 16, 2 * WORD
-_LATE = (
-    "part of a weight was written in a way that torch does not record (through .data or NumPy, or to a tensor made "
-    f"under inference_mode), so up to {TURNS - 1} calls may have used its old values; this call has the new. "
-    "Call stridewise.refresh after such a write, or compile with Policy(weights='checked')"
-)
+_SMALL = 4 << 10  # bytes
 
-# Each mark is an object that is replaced. A count would make Dynamo compile a traced optimizer again at every step.
-_marks = types.SimpleNamespace(refresh=[], step=[])
+# The mark is an object that is replaced. A count would make Dynamo compile a traced `refresh` again each time.
+_marks = types.SimpleNamespace(refresh=[])
 
 
 def invalidate() -> None:
@@ -53,122 +36,102 @@ def invalidate() -> None:
     _marks.refresh = []
 
 
-def _mark_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    _marks.step = []
-
-
-@functools.cache
-def _follow_optimizers() -> None:
-    register_optimizer_step_post_hook(_mark_step)
-
-
-def _samples(tensor: torch.Tensor, source: Layout, size: int) -> list[int]:
-    """The addresses of words that a write to the whole tensor would change."""
-    start, item, dense = tensor.data_ptr(), tensor.element_size(), layout.is_dense(source)
-
-    def addresses_of(flat: np.ndarray) -> list[int]:
-        offsets = flat if dense else np.dot(source.strides, np.unravel_index(flat, source.shape))
-        return (start + np.minimum(offsets * item, size - _SAMPLE_BYTES)).tolist()
-
-    # Steps of the golden ratio fall in with no row or filter length.
-    places = addresses_of((source.numel * (np.arange(_SAMPLES) * 0.6180339887 % 1)).astype(np.int64))
-    elements = np.frombuffer(memoryview((ctypes.c_char * size).from_address(start)), f"u{item}")
-    # Scaling a pruned tensor leaves its zeros, of either sign, as they were. So watch where it has something too.
-    magnitude = (1 << 8 * item - tensor.is_floating_point()) - 1
-    if np.count_nonzero(elements[(np.array(places) - start) // item] & magnitude) < _SAMPLES // 2:
-        if not dense:
-            elements = np.lib.stride_tricks.as_strided(elements, source.shape, [item * s for s in source.strides])
-        occupied = np.flatnonzero(elements & magnitude)
-        places += addresses_of(occupied[:: len(occupied) // _SAMPLES + 1])
-    return [place + offset for place in places for offset in range(0, _SAMPLE_BYTES, WORD)]
+def _size(weight: torch.Tensor) -> int:
+    return layout.span(Layout(weight.shape, weight.stride())) * weight.element_size()
 
 
 class WeightSet:
-    """Weights as they were at one moment. `bindings` holds what each program has made from them.
+    """Weights with the values that they had when first read. `bindings` holds what each program has made from them.
 
-    Equal `tokens` stand for equal values, so that sets can share what is made from them.
+    `mode` is `Policy.weights`, or None for tensors that do not change while the set is in use.
     """
 
-    def __init__(self, weights: Sequence[torch.Tensor], frozen: bool = False) -> None:
-        self.tensors, self.frozen = [weight.detach() for weight in weights], frozen
+    def __init__(self, weights: Sequence[torch.Tensor], mode: str | None = None) -> None:
+        self.tensors, self.frozen = [weight.detach() for weight in weights], mode == "frozen"
         self.layouts = tuple(Layout(weight.shape, weight.stride()) for weight in weights)
-        self.tokens: list[Hashable] = [object() for _ in weights]
-        self.checksums: Checksums | None = None
-        self.outdated = False
         self.bindings: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.family: int | None = None  # for the owner: a short name for the layouts and dtypes, which are slow to hash
+        self._tracks = mode == "live"
+        self._summed = mode is not None and all(weight.is_cpu for weight in weights) and host_target() is not None
+        self._outdated = not self._summed  # values that cannot be compared serve one call
+        self._tokens: dict[int, Hashable] = {}
+        self._checksums: list[Checksums] = []
+        self._sums: dict[int, tuple[Checksums, int]] = {}  # for a weight, which range of which checksums it is
+        # A plan may build in integers, such as zero points.
+        self.tokens(index for index, weight in enumerate(weights) if not weight.is_floating_point())
 
-    def verify(self) -> None:
-        """Before packing: values that have changed unseen must not be filed under the tokens of the old ones."""
-        if self.checksums and not self.checksums.all_agree():
-            self.tokens, self.outdated = [object() for _ in self.tokens], not self.frozen
+    def tokens(self, indices: Iterable[int]) -> dict[int, Hashable]:
+        """Names for the values of weights that are about to be read, and that are followed from now on.
+
+        Equal tokens stand for equal values, so that sets can share what is made from them.
+        """
+        wanted = sorted(set(indices))
+        with llvm_lock:
+            new = [index for index in wanted if index not in self._tokens]
+            if new and self._summed:
+                tensors, tracks = [self.tensors[index] for index in new], self._tracks
+                ranges = [(tensor.data_ptr(), _size(tensor)) for tensor in tensors]
+                # A GPU writes to pinned memory unseen by the system.
+                checksums = Checksums(ranges, lambda place: tracks and not tensors[place].is_pinned())
+                self._checksums.append(checksums)
+                for place, (index, digest) in enumerate(zip(new, checksums.digests, strict=True)):
+                    self._sums[index] = checksums, place
+                    self._tokens[index] = ranges[place], self.layouts[index], tensors[place].dtype, digest
+            return {index: self._tokens.setdefault(index, object()) for index in wanted}
+
+    def steady(self, index: int) -> tuple[torch.Tensor, bool]:
+        """A weight to pack from, and whether it holds the values that its token names.
+
+        It is a copy, since another thread or process could change the weight during the packing, and change it back.
+        """
+        weight, sums = self.tensors[index], self._sums.get(index)
+        if sums is None:
+            return weight, True
+        copy = copied(weight)
+        agrees = sums[0].copy_agrees(sums[1], copy.data_ptr())
+        self._outdated |= not agrees
+        return copy, agrees
+
+    def is_current(self) -> bool:
+        return self.frozen or (not self._outdated and all(map(Checksums.agree, self._checksums)))
+
+
+def copied(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides, whatever they are."""
+    with torch.inference_mode(False):
+        memory = tensor.as_strided((_size(tensor) // tensor.element_size(),), (1,)).clone()
+        return memory.as_strided(tensor.shape, tensor.stride())
 
 
 class _Watch:
     """A weight set, and the means to tell whether the arguments of a call are still those weights."""
 
-    def __init__(self, arguments: tuple[Any, ...], positions: Sequence[int], mode: str, forget: Any) -> None:
-        _follow_optimizers()
-        self.key: Hashable = None  # its owner's
+    def __init__(self, arguments: tuple[Any, ...], positions: Sequence[int], forget: Any) -> None:
+        self.key: Hashable = None  # these two are its owner's
+        self.set: WeightSet
         weights = [arguments[position] for position in positions]
-        self._positions, self._frozen = positions, mode == "frozen"
+        self._positions, self.refresh = positions, _marks.refresh
         # A call must hold the storages that are referred to weakly, so the many small ones are held here for good.
         storages = sorted((weight.untyped_storage() for weight in weights), key=torch.UntypedStorage.nbytes)
         self.held = [storage for storage in storages[:-1] if storage.nbytes() <= _SMALL]
         self.storages = [weakref.ref(storage, forget) for storage in storages[len(self.held) :]]
-        # Marks and versions are read before values, so that a write that is under way shows at the next call.
-        self.refresh, self._step = _marks.refresh, _marks.step
-        self._state: list[Any] | None = self._read_state(arguments)
-        starts = addresses(weights)
-        sizes = [layout.span(Layout(weight.shape, weight.stride())) * weight.element_size() for weight in weights]
-        self.set = WeightSet(list(map(borrowed, weights, sizes)), self._frozen)
+        addresses(weights)
+        self.places = self._read_places(arguments)
         self._words: Words | None = None
-        on_cpu = all(weight.is_cpu for weight in weights)
-        self._blind = on_cpu and not self._frozen and host_target() is None  # no kernel can compare the values
-        if not on_cpu or host_target() is None:
-            return
-
-        whole = mode != "live" or sum(sizes) <= SMALL_IN_ALL
-        small = [index for index, size in enumerate(sizes) if whole or size <= _SMALL]
-        large = [index for index, size in enumerate(sizes) if not (whole or size <= _SMALL)]
-        states = [state_words(weight, with_version=not self._frozen) for weight in weights]
-        offsets, words = [], []
-        if None not in states:
+        states = list(map(state_words, weights))
+        if None not in states and all(weight.is_cpu for weight in weights) and host_target() is not None:
             offsets = [TUPLE_ITEMS + WORD * position for position in positions]
-            words, self._state = [word for state in states for word in state or ()], None
-        words += [word for i in large for word in _samples(weights[i], self.set.layouts[i], sizes[i])]
-        self._words = Words(arguments, offsets, words)
-        self.set.checksums = checksums = Checksums([(starts[i], sizes[i]) for i in small + large], len(small))
-        for i, digest in zip(small + large, checksums.digests, strict=True):
-            self.set.tokens[i] = (starts[i], self.set.layouts[i], weights[i].dtype, digest)
+            self._words = Words(arguments, offsets, [word for state in states for word in state or ()])
 
-    def _read_state(self, arguments: tuple[Any, ...]) -> list[Any]:
+    def _read_places(self, arguments: tuple[Any, ...]) -> list[Any]:
         """What `state_words` watches, the slow way."""
-        return [
-            (id(w), w.data_ptr(), w.shape, w.stride(), w.dtype, self._frozen or (has_version(w) and version_of(w)))
-            for w in map(arguments.__getitem__, self._positions)
-        ]
+        return [(w.data_ptr(), w.shape, w.stride(), w.dtype) for w in map(arguments.__getitem__, self._positions)]
 
     def matches(self, arguments: tuple[Any, ...]) -> bool:
-        if self.refresh is not _marks.refresh or self._blind:
+        """Whether the weights lie where they did. Their values are the set's concern."""
+        if self.refresh is not _marks.refresh:
             return False
-        if self._state is not None and self._state != self._read_state(arguments):
-            return False
-        if self._words is not None and not self._words.agree(arguments):
-            return False
-        if self._frozen:
-            return True
-        checksums, step = self.set.checksums, _marks.step
-        if step is not self._step:
-            if checksums is None or not checksums.all_agree():
-                return False
-            self._step = step
-        elif checksums is not None:
-            if not checksums.first_agree():
-                return False
-            if not checksums.next_slice_agrees():
-                self.set.outdated = True
-        return not self.set.outdated
+        return self._words.agree(arguments) if self._words else self.places == self._read_places(arguments)
 
 
 class WeightCache:
@@ -188,28 +151,33 @@ class WeightCache:
 
     def lease(self, arguments: tuple[Any, ...]) -> tuple[WeightSet, list[Any]]:
         """The set, and the storages behind it. Hold those while using it, as another thread may assign to `.data`."""
-        likely = self._likely.get(id(arguments[self._first]))
-        if likely is not None:
-            held = [storage() for storage in likely.storages]
-            if likely.matches(arguments):
-                return likely.set, held
+        watch = self._likely.get(id(arguments[self._first]))
+        held: list[Any] = [storage() for storage in watch.storages] if watch else []
+        if watch is None or None in held or not watch.matches(arguments):
+            watch, held = self._find(arguments)
+        weights = watch.set
+        if not weights.is_current():
+            watch.set = weights = WeightSet(weights.tensors, self._mode)
+        return weights, held
+
+    def _find(self, arguments: tuple[Any, ...]) -> tuple[_Watch, list[Any]]:
         positions = self._positions or range(len(arguments))
         held = [arguments[position].untyped_storage() for position in positions]
         key = (*map(id, held), *[arguments[position].storage_offset() for position in positions])
         watch = old = self._watches.get(key)
-        if watch is None or watch is likely or not watch.matches(arguments):
-            watch = _Watch(arguments, positions, self._mode, functools.partial(_forget, weakref.ref(self), key))
-            if old and old.refresh is watch.refresh and old.set.tokens == watch.set.tokens and not old.set.outdated:
-                old.set.checksums, watch.set = watch.set.checksums, old.set  # the same values need no new packing
+        if watch is None or not watch.matches(arguments):
+            watch = _Watch(arguments, positions, functools.partial(_forget, weakref.ref(self), key))
+            if old and (old.refresh is watch.refresh and old.places == watch.places):
+                watch.set = old.set  # other tensors on the same memory need no new packing
+            else:
+                watch.set = WeightSet([borrowed(arguments[i], _size(arguments[i])) for i in positions], self._mode)
             for other in self._watches.copy().values():
                 if any(map(is_orphan, other.held)):
                     self._drop(other.key)
             self._drop(key)
             watch.key, self._watches[key] = key, watch
         self._likely[id(arguments[self._first])] = watch
-        if old and old.set.outdated:
-            warnings.warn(_LATE, StridewiseWarning, stacklevel=2)
-        return watch.set, held
+        return watch, held
 
     def _drop(self, key: Hashable) -> None:
         self._watches.pop(key, None)

@@ -166,7 +166,7 @@ def test_a_table_that_is_read_in_place_needs_no_checksum(bytes_read):
 
 def test_pinned_memory_is_always_read(tracking, bytes_read, monkeypatch):
     weights = [torch.randn(LARGE, LARGE)]
-    for owner, name in (torch.Tensor, "is_pinned"), (page_writes, "_has_pinned_memory"):
+    for owner, name in (weight_sets, "_is_pinned"), (page_writes, "_has_pinned_memory"):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, lambda *_: True)
             settled(WeightCache(), weights)

@@ -40,6 +40,11 @@ def _size(weight: torch.Tensor) -> int:
     return layout.span(Layout(weight.shape, weight.stride())) * weight.element_size()
 
 
+def _is_pinned(weight: torch.Tensor) -> bool:
+    """A GPU writes to pinned memory unseen by the system."""
+    return torch.cuda.is_initialized() and weight.is_pinned()
+
+
 class WeightSet:
     """Weights with the values that they had when first read. `bindings` holds what each program has made from them.
 
@@ -71,8 +76,7 @@ class WeightSet:
             if new and self._summed:
                 tensors, tracks = [self.tensors[index] for index in new], self._tracks
                 ranges = [(tensor.data_ptr(), _size(tensor)) for tensor in tensors]
-                # A GPU writes to pinned memory unseen by the system.
-                checksums = Checksums(ranges, lambda place: tracks and not tensors[place].is_pinned())
+                checksums = Checksums(ranges, lambda place: tracks and not _is_pinned(tensors[place]))
                 self._checksums.append(checksums)
                 for place, (index, digest) in enumerate(zip(new, checksums.digests, strict=True)):
                     self._sums[index] = checksums, place

@@ -7,8 +7,9 @@ import torch
 from stridewise.engines.aten.reference import Tensors, reference
 from stridewise.engines.dtypes import FROM_TORCH
 from stridewise.errors import IndexRangeError
-from stridewise.ir.ops import Gather, RunningSum, Scatter
+from stridewise.ir.ops import Gather, Scatter
 from stridewise.ir.ops.reduce import neutral
+from stridewise.ir.ops.scans import RunningSum
 
 Tensor = torch.Tensor
 

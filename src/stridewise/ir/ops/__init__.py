@@ -8,7 +8,7 @@ from stridewise.ir.ops.attention import Attention, AttentionGrad
 from stridewise.ir.ops.base import Fused, Op, Pointwise
 from stridewise.ir.ops.conv import Conv, ConvDgrad, Convolution, ConvWgrad, Linear
 from stridewise.ir.ops.count import Count
-from stridewise.ir.ops.gather import Gather, RunningSum, Scatter
+from stridewise.ir.ops.gather import Gather, Scatter
 from stridewise.ir.ops.gradients import AvgPoolGrad, MaxPoolGrad, ResampleGrad, SpatialGrad
 from stridewise.ir.ops.matmul import MatMul
 from stridewise.ir.ops.movement import Cat, Pad
@@ -48,7 +48,6 @@ __all__ = [
     "Regroup",
     "ResampleGrad",
     "Reshape",
-    "RunningSum",
     "Scatter",
     "Slice",
     "SpatialGrad",

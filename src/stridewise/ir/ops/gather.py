@@ -79,18 +79,3 @@ class Scatter(Op):
         *places, terms = np.broadcast_arrays(*_places("scatter", self.shape, indices, self.wraps), y)
         combine.at(table, tuple(places), terms.astype(table.dtype))
         return [table]
-
-
-@dataclass(frozen=True)
-class RunningSum(Op):
-    """Each element plus those before it along `dim`. Models count positions with it."""
-
-    kind = "running_sum"
-    dim: int
-
-    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
-        return inputs
-
-    def evaluate(self, *inputs: np.ndarray) -> Arrays:
-        (x,) = inputs
-        return [x.cumsum(self.dim, np.int64 if x.dtype.kind in "biu" else np.float64)]

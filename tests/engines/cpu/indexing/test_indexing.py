@@ -5,7 +5,8 @@ import torch
 
 import stridewise as sw
 from stridewise.engines import aten
-from stridewise.ir.ops import Gather, RunningSum, Scatter
+from stridewise.ir.ops import Gather, Scatter
+from stridewise.ir.ops.scans import RunningSum
 from tests.engines.harness import make, needs_kernels, offers, problem_of, run
 
 pytestmark = needs_kernels

@@ -9,7 +9,8 @@ from stridewise.engines.arrays import Axis, axes_of, ceil_div
 from stridewise.engines.cpu import loops
 from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, even_block
 from stridewise.engines.registry import register
-from stridewise.ir.ops import RunningSum, Slice
+from stridewise.ir.ops import Slice
+from stridewise.ir.ops.scans import RunningSum
 
 
 class RunningSumArguments(NamedTuple):

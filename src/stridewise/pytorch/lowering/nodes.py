@@ -1,7 +1,6 @@
 """Lowers the nodes of a captured graph: a region's, or all of them."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,8 +9,6 @@ from torch.fx.node import map_arg
 
 from stridewise.compat.schemas import Operator
 from stridewise.engines.dtypes import FROM_TORCH
-from stridewise.ir.ops import Convolution
-from stridewise.pytorch.lowering.checks.exactness import why_exact
 from stridewise.pytorch.lowering.pointwise import Varying
 from stridewise.pytorch.lowering.table import Lowering, fake_results
 
@@ -38,11 +35,7 @@ def lower_nodes(g: Lowering, nodes: Iterable[Node], known: dict[Node, Any]) -> N
             dtypes = [None if result is None else FROM_TORCH[result.dtype] for result in fake_results(node)]
             if torch.Tag.pointwise in node.target.tags and fake_results(node)[0].is_floating_point():
                 args = tuple(map(_varying, args, node.args))
-            count = len(g.nodes)
             known[node] = g.call(node.target, args, dict(kwargs), dtypes)
-            if reason := why_exact(node):
-                for added in g.nodes[count:]:
-                    added.op = replace(added.op, exact=reason) if isinstance(added.op, Convolution) else added.op
         else:  # `getitem`, or arithmetic on sizes
             assert callable(node.target)
             known[node] = node.target(*args, **kwargs)

@@ -1,17 +1,20 @@
 import pytest
 
 import stridewise as sw
-from tests.saved.harness import HERE, Net, inputs_of_net, seeded
 
 
 @pytest.fixture(scope="session")
 def net():
+    from tests.saved.harness import Net, seeded  # it needs torch, which some tests here do without
+
     return seeded(Net)
 
 
 @pytest.fixture(scope="session")
 def path(net, tmp_path_factory):
     """The net for this processor and batches of 1 and 4, with its C files beside it."""
+    from tests.saved.harness import HERE, inputs_of_net
+
     if HERE is None:
         pytest.skip("no kernels on this platform")
     path = tmp_path_factory.mktemp("saved") / "net.stridewise"

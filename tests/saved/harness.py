@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import stridewise as sw
-from stridewise.cli.models import randomize_norms, tensors_in
+from stridewise.bench.models.loading import randomize_norms, tensors_in
 from stridewise.codegen import host_target
 
 EXAMPLE = Path(__file__).parents[2] / "examples/run_saved.c"

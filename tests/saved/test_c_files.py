@@ -110,7 +110,7 @@ def test_aarch64_gives_eagers_answer(net, tmp_path):
 def for_every_processor(tmp_path_factory):
     """One file in int8 and bfloat16, for which each target has other instructions."""
     pytest.importorskip("torchao")
-    from stridewise.cli.int8 import quantize
+    from stridewise.bench.models.int8 import quantize
 
     path, x = tmp_path_factory.mktemp("every") / "net.stridewise", noise(1, 16, 6, 6)
     conv, linear = (

@@ -54,6 +54,7 @@ def misaligned(x):
         lambda x: x.repeat(2, axis=-1)[..., ::2],
         lambda x: x.astype(x.dtype.newbyteorder()),
         misaligned,
+        lambda x: torch.complex(*[torch.tensor(-x)] * 2).conj().imag if x.dtype == np.float32 else x,
         lambda x: torch.tensor(x, requires_grad=x.dtype == np.float32),
         lambda x: torch.from_numpy(np.asfortranarray(x)),
     ],

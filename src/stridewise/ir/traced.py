@@ -14,9 +14,13 @@ class Traced(NamedTuple):
     The graph's inputs that are not constant are the caller's, in the order of `inputs`. Those and the outputs are
     row-major. `weights` has an array for each constant input, with the strides of its layout; bfloat16 may be any
     type of two bytes. Equal arrays are stored once, whichever graphs they belong to.
+
+    After the `outputs`, the graph has a bool one for each of the `assertions`. A call fails with that message unless
+    all its elements are true.
     """
 
     graph: Graph
     weights: Mapping[Value, np.ndarray]
     inputs: Sequence[str]
     outputs: Sequence[str]
+    assertions: Sequence[str] = ()

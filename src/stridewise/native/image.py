@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stridewise.errors import ArgumentError, FormatError, IndexRangeError
+from stridewise.errors import ArgumentError, DivisionError, FormatError, IndexRangeError
 from stridewise.native import driver
 from stridewise.native.arena import ALIGNMENT, aligned
 from stridewise.native.pool import Pool
@@ -25,6 +25,8 @@ class Faults(NamedTuple):
 
     non_finite: int = 0  # an infinity or a NaN that the algorithm would misplace
     bad_index: int = 0  # an index out of range, which the kernel has clamped
+    zero_divisor: int = 0  # in a division of integers
+    assertion: int = 0  # the number, from 1, of a saved model's first assertion that has failed
 
     def raise_errors(self) -> None:
         """Raise for the faults that are the caller's mistake, and that no other plan would avoid."""
@@ -33,6 +35,8 @@ class Faults(NamedTuple):
                 "index out of range in self: an index of embedding, index_select, gather or x[...] "
                 "lies outside its table"
             )
+        if self.zero_divisor:
+            raise DivisionError("ZeroDivisionError: an integer is divided by zero")
 
 
 NO_FAULTS = Faults()

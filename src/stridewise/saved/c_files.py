@@ -4,26 +4,32 @@ import math
 import os
 import re
 import string
-from collections.abc import Mapping
-from typing import Any
+import struct
+from collections.abc import Collection, Mapping
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from stridewise.codegen.module import Module
 from stridewise.codegen.routine import symbol_of
-from stridewise.errors import ArgumentError, FileError
+from stridewise.errors import ArgumentError
 from stridewise.saved.embedded import runtime
-from stridewise.saved.format import Status
+from stridewise.saved.format import Status, check_writable
 
 _FIRST_LINE = "/* Written by stridewise export. */\n"
+_SECTION_NAMES = (
+    b"\0.text\0.rela.text\0.symtab\0.strtab\0.note.GNU-stack\0"  # no compiler lists just these, in this order
+)
 _MEANINGS = {
     Status.OK: "no error",
     Status.ARGUMENT: "a null pointer, or a program, batch or thread count that the model does not take",
     Status.UNREADABLE: "the saved file cannot be opened or read",
-    Status.DAMAGED: "the saved file is damaged, or does not hold this object's weights",
+    Status.DAMAGED: "the saved file is damaged, or is not the one that was written with this object",
     Status.NO_TARGET: "the object has no target for this processor",
     Status.NO_MEMORY: "out of memory",
     Status.BAD_INDEX: "an index of an embedding or a gather is outside its table",
+    Status.ZERO_DIVISOR: "an integer is divided by zero",
+    Status.ASSERTION: "an assertion of the model does not hold for these inputs",
 }
 _HEADER = string.Template(
     _FIRST_LINE
@@ -107,30 +113,30 @@ def header_path(path: str) -> str:
     return f"{os.path.splitext(path)[0]}.h"
 
 
-def object_paths(path: str, architectures: Mapping[str, Any]) -> dict[str, str]:
+def object_paths(path: str, architectures: Collection[str]) -> dict[str, str]:
     stem = os.path.splitext(path)[0]
     return {name: f"{stem}.{name}.o" if len(architectures) > 1 else f"{stem}.o" for name in architectures}
 
 
-def check(path: str, name: Any) -> None:
-    """Refuse, before any work is done, a name that C cannot take, and to overwrite a header that somebody wrote."""
+def _is_our_header(file: BinaryIO) -> bool:
+    return file.read(len(_FIRST_LINE)) == _FIRST_LINE.encode()
+
+
+def _is_our_object(file: BinaryIO) -> bool:
+    return file.read(4) == b"\x7fELF" and _SECTION_NAMES in file.read()
+
+
+def check(path: str, name: Any, architectures: Collection[str]) -> None:
+    """Refuse a name that C cannot take, and to overwrite a header or an object that somebody else made."""
     if not (isinstance(name, str) and re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name)):
         raise ArgumentError(f"export: the C name must be a letter and then letters, digits or _, but is {name!r}")
     if path.endswith((".h", ".o")):
         raise ArgumentError(
             f"export: {path} is the name of a C file; give the saved model another, such as net.stridewise"
         )
-    header = header_path(path)
-    try:
-        with open(header, "rb") as file:
-            if file.read(len(_FIRST_LINE)) not in (b"", _FIRST_LINE.encode()):
-                raise ArgumentError(
-                    f"export: {header} exists, and export did not write it; move it, or choose another path"
-                )
-    except FileNotFoundError:
-        pass
-    except OSError as error:
-        raise FileError.of(error, "write", header) from None
+    check_writable(header_path(path), _is_our_header)
+    for place in object_paths(path, architectures).values():
+        check_writable(place, _is_our_object)
 
 
 def _literal(text: str) -> str:
@@ -166,9 +172,11 @@ def _header(name: str, description: Mapping[str, Any]) -> str:
 
 
 def contents(
-    path: str, name: str, description: Mapping[str, Any], modules: Mapping[str, Module]
+    path: str, name: str, description: Mapping[str, Any], modules: Mapping[str, Module], seal: tuple[int, int]
 ) -> dict[str, list[Any]]:
     """The files that go beside the saved model at `path`: the header, and an object for each architecture."""
+    for module in modules.values():
+        module.symbols[runtime.SEAL] = module.add_data(struct.pack("<2q", *seal))
     exports = {f"{name}_{entry.__name__}": symbol_of(entry) for entry in runtime.C_ENTRIES}
     files = {place: [modules[key].relocatable(exports)] for key, place in object_paths(path, modules).items()}
     return {**files, header_path(path): [_header(name, description).encode()]}

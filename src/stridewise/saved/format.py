@@ -6,15 +6,16 @@ import json
 import os
 import stat
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple
 
-from stridewise.errors import Error, FileError, FormatError, MissingFileError, UnsupportedError
+from stridewise.errors import ArgumentError, Error, FileError, FormatError, MissingFileError, UnsupportedError
 
 FORMAT, VERSION = "stridewise", 1
 MAX_HEADER, MAX_PART = 8 << 20, 256 << 20  # bytes; a part is code, or the description of the steps, once inflated
 MAX_TENSORS, MAX_PORTS, MAX_PROGRAMS, MAX_BATCH_SIZES = 65_536, 1024, 256, 64
 _LENGTH, _CRC = 8, 4  # bytes at the file's start, and at its end
+_START = b'{"__metadata__":{"format":"stridewise"'  # of every header
 _LOOKALIKES = {
     b"version https://git-lfs": "it is a Git LFS pointer; run `git lfs pull`",
     b"PK\3\4": "it is a zip archive, as PyTorch writes; a .pt2 file must go through stridewise.export first",
@@ -24,7 +25,10 @@ _LOOKALIKES = {
 class Status(enum.IntEnum):
     """What the entry points return."""
 
-    OK, ARGUMENT, UNREADABLE, DAMAGED, NO_TARGET, NO_MEMORY, BAD_INDEX = range(7)
+    OK, ARGUMENT, UNREADABLE, DAMAGED, NO_TARGET, NO_MEMORY, BAD_INDEX, ZERO_DIVISOR, ASSERTION = range(9)
+
+
+STATUS_BITS = 8  # above them, `run_timed` gives the number of the assertion that has failed
 
 
 class Tensor(NamedTuple):
@@ -60,8 +64,18 @@ def serialized(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) ->
     return [header, *(tensor.data for tensor in tensors.values()), zlib.crc32(header).to_bytes(_CRC, "little")]
 
 
-def check_writable(path: str) -> None:
-    """So that a wrong path is found before minutes of compiling."""
+def seal_of(pieces: Sequence[Any]) -> tuple[int, int]:
+    """Where a serialized file has its last checksum, and that checksum, which tells it from any other model's file."""
+    return sum(map(len, pieces)) - _CRC, int.from_bytes(pieces[-1], "little")
+
+
+def is_saved_model(file: BinaryIO) -> bool:
+    """By its start, so a damaged one counts."""
+    return file.read(_LENGTH + len(_START))[_LENGTH:] == _START
+
+
+def check_writable(path: str, is_ours: Callable[[BinaryIO], bool] = is_saved_model) -> None:
+    """Only an empty file, or one that export wrote, may be replaced. Any other may be the source, or its weights."""
     folder = os.path.dirname(os.path.realpath(path))
     if not os.path.isdir(folder):
         raise MissingFileError(f"cannot write {path}: there is no folder {folder}")
@@ -69,6 +83,16 @@ def check_writable(path: str) -> None:
         raise FileError(f"cannot write {path!r}: it is not a regular file")
     if not os.access(folder, os.W_OK):
         raise FileError(f"cannot write {path}: its folder is read-only")
+    try:
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size and not is_ours(file):
+                raise ArgumentError(
+                    f"export: {path} exists, and export did not write it; move it, or choose another path"
+                )
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise FileError.of(error, "write", path) from None
 
 
 def write_atomically(files: Mapping[str, Iterable[Any]]) -> None:
@@ -76,7 +100,6 @@ def write_atomically(files: Mapping[str, Iterable[Any]]) -> None:
     partials = {}
     try:
         for path, pieces in files.items():
-            check_writable(path)
             partials[path] = os.path.join(os.path.dirname(os.path.realpath(path)), f".{os.urandom(8).hex()}.partial")
             with open(partials[path], "xb") as file:
                 with contextlib.suppress(FileNotFoundError):
@@ -86,8 +109,6 @@ def write_atomically(files: Mapping[str, Iterable[Any]]) -> None:
                 os.fsync(file.fileno())
         for path, partial in partials.items():
             os.replace(partial, os.path.realpath(path))
-    except FileError:
-        raise
     except OSError as error:
         raise FileError.of(error, "write", path) from None
     finally:
@@ -164,7 +185,8 @@ class SavedFile:
             raise FormatError(f"{self.path} is cut short: it has {self.size:,} of its {size:,} bytes")
         if size < self.size:
             raise self.damaged(f"it has {self.size:,} bytes, and should have {size:,}")
-        if zlib.crc32(header) != int.from_bytes(os.pread(self.descriptor, _CRC, size - _CRC), "little"):
+        self.seal = zlib.crc32(header)  # it covers the code's checksum, and so those of the weights
+        if self.seal != int.from_bytes(os.pread(self.descriptor, _CRC, size - _CRC), "little"):
             raise self.damaged("its header does not match its checksum")
         self.description: dict[str, Any] = json.loads(metadata["model"])
         ports, programs = len(self.description["inputs"] + self.description["outputs"]), self.description["programs"]

@@ -14,7 +14,7 @@ import numpy as np
 
 from stridewise import errors
 from stridewise.saved.cores import default_threads
-from stridewise.saved.format import SavedFile, Status
+from stridewise.saved.format import STATUS_BITS, SavedFile, Status
 
 Shape = tuple[int, ...]
 _WORD = ctypes.c_int64
@@ -106,9 +106,15 @@ class Model:
         threads: The most that one call uses.
     """
 
-    def __init__(self, path: str, threads: int) -> None:
+    def __init__(self, path: str, threads: int, seal: int | None = None) -> None:
         self.path, self.threads = os.path.abspath(path), threads
         with SavedFile(path) as file, file.checked():
+            if seal not in (None, file.seal):
+                raise errors.FormatError(
+                    f"{path} has been replaced since the model that was pickled was loaded from it, and a pickle holds "
+                    "only the path"
+                )
+            self._seal = file.seal
             self._describe(file.description)
             self._code, index, self.target = _code_for_this_processor(file)
             arguments = os.dup(file.descriptor), file.start, index, threads, self._code.handle.buffer_info()[0]
@@ -132,8 +138,17 @@ class Model:
         return f"<stridewise model {self.path!r} on {self.target}: {self._takes()}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process loads the file for itself."""
-        return load, (self.path, self.threads)
+        """Another process loads the file for itself, if it is still the same."""
+        return Model, (self.path, self.threads, self._seal)
+
+    def __copy__(self) -> "Model":
+        """Nothing in a model changes, so a copy shares its weights and its threads."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __deepcopy__(self, _: object) -> "Model":
+        return self.__copy__()
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """A new array for each output: the array itself if there is one, else a tuple."""
@@ -194,6 +209,8 @@ class Model:
         name, dtype, _ = self.inputs[position]
         if getattr(x, "requires_grad", False):
             x = x.detach()
+        if hasattr(x, "resolve_neg"):  # torch may hold a sign apart from the numbers, and DLPack would lose it
+            x = x.resolve_conj().resolve_neg()
         if self._description["inputs"][position].get("bfloat16") and str(getattr(x, "dtype", "")).endswith("bfloat16"):
             x = x.astype(dtype) if hasattr(x, "astype") else x.float()
         if not isinstance(x, np.ndarray | np.generic):
@@ -213,6 +230,11 @@ class Model:
         return np.asarray(x, dtype, order="C")
 
     def _error(self, status: int, damage: str) -> errors.Error:
+        number, status = divmod(status, 1 << STATUS_BITS)
+        if status == Status.ASSERTION:
+            return errors.CheckError(f"an assertion of the model fails: {self._description['assertions'][number]!r}")
+        if status == Status.ZERO_DIVISOR:
+            return errors.DivisionError("an integer is divided by zero")
         if status == Status.BAD_INDEX:
             return errors.IndexRangeError(
                 "index out of range: an index of an embedding or a gather is outside its table"

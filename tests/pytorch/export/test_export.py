@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -101,6 +102,15 @@ def test_names_come_from_the_signature_and_from_the_result(tmp_path):
     assert_close(model(x * 3, x), [x * 5, x, x * 3])
 
 
+def test_examples_may_name_their_inputs_in_any_order(tmp_path):
+    a, b = noise(3), noise(3, seed=1)
+    model = saved(
+        tmp_path, lambda left, right: left - right, [{"right": b, "left": a}, {"left": a[:2], "right": b[:2]}]
+    )
+    assert_close(model(left=a[:2], right=b[:2]), [(a - b)[:2]])
+    assert_close(model(b, a), [a - b])
+
+
 def written_into(x):
     y = x.new_empty(x.shape)
     y[:, :2], y[:, 2:] = x[:, 2:] * 2, x[:, :2]
@@ -177,7 +187,7 @@ def test_autocast_is_kept(tmp_path, inside):
 
 def test_int8_runs_in_integers(tmp_path):
     pytest.importorskip("torchao")
-    from stridewise.cli.int8 import quantize
+    from stridewise.bench.models.int8 import quantize
 
     x = noise(3, 3, 8, 8)
     net = quantize(seeded(small), [(torch.tensor(x),)], any_size=True)
@@ -211,7 +221,7 @@ class Ranked(nn.Module):
 
 def test_every_operator_with_no_kernel_is_named_with_its_places(tmp_path):
     net = nn.Sequential(Ranked(), nn.Sequential(nn.ReLU(), Ranked()), nn.Dropout())
-    (tmp_path / "net.stridewise").write_text("old")
+    old = Path(saved(tmp_path, torch.relu, (noise(4),)).path).read_bytes()
     with pytest.raises(sw.NoPlanError) as caught:
         saved(tmp_path, net, (noise(4),))
     _, first, *places, second, place = str(caught.value).splitlines()
@@ -219,7 +229,7 @@ def test_every_operator_with_no_kernel_is_named_with_its_places(tmp_path):
     assert [line.split()[1] for line in (*places, place)] == ["0", "1.1", "2"]
     assert all("test_export.py:" in line for line in places)
     assert "eval() mode" in second
-    assert (tmp_path / "net.stridewise").read_text() == "old"
+    assert (tmp_path / "net.stridewise").read_bytes() == old
 
 
 def test_steps_that_the_policy_leaves_without_an_engine_are_all_named(tmp_path):

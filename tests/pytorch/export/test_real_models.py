@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import stridewise as sw
-from stridewise.cli.encoders import Encoder
-from stridewise.cli.models import ModelSpec, load_model
+from stridewise.bench.models.encoders import Encoder
+from stridewise.bench.models.loading import ModelSpec, load_model
 from tests.engines.harness import needs_kernels
 from tests.saved.harness import assert_close, build_c, eager, noise, run_c, saved, seeded, tools
 

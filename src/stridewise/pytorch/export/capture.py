@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import inspect
+import io
 import operator
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +19,7 @@ from stridewise.compat.schemas import operator_name
 from stridewise.compat.tensors import is_plain, version_of
 from stridewise.errors import Error, ShapeError, UnsupportedError
 from stridewise.pytorch.capture.whole_ops import keep_whole
+from stridewise.pytorch.export import assertions
 from stridewise.pytorch.export.rewrites import REWRITES
 from stridewise.pytorch.lowering.table import RULES, fake
 
@@ -28,6 +31,11 @@ class Captured(NamedTuple):
     constants: Mapping[fx.Node, torch.Tensor]
 
 
+def printable(text: object) -> str:
+    """A model's own words, with no control character left for a terminal to obey."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(text))
+
+
 @contextlib.contextmanager
 def reported(problem: str, kind: type[Error] = UnsupportedError) -> Iterator[None]:
     """Tracing runs the user's code, and torch's errors have no common base."""
@@ -37,7 +45,8 @@ def reported(problem: str, kind: type[Error] = UnsupportedError) -> Iterator[Non
         raise
     except Exception as error:
         lines = [line for line in str(error).splitlines() if line.strip()]
-        raise kind(f"export: {problem}: {type(error).__name__}: {' '.join(lines[:2])[:500]}") from error
+        cause = printable(" ".join(lines[:2])[:500])
+        raise kind(f"export: {problem}: {type(error).__name__}: {cause}") from error
 
 
 class _Function(torch.nn.Module):
@@ -52,7 +61,11 @@ def program_of(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     module = model if isinstance(model, torch.nn.Module) else _Function(model)
     made_for_inference = any(weight.is_inference() for weight in module.parameters())  # torch needs that mode again
     with torch.inference_mode(made_for_inference), torch.no_grad(), reported("torch.export cannot capture the model"):
-        return torch.export.export(module, args, kwargs, strict=False)
+        # On a failure torch prints all that it has traced. What the model prints is passed on only after a success.
+        with contextlib.redirect_stderr(io.StringIO()) as printed:
+            program = torch.export.export(module, args, kwargs, strict=False)
+    sys.stderr.write(printed.getvalue())
+    return program
 
 
 def _arguments(program: ExportedProgram) -> list[fx.Node]:
@@ -75,11 +88,11 @@ def _state(program: ExportedProgram) -> dict[str, Any]:
     state = {}
     for spec in program.graph_signature.input_specs:
         if spec.kind is not InputKind.USER_INPUT:
-            tensor = stored.get(spec.target or "")
+            name, tensor = printable(spec.target), stored.get(spec.target or "")
             if not (isinstance(tensor, torch.Tensor) and is_plain(tensor) and tracing.is_ordinary(tensor)):
-                raise UnsupportedError(f"export: {spec.target} is a {type(tensor).__name__}, and not a dense tensor")
+                raise UnsupportedError(f"export: {name} is a {type(tensor).__name__}, and not a dense tensor")
             if not tensor.is_cpu:
-                raise UnsupportedError(f"export: {spec.target} is on {tensor.device}; move the model to the CPU")
+                raise UnsupportedError(f"export: {name} is on {tensor.device}; move the model to the CPU")
             state[spec.arg.name] = tensor.detach()
     return state
 
@@ -87,7 +100,7 @@ def _state(program: ExportedProgram) -> dict[str, Any]:
 def _refuse_writes(targets: Sequence[str | None]) -> None:
     if targets:
         raise UnsupportedError(
-            f"export: the model writes to {', '.join(map(str, targets[:3]))}{', ...' * (len(targets) > 3)}, "
+            f"export: the model writes to {', '.join(map(printable, targets[:3]))}{', ...' * (len(targets) > 3)}, "
             "but a saved model keeps no state; is it in eval() mode?"
         )
 
@@ -108,6 +121,7 @@ def captured(program: ExportedProgram, tensors: Sequence[torch.Tensor]) -> Captu
         tracing.check_inputs(program, _arguments(program), list(arguments.values()))
     state, module = _state(program), copy.deepcopy(program.graph_module)
     keep_whole(module)
+    assertions.on_tensors(module)
     live = {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
     names = [*live, *state]
 
@@ -124,8 +138,9 @@ def captured(program: ExportedProgram, tensors: Sequence[torch.Tensor]) -> Captu
     stand_ins = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu") for x in state.values()]
     parts = {op: rule for op, rule in tracing.decompositions().items() if operator_name(op) not in RULES}
     with reported("the captured model cannot be traced"):
-        traced = tracing.trace_in_parts(run, [*live.values(), *stand_ins], parts | REWRITES)
+        traced = tracing.trace_in_parts(run, [*live.values(), *stand_ins], parts | REWRITES | assertions.REWRITES)
     graph = traced.graph
+    assertions.mark_checked(graph)
     placeholders, results = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
     assert isinstance(results, Sequence)
     outputs = [

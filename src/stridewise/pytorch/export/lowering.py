@@ -21,7 +21,8 @@ from stridewise.ir.traced import Traced
 from stridewise.ir.types import DType
 from stridewise.layout import Layout
 from stridewise.pytorch.capture import walk
-from stridewise.pytorch.export.capture import Captured
+from stridewise.pytorch.export import assertions
+from stridewise.pytorch.export.capture import Captured, printable
 from stridewise.pytorch.lowering import Lowered, Lowering, objection
 from stridewise.pytorch.lowering.nodes import lower_nodes
 from stridewise.pytorch.lowering.quantized import common_value, is_zero_point
@@ -64,7 +65,7 @@ def _place(node: Node) -> str:
     frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
     lines = [f"{file}:{line}" for file, line in frames if "/torch/" not in file and not file.startswith("<eval")]
     module = paths[-1] if paths and paths[-1] else "the model itself"
-    return f"{module} ({lines[-1]})" if lines else module
+    return printable(f"{module} ({lines[-1]})" if lines else module)
 
 
 def _refuse(reasons: dict[Node, str]) -> NoPlanError:
@@ -177,9 +178,13 @@ def _to_lower(nodes: Sequence[Node], inputs: Collection[Node], outputs: Collecti
 
 def lowered(captured: Captured) -> Traced:
     whole, outputs = _Whole(captured), [node for node, _ in captured.outputs]
-    for node in _to_lower(list(captured.graph.nodes), captured.inputs, outputs):
+    asserted = assertions.conditions(captured.graph)
+    for node in _to_lower(list(captured.graph.nodes), captured.inputs, [*outputs, *asserted]):
         whole.add(node)
-    for node in outputs:
-        value = whole.lowered(node).value
+    values = [whole.lowered(node).value for node in outputs]
+    whole.g.label = "assert"
+    values += [whole.g.cast(whole.lowered(node).value, DType.bool) for node in asserted]
+    for value in values:
         whole.g.output(value, layout.contiguous(value.shape))
-    return Traced(whole.g, whole.weights, list(captured.inputs.values()), [name for _, name in captured.outputs])
+    names = list(captured.inputs.values()), [name for _, name in captured.outputs]
+    return Traced(whole.g, whole.weights, *names, list(asserted.values()))

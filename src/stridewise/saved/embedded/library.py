@@ -16,7 +16,7 @@ from stridewise.errors import CodegenError
 from stridewise.native import driver, pool
 from stridewise.native.arena import ALIGNMENT, aligned
 from stridewise.native.image import WORD, Image
-from stridewise.saved.embedded import processor, reading, runtime
+from stridewise.saved.embedded import assertions, processor, reading, runtime
 from stridewise.saved.embedded.runtime import Base
 
 
@@ -80,14 +80,15 @@ class Library:
 
     def __init__(self, architecture: str) -> None:
         self._module = Module(architecture)
-        self._module.symbols[runtime.ORIGIN] = self._module.add_data(bytes(WORD))  # so that no record lies at 0
+        origin = self._module.add_data(bytes(WORD))  # so that no record lies at 0
+        self._module.symbols |= {runtime.ORIGIN: origin, runtime.SEAL: origin}
         self._generated: dict[tuple[Generator, Signature, str], Source] = {}
         self._variants: dict[tuple[str, int], list[Source]] = {}
         self._sources: dict[str, Source] = {}
 
     def kernel(self, target: Target, generator: Generator, signature: Signature) -> Source:
         """For `link`. Nothing is compiled yet."""
-        is_plain = isinstance(generator, driver.Driver | reading.Touch | reading.Literal)
+        is_plain = isinstance(generator, driver.Driver | reading.Touch | reading.Literal | assertions.Check)
         target = _baseline(self._module.architecture) if is_plain else _portable(target)
         key = generator, signature, "" if is_plain else target.name
         if key not in self._generated:

@@ -4,16 +4,17 @@ It follows the records that `library` lays out, in which a pointer is an offset 
 fork could leave held: idle workspaces and the spare weights are each handed over by one atomic exchange.
 """
 
-from stridewise.codegen import I64, Value
+from stridewise.codegen import I32, I64, Value
 from stridewise.codegen.routine import Routine, Words
 from stridewise.native import driver, pool
 from stridewise.native.arena import ALIGNMENT
 from stridewise.native.image import Faults
 from stridewise.saved.embedded import processor, reading
 from stridewise.saved.embedded.reading import HUGE_PAGE
-from stridewise.saved.format import MAX_PORTS, Status
+from stridewise.saved.format import MAX_PORTS, STATUS_BITS, Status
 
 ORIGIN, ROOT = "origin", "root"  # symbols
+SEAL = "seal"  # in a C object, `format.seal_of` the file that was written with it
 
 
 class Base:
@@ -58,8 +59,8 @@ _MODEL_SIZE = I64.size * (_POOL + pool.SIZE)
 
 _LARGEST_PAGE = 64 << 10
 _READ_WRITE, _PRIVATE_ANONYMOUS, _MADV_HUGEPAGE, _O_CLOEXEC = 3, 0x22, 14, 0x80000
-_NON_FINITE, _BAD_INDEX = (driver.FAULTS + Faults._fields.index(name) for name in ("non_finite", "bad_index"))
-OK, ARGUMENT, UNREADABLE, DAMAGED, NO_TARGET, NO_MEMORY, BAD_INDEX = map(int, Status)
+_FAULT = {name: driver.FAULTS + index for index, name in enumerate(Faults._fields)}
+OK, ARGUMENT, UNREADABLE, DAMAGED, NO_TARGET, NO_MEMORY, BAD_INDEX, ZERO_DIVISOR, ASSERTION = map(int, Status)
 
 
 def _follow(k: Routine, offset: Value) -> Words:
@@ -96,6 +97,14 @@ def _room(model: Words, record: Words) -> Value:
     return record[Build.ROOM] + model[_THREADS] * record[Build.ROOM_EACH]
 
 
+def _status_of(k: Routine, table: Words) -> Value:
+    """Of an image that has run. An assertion comes first, since it may be there to guard an index or a divisor."""
+    status = k.select(table[_FAULT["zero_divisor"]].ne(0), ZERO_DIVISOR, OK)
+    status = k.select(table[_FAULT["bad_index"]].ne(0), BAD_INDEX, status)
+    failed = table[_FAULT["assertion"]]
+    return k.select(failed.ne(0), (failed - 1) << STATUS_BITS | ASSERTION, status)
+
+
 def _launch(k: Routine, handle: Value, offset: Value, addresses: Value, workspace: Value, timed: Value) -> None:
     """Run an image, and return its table."""
     model, image, bases = Words(handle), _follow(k, offset), Words(addresses)
@@ -128,8 +137,8 @@ def _pack(k: Routine, handle: Value, spare: Value) -> None:
         bases[Base.KEPT], bases[Base.SOURCE] = model[_KEPT], source.address
         bases[Base.KEPT + spare] = kept
         table = Words(k.invoke(_launch, model, build[Build.PACK], bases, workspace, 0))
-        with k.when(table[_BAD_INDEX].ne(0) & source[reading.STATUS].eq(OK)):
-            source[reading.STATUS] = BAD_INDEX
+        with k.when(source[reading.STATUS].eq(OK)):
+            source[reading.STATUS] = _status_of(k, table)
     k.invoke(_release, workspace, room)
     with k.when(source[reading.STATUS].eq(OK)):
         k.give(OK, when=model.replace(_KEPT + spare, 0, kept))  # or another call has been quicker
@@ -177,7 +186,10 @@ def create(k: Routine, path: Value, threads: Value, result: Value) -> None:
     descriptor, header = k.c_int("open", path, _O_CLOEXEC), k.local(1)
     k.give(UNREADABLE, when=descriptor < 0)
     got = k.c_long("pread", descriptor, header, I64.size, 0)
-    with k.when((got < I64.size) | ~header[0].within(1 << 32)):
+    seal, found = Words(k.address_of(SEAL)), k.local(1)
+    found[0] = 0
+    rest = k.c_long("pread", descriptor, found, I64.size, seal[0])
+    with k.when((got < I64.size) | ~header[0].within(1 << 32) | rest.ne(I32.size) | found[0].ne(seal[1])):
         k.c_int("close", descriptor)
         k.give(k.select(got < 0, UNREADABLE, DAMAGED))
     chosen = k.var(threads)
@@ -208,13 +220,13 @@ def _run_piece(k: Routine, handle: Value, record: Value, addresses: Value, works
         Words(stamps)[0] = table[driver.STARTED]
         with k.loop(table[driver.LAUNCHES]) as launch:
             Words(stamps)[1 + launch] = table[driver.HEADER + launch * driver.LINE + driver.FINISHED]
-    with k.when(table[_NON_FINITE].ne(0) & piece[Piece.SPARE_IMAGE].ne(0)):
+    with k.when(table[_FAULT["non_finite"]].ne(0) & piece[Piece.SPARE_IMAGE].ne(0)):
         with k.when(model.peek(_SPARE).eq(0)):
             status = k.invoke(_pack, model, 1)
             k.give(status, when=status.ne(OK))
         bases[Base.SPARE] = model.peek(_SPARE)
         k.invoke(_launch, model, piece[Piece.SPARE_IMAGE], bases, workspace, 0)
-    k.give(BAD_INDEX, when=table[_BAD_INDEX].ne(0))
+    k.give(_status_of(k, table))
 
 
 def _run_padded(
@@ -299,7 +311,7 @@ def run_timed(
 
 def run(k: Routine, handle: Value, index: Value, batch: Value, inputs: Value, outputs: Value) -> None:
     """Run program number `index`. `inputs` and `outputs` are arrays of pointers to dense row-major tensors."""
-    k.give(k.invoke(run_timed, handle, index, batch, inputs, outputs, 0))
+    k.give(k.invoke(run_timed, handle, index, batch, inputs, outputs, 0) & (1 << STATUS_BITS) - 1)
 
 
 ENTRIES = (usable, start, run_timed, destroy)  # what `saved.model` calls

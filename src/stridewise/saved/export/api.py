@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from stridewise.codegen import TARGETS
-from stridewise.errors import ArgumentError, ArgumentTypeError, ShapeError
+from stridewise.errors import ArgumentError, ArgumentTypeError, Error, NoPlanError, ShapeError
+from stridewise.ir.traced import Traced
 from stridewise.planning.policy import Policy
 from stridewise.saved import c_files, format
 from stridewise.saved.cores import default_threads
 from stridewise.saved.embedded.library import architecture_of
 from stridewise.saved.export.examples import Example, in_order_of, is_tensor
+from stridewise.saved.export.samples import check_independent
 from stridewise.saved.export.sources import Source, Stored, source_of
-from stridewise.saved.export.writing import save
+from stridewise.saved.export.writing import check_batched, save
 from stridewise.saved.model import thread_count
 
 
@@ -76,6 +78,24 @@ def _settings(example: Example) -> Any:
     return [x.dtype for x in example.types], example.settings
 
 
+def _pieces(source: Source, example: Example, batch_sizes: list[int] | None) -> list[Traced]:
+    """One program's graphs. Two batches of several samples are needed to see that the samples are independent."""
+    if not batch_sizes:
+        return [source.trace(example)]
+    pieces = {batch: source.trace(example.resized(batch)) for batch in batch_sizes}
+    for batch in (2, 3):
+        if batch not in pieces and sum(size > 1 for size in pieces) < 2:
+            try:
+                pieces[batch] = source.trace(example.resized(batch))
+            except NoPlanError:
+                raise
+            except Error:  # the model takes no such batch, so it has no answer for one that pieces could differ from
+                pass
+    check_batched(pieces)
+    check_independent(pieces)
+    return [pieces[batch] for batch in batch_sizes]
+
+
 def export(
     source: Any,
     example_inputs: Any,
@@ -93,8 +113,8 @@ def export(
         source: A module, a function, an `ExportedProgram`, or the path of a .pt2 or an .onnx file.
         example_inputs: A tuple of tensors or arrays, or a dictionary by name; only shapes and dtypes matter. A list of
             these gives a program for each. None if the source states every shape.
-        batch_sizes: Declares that dimension 0 of every input and output counts independent samples. The loaded model
-            then serves any batch, in pieces of these sizes.
+        batch_sizes: Declares that dimension 0 of every input and output counts independent samples, which is
+            checked. The loaded model then serves any batch, in pieces of these sizes.
         targets: Names as in `STRIDEWISE_TARGET`, or "x86_64" or "aarch64" for all of theirs. By default, all of this
             processor's architecture.
         policy: Which plans may be used. Stored choices are used, and `tune` measures for this processor's target.
@@ -111,10 +131,7 @@ def export(
         raise ArgumentError(f"export: {path} is the name of a source; give the result another, such as net.stridewise")
     format.check_writable(path)
     if c_name is not None:
-        c_files.check(path, c_name)
+        c_files.check(path, c_name, {architecture_of(TARGETS[name]) for name in names})
     model = source_of(source)
-    programs = [
-        [model.trace(example.resized(batch)) for batch in sizes or [None]]  # type: ignore[list-item]
-        for example in _examples(example_inputs, model, sizes)
-    ]
+    programs = [_pieces(model, example, sizes) for example in _examples(example_inputs, model, sizes)]
     save(programs, path, names, sizes, policy or Policy(), threads, c_name)

@@ -18,6 +18,7 @@ class Example(NamedTuple):
 
     types: tuple[TensorType, ...]
     settings: Any = None
+    tensors: Mapping[str, Any] = {}  # as they were given, for a source that may need the values of some
 
     def resized(self, batch: int | None) -> "Example":
         if batch is None:

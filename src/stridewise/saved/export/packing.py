@@ -54,6 +54,18 @@ def _locate(places: Mapping[Name, Location], maker: _Maker, ref: Ref) -> Locatio
     return base, offset + start + ref.offset
 
 
+def names_of(steps: Sequence[Step], weights: Sequence[Weight | None]) -> dict[Hashable, Name]:
+    """Of each constant storage, and of each `(step, temp)` that is prepared."""
+    names: dict[Hashable, Name] = {}
+    for placed in (placed for step in steps for placed in step.inputs):
+        if placed.storage.role is Role.WEIGHT:
+            names[placed.storage] = weights[placed.storage.index]
+        elif placed.storage.role is Role.LITERAL:
+            names[placed.storage] = repr(placed.storage.number), placed.dtype
+    constants.name_results(list(constants.jobs_of(steps)), names)
+    return names
+
+
 class Constants:
     """What programs read from one base address. The spare programs' constants leave out what the `main` ones have."""
 
@@ -76,18 +88,14 @@ class Constants:
         return [self._given.get(names[key]) or self._kept[names[key]] for key in keys]
 
     def _learn(self, steps: Sequence[Step], weights: Sequence[Weight | None]) -> dict[Hashable, Name]:
-        names: dict[Hashable, Name] = {}
-        for placed in (placed for step in steps for placed in step.inputs):
-            storage = placed.storage
-            if storage.role is Role.WEIGHT:
-                names[storage] = weight = weights[storage.index]
-                assert weight is not None
-                self._makers.setdefault(weight, _reader(weight))
-            elif storage.role is Role.LITERAL:
-                names[storage] = name = repr(storage.number), placed.dtype
-                self._makers.setdefault(name, _literal(name, placed))
         jobs = list(constants.jobs_of(steps))
-        constants.name_results(jobs, names)
+        names = names_of(steps, weights)
+        for placed in (placed for step in steps for placed in step.inputs):
+            name = names.get(placed.storage)
+            if isinstance(name, Weight):
+                self._makers.setdefault(name, _reader(name))
+            elif placed.storage.role is Role.LITERAL:
+                self._makers.setdefault(name, _literal(name, placed))
         for job in jobs:
             maker = self._maker(job, names)
             for key in job.makes:

@@ -16,15 +16,18 @@ from stridewise.linking.constants import is_constant
 from stridewise.linking.link import Located, Location, link
 from stridewise.linking.placement import Placement, arrange
 from stridewise.linking.steps import Step
+from stridewise.native.arena import aligned
 from stridewise.native.image import Image
 from stridewise.planning.choice import Choice, Planner
 from stridewise.planning.filters import Settings
 from stridewise.planning.offers import Offer
 from stridewise.planning.policy import Policy
 from stridewise.planning.schedule import Planned, Schedule
+from stridewise.saved.embedded import assertions
 from stridewise.saved.embedded.library import Build, Library, Linked, Piece, Program
 from stridewise.saved.embedded.runtime import Base
 from stridewise.saved.export.packing import Constants, Linker
+from stridewise.saved.export.sharing import share
 from stridewise.saved.export.weights import Weight
 
 _MISSING = Candidate(lambda: Native((), 1), general=True)  # stands in for a kernel, so that planning finds all it lacks
@@ -36,6 +39,7 @@ class Fused(NamedTuple):
     graph: Graph
     weights: Sequence[Weight | None]  # for each constant input; None where nothing reads it
     batch: int
+    assertions: Sequence[int]  # for each of the last outputs, the number of its message
 
 
 def _is_native(offer: Offer) -> bool:
@@ -83,16 +87,21 @@ def _needs_spare(schedule: Schedule) -> bool:
 def _linked(schedule: Schedule, fused: Fused, constants: Constants, linker: Linker) -> Linked:
     steps = [planned.step for planned in schedule.planned]
     tasks, kept, slots = arrange(steps, schedule.inputs, schedule.results)
-    ports = range(Base.PORTS, Base.PORTS + len(schedule.inputs) + len(schedule.results))
-    places = [(Base.ARENA, 0), *((base, 0) for base in ports), *constants.place(steps, fused.weights, kept)]
-    placement = Placement(tasks, slots)
+    placement, outputs = Placement(tasks, slots), len(schedule.results) - len(fused.assertions)
+    places = [(Base.ARENA, 0), *((Base.PORTS + port, 0) for port in range(len(schedule.inputs) + outputs))]
+    arena, checks = placement.arena_size, []
+    for number, result in zip(fused.assertions, schedule.results[outputs:], strict=True):
+        places.append((Base.ARENA, aligned(arena)))
+        checks.append(assertions.checked(places[-1], result.storage.size, number))
+        arena = aligned(arena) + result.storage.size
+    places += constants.place(steps, fused.weights, kept)
 
     def locate(step: Step, ref: Ref) -> Location:
         slot, offset = placement.locate(step, ref)
         return places[slot][0], places[slot][1] + offset
 
     launches = [Located(launch, functools.partial(locate, step)) for step, part in tasks for launch in part]
-    return Linked(linker(launches), placement.arena_size)
+    return Linked(linker(launches + checks), aligned(arena))
 
 
 def _described(planned: Planned) -> dict[str, Any]:
@@ -104,6 +113,7 @@ def _described(planned: Planned) -> dict[str, Any]:
 def _sample_sizes(fused: Fused) -> list[int]:
     graph = fused.graph
     ports = [*(value for value in graph.inputs if not value.constant), *(value for value, _ in graph.outputs)]
+    del ports[len(ports) - len(fused.assertions) :]
     return [value.numel * value.dtype.size // fused.batch for value in ports]
 
 
@@ -120,6 +130,9 @@ def build(
     spare_policy = replace(policy, tune=False, exclude_notes=(*policy.exclude_notes, "winograd"))
     pieces = [fused for program in programs for fused in program]
     schedules = {fused.graph: _schedule(fused.graph, policy, threads, target) for fused in pieces}
+    if len(pieces) > 1:
+        ranked = functools.partial(_planner(replace(policy, fallback=False), threads).ranked, wanted=_is_native)
+        share({schedules[fused.graph]: fused.weights for fused in pieces}, ranked)
     mains = {fused.graph: _linked(schedules[fused.graph], fused, constants, linker) for fused in pieces}
     spares = {
         fused.graph: _linked(_schedule(fused.graph, spare_policy, threads, target), fused, spare_constants, linker)
@@ -131,9 +144,12 @@ def build(
         for program in programs
     ]
 
-    def explained(graph: Graph) -> dict[str, Any]:
+    def explained(fused: Fused) -> dict[str, Any]:
+        graph = fused.graph
         steps = [_described(planned) for planned in schedules[graph].planned if not is_constant(planned.step)]
+        if fused.assertions:  # they run last
+            steps[-1:] = [{**step, "launches": step["launches"] + len(fused.assertions)} for step in steps[-1:]]
         return {"arena": mains[graph].arena, "steps": steps}
 
     result = Build(target, stored, constants.finish(linker), spare_constants.finish(linker) if spares else None)
-    return result, [[explained(fused.graph) for fused in program] for program in programs]
+    return result, [[explained(fused) for fused in program] for program in programs]

@@ -71,20 +71,27 @@ class Stored:
             raise ArgumentError(f"export: the model has no open dimension {min(unused)!r}; it takes {self._takes()}")
         return tuple(types)
 
-    def _by_position(self, given: Given) -> tuple[Any, ...]:
+    def by_position(self, given: Given) -> tuple[Any, ...]:
         names = [declared.name for declared in self.inputs]
         if isinstance(given, dict) and set(given) != set(names):
             raise ArgumentTypeError(f"export: the example names {list(given)}, but the model takes {self._takes()}")
         return tuple(map(given.get, names)) if isinstance(given, dict) else given
 
+    def types_of(self, given: Mapping[Declared, Any]) -> tuple[TensorType, ...]:
+        for (name, dtype, _), x in given.items():
+            if not is_tensor(x):
+                raise ArgumentTypeError(
+                    f"export: the example of {name!r} is a {type(x).__name__}; the model takes {self._takes()}"
+                )
+            if (found := type_of(x).dtype) is not dtype:
+                raise DTypeError(f"export: the example of {name!r} is {found}; the model takes {self._takes()}")
+        return tuple(map(type_of, given.values()))
+
     def read(self, given: Given) -> Example:
-        types = tuple(map(type_of, _tensors_in(self._by_position(given))))
-        if len(types) != len(self.inputs):
-            raise ArgumentTypeError(f"export: the example has {len(types)} inputs; the model takes {self._takes()}")
-        for x, (name, dtype, _) in zip(types, self.inputs, strict=True):
-            if x.dtype is not dtype:
-                raise DTypeError(f"export: the example of {name!r} is {x.dtype}; the model takes {self._takes()}")
-        return Example(types)
+        tensors = list(_tensors_in(self.by_position(given)))
+        if len(tensors) != len(self.inputs):
+            raise ArgumentTypeError(f"export: the example has {len(tensors)} inputs; the model takes {self._takes()}")
+        return Example(self.types_of(dict(zip(self.inputs, tensors, strict=True))))
 
     def trace(self, example: Example) -> Traced:
         raise NotImplementedError

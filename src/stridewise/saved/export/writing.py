@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stridewise import __version__, layout
@@ -24,7 +24,7 @@ from stridewise.saved.export.weights import Weights
 
 def _ports(traced: Traced) -> dict[str, list[tuple[str, Value]]]:
     inputs = [value for value in traced.graph.inputs if not value.constant]
-    outputs = [value for value, _ in traced.graph.outputs]
+    outputs = [value for value, _ in traced.graph.outputs[: len(traced.outputs)]]
     if not outputs or len(inputs) + len(outputs) > format.MAX_PORTS:
         raise UnsupportedError(
             f"export: the model has {len(inputs)} tensors as inputs and {len(outputs)} as outputs; "
@@ -42,18 +42,24 @@ def _port(name: str, value: Value) -> dict[str, Any]:
     return {"name": name, "dtype": str(value.dtype)}
 
 
-def _shapes(pieces: Sequence[Traced], batch_sizes: Sequence[int] | None) -> dict[str, list[tuple[int, ...]]]:
-    """Of one program's inputs and outputs; with batch sizes, of one sample."""
-    first, skipped = _ports(pieces[0]), 1 if batch_sizes else 0
-    for traced, batch in zip(pieces, batch_sizes or (), strict=False):
+def check_batched(pieces: Mapping[int, Traced]) -> None:
+    """Of one program's graphs, by the size of their batch."""
+    first = _ports(next(iter(pieces.values())))
+    for batch, traced in pieces.items():
         for side, ports in _ports(traced).items():
+            if len(ports) != len(first[side]):
+                raise ShapeError(f"export: with batch_sizes, the number of {side} may not follow the batch")
             for (name, value), (_, other) in zip(ports, first[side], strict=True):
                 if value.shape != (batch, *other.shape[1:]):
                     raise ShapeError(
                         f"export: batch_sizes says that only dimension 0 follows the batch, in every input and output, "
                         f"but for a batch of {batch}, {side[:-1]} {name!r} is {list(value.shape)}"
                     )
-    return {side: [value.shape[skipped:] for _, value in ports] for side, ports in first.items()}
+
+
+def _shapes(traced: Traced, batched: bool) -> dict[str, list[tuple[int, ...]]]:
+    """Of the inputs and outputs; in a batched model, of one sample."""
+    return {side: [value.shape[batched:] for _, value in ports] for side, ports in _ports(traced).items()}
 
 
 def _interface(programs: Sequence[Sequence[Traced]], batch_sizes: Sequence[int] | None) -> dict[str, Any]:
@@ -68,7 +74,7 @@ def _interface(programs: Sequence[Sequence[Traced]], batch_sizes: Sequence[int] 
                 "; ".join(f"{p['name']!r} {p['dtype']}" for side in d.values() for p in side) for d in (first, other)
             )
             raise ShapeError(f"export: the examples may differ only in shapes, but one gives {a} and another {b}")
-    shapes = [_shapes(pieces, batch_sizes) for pieces in programs]
+    shapes = [_shapes(pieces[0], bool(batch_sizes)) for pieces in programs]
     return {**first, "batch_sizes": batch_sizes and list(batch_sizes), "programs": shapes}
 
 
@@ -91,13 +97,12 @@ def _without_bfloat16_ports(graph: Graph) -> Graph:
     return result
 
 
-def _fused(traced: Traced, batch: int, weights: Weights) -> plans.Fused:
+def _fused(traced: Traced, batch: int, weights: Weights, messages: Sequence[str]) -> plans.Fused:
     graph = optimized(_without_bfloat16_ports(traced.graph))
     _, needed = live(graph)
     constants = [value for value in graph.inputs if value.constant]
-    return plans.Fused(
-        graph, [weights.add(traced.weights[v], v.dtype) if v in needed else None for v in constants], batch
-    )
+    stored = [weights.add(traced.weights[v], v.dtype) if v in needed else None for v in constants]
+    return plans.Fused(graph, stored, batch, list(map(messages.index, traced.assertions)))
 
 
 def _planned_for(name: str) -> Target:
@@ -118,8 +123,9 @@ def save(
     """Each program has a graph for each of `batch_sizes`, or just one. The arguments are `export`'s, checked."""
     description = {"stridewise": __version__, **_interface(programs, batch_sizes), "threads": threads}
     weights = Weights()
+    messages = list(dict.fromkeys(text for pieces in programs for traced in pieces for text in traced.assertions))
     fused = [
-        [_fused(traced, batch, weights) for traced, batch in zip(pieces, batch_sizes or (1,), strict=True)]
+        [_fused(traced, batch, weights, messages) for traced, batch in zip(pieces, batch_sizes or (1,), strict=True)]
         for pieces in programs
     ]
     tensors = weights.lay_out()
@@ -146,8 +152,10 @@ def save(
     checks = {}
     for name, part in parts.items():
         tensors[name], checks[name] = format.compressed(part)
-    description |= {"architectures": entries, "parts": checks}
+    description |= {"architectures": entries, "parts": checks, "assertions": messages}
     files = {path: format.serialized(description, tensors)}
+    format.check_writable(path)  # again, for compiling may have taken minutes
     if c_name is not None:
-        files |= c_files.contents(path, c_name, description, modules)
+        c_files.check(path, c_name, modules)
+        files |= c_files.contents(path, c_name, description, modules, format.seal_of(files[path]))
     format.write_atomically(files)

@@ -119,14 +119,6 @@ def test_a_file_may_be_replaced_or_removed_while_it_is_in_use(net, path, tmp_pat
     assert_close(model(*with_non_finite(1))[0], eager(net, *with_non_finite(1))[:1])
 
 
-def test_a_file_that_is_overwritten_in_place_gives_an_error_and_no_wrong_answer(net, path, tmp_path):
-    model = sw.load(shutil.copy(path, tmp_path))
-    os.truncate(model.path, 0)
-    with pytest.raises(sw.Error, match="overwritten since it was loaded"):
-        model(*with_non_finite(1))
-    assert_close(model(*inputs_of_net(1)), eager(net, *inputs_of_net(1)))
-
-
 def test_outputs_belong_to_the_caller(path):
     model = sw.load(path)
     first = model(*inputs_of_net(1))

@@ -1,24 +1,23 @@
 """Builds small ONNX files, and runs them on our kernels and on ONNX Runtime."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
-import torch
 from onnx import helper, numpy_helper
 
 import stridewise as sw
-from stridewise.engines import registered
-from stridewise.engines.dtypes import TO_TORCH
-from stridewise.ir.arrays import NUMPY
+from stridewise.codegen import host_target
 from stridewise.ir.passes.pipeline import optimized
 from stridewise.linking.constants import is_constant
 from stridewise.onnx import OnnxModel
-from stridewise.runtime import WeightSet
-from stridewise.tuning.executable import Executable
+from stridewise.planning.choice import Planner
+from stridewise.planning.filters import Settings
+from stridewise.planning.schedule import Schedule
 
-KERNELS = sw.Policy(fallback=False)
-# The operators' references: as good a test of a rule, with nothing to compile.
-REFERENCES = sw.Policy(exclude_engines=[engine.name for engine in registered() if engine.name != "aten"])
+onnxruntime.disable_telemetry_events()
+KERNELS = REFERENCES = sw.Policy(fallback=False)
 
 
 def random(*shape, seed=0, dtype=np.float32):
@@ -56,40 +55,32 @@ def saved(model, folder):
     return folder / "model.onnx"
 
 
-def _tensor(array, dtype):
-    wide = array.astype(np.float32) if dtype == "bfloat16" else array.copy()
-    return torch.from_numpy(wide).to(TO_TORCH[dtype]).reshape(array.shape)
-
-
-def _array(tensor, dtype):
-    return (tensor.float() if dtype == "bfloat16" else tensor).numpy().astype(NUMPY[dtype])
-
-
-def planned(path, inputs, policy=KERNELS):
-    traced = OnnxModel(path).trace([x.shape for x in inputs.values()])
-    return traced, Executable(optimized(traced.graph), policy)
-
-
 def steps(path, inputs):
     """The problems that a call solves."""
-    return [p.problem for p in planned(path, inputs)[1].planned if not is_constant(p.step)]
+    graph = optimized(OnnxModel(path).trace([x.shape for x in inputs.values()]).graph)
+    schedule = Schedule(graph, Planner(KERNELS, Settings(2)), 2)
+    return [p.problem for p in schedule.planned if not is_constant(p.step)]
 
 
 def run(path, inputs, policy=KERNELS):
-    traced, executable = planned(path, inputs, policy)
-    given = [value for value in traced.graph.inputs if not value.constant]
-    tensors = [_tensor(x, value.dtype) for x, value in zip(inputs.values(), given, strict=True)]
-    weights = WeightSet([_tensor(array, value.dtype) for value, array in traced.weights.items()])
-    results = executable.run(tensors, weights)
-    return [_array(y, value.dtype) for y, (value, _) in zip(results, traced.graph.outputs, strict=True)]
+    """As a saved model, which gives bfloat16 as float32."""
+    result = Path(path).with_suffix(".stridewise")
+    sw.export(path, inputs, result, targets=host_target().name, policy=policy, threads=2)
+    outputs = sw.load(result, threads=2)(**inputs)
+    return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
 
-def on_onnxruntime(path, inputs):
-    """Unoptimised, so that each node means what it says."""
+def session_of(source):
+    """ONNX Runtime's for a path or a model: unoptimised, so that each node means what it says."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"]).run(None, inputs)
+    source = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+
+
+def on_onnxruntime(path, inputs):
+    return session_of(path).run(None, inputs)
 
 
 def assert_close(results, expected, tolerance=1e-5):

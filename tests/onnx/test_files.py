@@ -20,7 +20,6 @@ from stridewise.onnx.file import File
 from stridewise.onnx.table import manual
 from stridewise.onnx.tensors import Stored
 from tests.onnx.support import (
-    REFERENCES,
     agrees,
     assert_close,
     model_of,
@@ -90,7 +89,7 @@ def test_initializers_listed_as_inputs_and_nodes_out_of_order(tmp_path):
     model = _net()
     model.graph.input.insert(0, helper.make_tensor_value_info("w", TensorProto.FLOAT, [8, 4, 3, 3]))
     model.graph.node.reverse()
-    assert [port.name for port in OnnxModel(agrees(model, INPUTS, tmp_path, REFERENCES)).inputs] == ["x"]
+    assert [port.name for port in OnnxModel(agrees(model, INPUTS, tmp_path)).inputs] == ["x"]
 
 
 def test_float16_throughout_and_for_weights_alone(tmp_path):
@@ -116,7 +115,7 @@ def test_local_functions_with_attributes(tmp_path):
     ]
     model = model_of([node("Twice", "x", domain="local", first=0.25)], INPUTS, functions=functions)
     x = INPUTS["x"]
-    assert_close(run(saved(model, tmp_path), INPUTS, REFERENCES), [np.where(x > 0, x, x / 8)])
+    assert_close(run(saved(model, tmp_path), INPUTS), [np.where(x > 0, x, x / 8)])
 
 
 def test_functions_that_never_end_are_refused(tmp_path):
@@ -136,7 +135,7 @@ def test_only_the_branch_that_shapes_choose_is_read(tmp_path):
     nodes = [node("Relu", "x", "c"), node("Size", "x", "size"), node("Greater", "size,zero", "filled")]
     nodes.append(node("If", "filled", then_branch=branch("Neg"), else_branch=branch("Det")))
     model = model_of(nodes, INPUTS, outputs=["y"], zero=0)
-    assert_close(run(saved(model, tmp_path), INPUTS, REFERENCES), [-INPUTS["x"].clip(0)])
+    assert_close(run(saved(model, tmp_path), INPUTS), [-INPUTS["x"].clip(0)])
 
 
 def test_one_error_lists_every_refusal_with_its_node(tmp_path):
@@ -302,11 +301,11 @@ def external(tmp_path):
 
 def test_external_data_also_as_a_model_hub_links_it(external, tmp_path):
     expected = on_onnxruntime(external, INPUTS)
-    assert_close(run(external, INPUTS, REFERENCES), expected)
+    assert_close(run(external, INPUTS), expected)
     (tmp_path / "blobs").mkdir()
     for number, path in enumerate(sorted(external.parent.iterdir())):
         path.symlink_to(path.rename(tmp_path / "blobs" / str(number)))
-    assert_close(run(external, INPUTS, REFERENCES), expected)
+    assert_close(run(external, INPUTS), expected)
 
 
 def test_a_link_to_the_model_alone_finds_its_data(external, tmp_path):

@@ -6,7 +6,6 @@ An input that a rule must know, or whose type only a weight may have, is stored 
 
 import collections
 import functools
-import re
 import warnings
 
 import numpy as np
@@ -20,7 +19,7 @@ from stridewise.onnx import OnnxModel
 from stridewise.onnx.reading import Reading
 from stridewise.onnx.table import RULES
 from stridewise.onnx.tensors import DTYPES
-from tests.onnx.support import KERNELS, REFERENCES, run, saved
+from tests.onnx.support import run, saved
 
 # The tolerances are those of ONNX's own runner, but here: its float16 results are rounded where we keep float32.
 _ROUNDED_AT_EACH_NODE = {"test_attention_4d_causal_fp16_expanded": 2**-9}
@@ -78,7 +77,8 @@ def outcome(case, folder, evaluate, store_all=False):
     except UnsupportedError as refusal:
         return str(refusal)
     for got, want in zip(results, map(np.asarray, expected), strict=True):
-        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        is_widened = (want.dtype.name, got.dtype.name) == ("bfloat16", "float32")  # as a saved model gives it
+        assert got.shape == want.shape and (got.dtype == want.dtype or is_widened)
         if want.dtype.kind in "iub":
             np.testing.assert_array_equal(got, want)
         else:
@@ -103,17 +103,11 @@ def _plain(cases):
     return [case for case in cases if "_expanded" not in case.name]
 
 
-def test_rules_give_the_expected_results(tmp_path):
-    """ATen's GELU and its attention in float16 miss the tolerances, which our kernels meet."""
-    cases = [case for case in _plain(_cases()) if not re.search("geglu|attention.*fp16", case.name)]
-    refused = _tally(cases, tmp_path, functools.partial(run, policy=REFERENCES))
-    assert len(refused) <= 0.1 * len(cases)
-
-
-def test_each_operator_runs_on_the_kernels(tmp_path):
-    cases = {case.model.graph.node[0].op_type: case for case in reversed(_plain(_cases()))}
-    refused = _tally(cases.values(), tmp_path, run)
-    assert len(refused) <= 0.1 * len(cases)
+def test_each_operator_and_a_third_of_the_cases_give_the_expected_results(tmp_path):
+    plain = _plain(_cases())
+    first = {case.model.graph.node[0].op_type: case for case in reversed(plain)}
+    cases = {case.name: case for case in (*first.values(), *plain[::3])}
+    assert len(_tally(cases.values(), tmp_path, run)) <= 0.1 * len(cases)
 
 
 def test_folding_gives_the_expected_results(tmp_path):
@@ -124,7 +118,7 @@ def test_folding_gives_the_expected_results(tmp_path):
 @pytest.mark.slow
 def test_kernels_give_the_expected_results(tmp_path):
     cases = _cases()
-    refused = _tally(cases, tmp_path, functools.partial(run, policy=KERNELS))
+    refused = _tally(cases, tmp_path, run)
     reasons = collections.Counter(message.splitlines()[1].rpartition(": ")[2] for message in refused.values())
     print(*(f"{count:4} {reason}" for reason, count in reasons.most_common()), sep="\n")
     for title, group in (("all", cases), ("without the expanded functions", _plain(cases))):

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from tests.onnx.support import REFERENCES, agrees, assert_close, model_of, node, random, run, saved, steps
+from tests.onnx.support import agrees, assert_close, model_of, node, random, run, saved, steps
 
 
 def test_softmax_spans_the_trailing_dimensions_before_opset_13(tmp_path):
     inputs = {"x": random(2, 3, 4, 5)}
     nodes = [node(op, "x", f"{op}{axis}", axis=axis) for op in ("Softmax", "LogSoftmax", "Hardmax") for axis in (1, -2)]
     for opset in (11, 13):
-        agrees(model_of([*nodes, node("Softmax", "x")], inputs, opset), inputs, tmp_path, REFERENCES)
+        agrees(model_of([*nodes, node("Softmax", "x")], inputs, opset), inputs, tmp_path)
 
 
 def test_settings_that_were_attributes_in_opset_9(tmp_path):
@@ -53,7 +53,7 @@ def test_resize_picks_the_same_neighbours_at_any_size(tmp_path):
             for a, b in itertools.product(placings, roundings)
         ]
         sizes = [1, 2, draw.randint(1, 60), draw.randint(1, 60)]
-        agrees(model_of(nodes, inputs, 11, none=np.float32([]), sizes=sizes), inputs, tmp_path, REFERENCES)
+        agrees(model_of(nodes, inputs, 11, none=np.float32([]), sizes=sizes), inputs, tmp_path)
 
 
 def test_resize_and_pad_on_other_dimensions_and_types(tmp_path):
@@ -88,7 +88,7 @@ def test_windows_with_any_padding(tmp_path):
             node("ConvTranspose", "x,w", "e", **window),
         ]
         model = model_of(nodes, inputs, 19, w=random(3, 3, *taps))
-        agrees(model, inputs, tmp_path, **({} if turn < 4 else {"policy": REFERENCES}))
+        agrees(model, inputs, tmp_path)
 
 
 def test_slices_and_gathers(tmp_path):
@@ -116,7 +116,7 @@ def test_integer_division_truncates_and_never_traps(tmp_path):
 @pytest.mark.parametrize("equation", ["bhqd,bhkd->bhqk", "abcd,abcd->ca", "...ij,...kj", "iijk,abjk->bi"])
 def test_einsum(tmp_path, equation):
     inputs = {"a": random(2, 2, 3, 4), "b": random(2, 2, 3, 4, seed=1)}
-    agrees(model_of([node("Einsum", "a,b", equation=equation)], inputs), inputs, tmp_path, REFERENCES)
+    agrees(model_of([node("Einsum", "a,b", equation=equation)], inputs), inputs, tmp_path)
 
 
 def test_outputs_that_are_inputs_constants_or_repeated(tmp_path):

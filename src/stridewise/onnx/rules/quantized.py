@@ -98,6 +98,8 @@ def _dequantize(
 
 @rule("DynamicQuantizeLinear")
 def _quantize_dynamically(g: Reading, x: Value) -> list[Value]:
+    if not x.numel:
+        return [g.full(x.shape, 0, DType.uint8), g.literal(1, F32), g.literal(0, DType.uint8)]
     extremes = reduce(g, "max", range(x.ndim), lambda a: (a.maximum(0), (-a).maximum(0)), x, dtype=F32)
     above, below = (g.reshape(extreme, ()) for extreme in extremes)
     scale = g.map(lambda a, b: (a + b).eq(0).where(1, (a + b) / 255), above, below)

@@ -9,7 +9,7 @@ from typing import Protocol
 from stridewise.engines import ATEN, Candidate, Problem
 from stridewise.errors import NoPlanError
 from stridewise.ir.graph import Node, Value
-from stridewise.ir.ops import Conv, ConvDgrad, ConvWgrad, View
+from stridewise.ir.ops import View
 from stridewise.ir.passes.parts import has_parts, parts_of
 from stridewise.planning import cache, hardware
 from stridewise.planning.filters import Filters, Settings
@@ -41,21 +41,6 @@ def is_faster(whole: Choice, parts: Sequence[Choice]) -> bool:
         return whole.seconds < sum(times)
     total = sum(part.estimate for part in parts)
     return whole.estimate <= total
-
-
-def why_exact(problem: Problem) -> str | None:
-    """Why each result must depend on its own window alone: as the graph has shown, or as the padding does."""
-    op = problem.anchor
-    if op.exact or not isinstance(op, Conv | ConvDgrad | ConvWgrad):
-        return op.exact
-    taps = op.taps if isinstance(op, ConvWgrad) else problem.inputs[1].shape[2:]
-    if op.padding == ((0, 0),) and taps[0] > 1:
-        return "it may be causal, for it runs along one dimension with no padding of its own"
-    for (before, after), count, gap in zip(op.padding, taps, op.dilation, strict=True):
-        # TensorFlow's "same" puts one more after. Padding by the whole reach is there to be cropped on one side.
-        if count > 1 and (not 0 <= after - before <= 1 or before >= gap * (count - 1)):
-            return f"it may be causal, for its padding is {(before, after)}"
-    return None
 
 
 def _is_aten(offer: Offer) -> bool:
@@ -97,7 +82,8 @@ class Planner:
         """Every wanted candidate that the policy allows, the best first. Each is built as it is reached."""
         offered, declined = offers(problem, self._roster, self._policy.exclude_engines)
         dropped: dict[Offer, str] = {}
-        exact, spreading = why_exact(problem), SPREADING_NOTES.difference(self._policy.allow_notes)
+        exact = problem.anchor.exact if problem.device == "cpu" else "only the CPU's kernels mend what that spoils"
+        spreading = SPREADING_NOTES.difference(self._policy.allow_notes)
         for offer in offered:
             if reason := self._filters.of_offer(problem, offer.candidate, offer.version):
                 dropped[offer] = reason

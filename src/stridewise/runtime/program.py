@@ -19,10 +19,6 @@ class WorkspaceError(AllocationError):
     """The arena could not be allocated. Nothing has run, so a plan that needs less may be tried."""
 
 
-class NonFinite(Exception):
-    """A kernel met an infinity or a NaN that its algorithm would misplace. The run must be repeated without it."""
-
-
 class Program:
     """Linked steps. The caller guarantees that inputs, weights and `out` have the layouts they were planned for."""
 
@@ -72,8 +68,7 @@ class Program:
         bases = array("q", addresses(tensors)) + kept_addresses
         tensors += kept
         try:
-            if self._linkage.run(tensors, bases, out is None, seconds, rows).non_finite:
-                raise NonFinite
+            self._linkage.run(tensors, bases, out is None, seconds, rows)
         finally:
             if pool:
                 pool.give(arena)

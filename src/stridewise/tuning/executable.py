@@ -1,8 +1,7 @@
-"""A planned graph that can be called, with the spare plans that it turns to in trouble."""
+"""A planned graph that can be called, with the plan that it turns to when memory is short."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -19,7 +18,7 @@ from stridewise.native.arena import ALIGNMENT
 from stridewise.planning import hardware
 from stridewise.planning.policy import Policy
 from stridewise.planning.schedule import Chooser, Schedule
-from stridewise.runtime import NonFinite, Program, WeightSet, WorkspaceError
+from stridewise.runtime import Program, WeightSet, WorkspaceError
 from stridewise.tuning import progress
 from stridewise.tuning.planner import planner_for, settings
 
@@ -63,7 +62,7 @@ class Executable:
         self.replayed: Callable[..., list[torch.Tensor]] | None = None  # for the owner: `run` as a CUDA graph
         # Not `cached_property`: before Python 3.12 it holds a lock of its own, which could deadlock with LLVM's.
         self._program: Program | None = None
-        self._spares: dict[Policy, Executable] = {}
+        self._frugal: Executable | None = None
         debug.show(debug.PLANS, self.describe)
 
     @property
@@ -91,14 +90,10 @@ class Executable:
     @property
     def no_workspace(self) -> "Executable":
         """The same graph on candidates that need no workspace."""
-        needs = any(planned.choice.candidate.workspace_size for planned in self.planned)
-        return self._spare(workspace_limit=0) if needs else self
-
-    def _spare(self, **changes: Any) -> "Executable":
-        policy = replace(self.policy, tune=False, **changes)
-        if policy not in self._spares:
-            self._spares.setdefault(policy, Executable(self.graph, policy, target=self.target))
-        return self._spares[policy]
+        if self._frugal is None and any(planned.choice.candidate.workspace_size for planned in self.planned):
+            policy = replace(self.policy, tune=False, workspace_limit=0)
+            self._frugal = Executable(self.graph, policy, target=self.target)
+        return self._frugal or self
 
     def run(
         self,
@@ -108,21 +103,13 @@ class Executable:
         workspace: torch.Tensor | None = None,
         seconds: dict[Step, float] | None = None,
     ) -> list[torch.Tensor]:
-        """See `Program.run`. A workspace that does not suit this plan is left unused.
-
-        The graph has no side effects and `out` overlaps no input, so a run that gave up can simply be repeated.
-        """
+        """See `Program.run`. A workspace that does not suit this plan is left unused."""
         program, usable = self.program, workspace
         if workspace is not None and (workspace.nbytes < program.workspace_size or workspace.data_ptr() % ALIGNMENT):
             usable = None
         try:
             return program.run(inputs, weights, out, usable, seconds, self._rows() if is_profiling() else None)
-        except NonFinite:  # Winograd would spread it over a whole tile
-            if "winograd" in self.policy.exclude_notes:
-                raise
-            spare = self._spare(exclude_notes=(*self.policy.exclude_notes, "winograd"))
         except WorkspaceError:
             if self.no_workspace is self:
                 raise
-            spare = self.no_workspace
-        return spare.run(inputs, weights, out, workspace, seconds)
+        return self.no_workspace.run(inputs, weights, out, workspace, seconds)

@@ -4,8 +4,11 @@ from typing import Literal
 
 from stridewise.ir.graph import Graph
 from stridewise.ir.passes.attention import with_fused_attention
+from stridewise.ir.passes.causal import mark_causal
+from stridewise.ir.passes.channels_last import without_transposes
 from stridewise.ir.passes.fusion import fuse
 from stridewise.ir.passes.neighbours import with_neighbours
+from stridewise.ir.passes.patterns import recognized
 from stridewise.ir.passes.quantized import in_integers
 from stridewise.ir.passes.rotary import with_fused_rotations
 from stridewise.ir.passes.training import arranged
@@ -15,7 +18,12 @@ Stage = Literal["inference", "forward", "backward"]
 
 def optimized(g: Graph, stage: Stage = "inference") -> Graph:
     """The graph to plan in place of `g`. The forward or backward half of a training step is used up."""
+    if stage == "inference":
+        g = without_transposes(recognized(g))
     g = with_fused_attention(in_integers(g))
     if stage != "inference":
         g = arranged(g, stage == "backward")
-    return with_neighbours(with_fused_rotations(fuse(g)))
+    g = with_neighbours(with_fused_rotations(fuse(g)))
+    if stage != "backward":  # what keeps a gradient from the future is exact zeros, and the kernels keep those
+        mark_causal(g)
+    return g

@@ -27,7 +27,6 @@ from stridewise.pytorch.capture.devices import unserved
 from stridewise.pytorch.capture.handover import hand_over, stays_inside
 from stridewise.pytorch.capture.whole_ops import restore_gradients
 from stridewise.pytorch.lowering import objection, rule_of
-from stridewise.pytorch.lowering.checks.exactness import mark_exact
 from stridewise.pytorch.lowering.table import fake
 
 aten = torch.ops.aten
@@ -188,7 +187,6 @@ def _hand_over_saved(forward: fx.Graph, backward: fx.Graph, visible: int) -> Non
 def divide(joint: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     """AOTAutograd's `partition_fn`: the forward and the backward graph."""
     restore_gradients(joint.graph)
-    mark_exact(joint.graph)
     _save_compared(joint.graph)
     overwritten = overwritten_inputs(joint.graph)
     if not unserved(torch.device("cpu")):  # ATen would pay for each copy, and has no `batch_norm_elemt` on a CPU

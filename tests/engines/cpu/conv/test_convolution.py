@@ -8,8 +8,7 @@ from stridewise.codegen import TARGETS
 from stridewise.ir.formula import Formula
 from stridewise.ir.ops import Conv, ConvDgrad, Fused, Linear, Pointwise
 from stridewise.ir.types import DType
-from stridewise.runtime import NonFinite
-from tests.engines.harness import best_of_each, check, make, needs_kernels, offers, problem_of, run
+from tests.engines.harness import best_of_each, check, make, needs_kernels, offers, problem_of
 
 pytestmark = needs_kernels
 
@@ -117,15 +116,6 @@ def test_dilated_winograd_and_its_gradient(x, gap, pad):
     check(op, [make(*x, last=True), w], "cpu.winograd", constant=(1,), pick=lambda c: [c[0], c[-1]])
     dy = make(x[0], 24, *op.output_size(x[2:], w.shape[2:]))
     check(conv(rank, pad=pad, dilation=gap, size=x[2:]), [dy, w], "cpu.winograd", pick=best_of_each)
-
-
-@pytest.mark.parametrize("special", [float("nan"), float("inf")])
-def test_winograd_reports_what_is_not_finite_even_behind_an_activation(special):
-    inputs = [make(1, 16, 9, 9, last=True), make(16, 16, 3, 3)]
-    inputs[0][0, 3, 8, 8] = special
-    problem = problem_of(fused(conv(), 2, lambda y: (y > 0).where(1, 0), 0), inputs)
-    with pytest.raises(NonFinite):
-        run(problem, offers(problem, "cpu.winograd")[-1], inputs)
 
 
 @pytest.mark.parametrize("seed", range(36))

@@ -1,11 +1,8 @@
-import math
-
 import pytest
 import torch
 
 from stridewise.engines import aten
 from stridewise.ir.ops import ConvWgrad
-from stridewise.runtime import NonFinite
 from tests.engines.harness import best_of_each, check, make, needs_kernels, offers, problem_of, run
 
 pytestmark = needs_kernels
@@ -52,14 +49,6 @@ def test_winograd(arguments):
 def test_winograd_adds_up_portions(monkeypatch):
     monkeypatch.setattr("stridewise.engines.cpu.wgrad.winograd._PORTION_BYTES", 1_300_000)
     check(*case(5, 16, 16, (42, 45), (3, 3), 1, 1), engine="cpu.wgrad_winograd", pick=best_of_each)
-
-
-def test_winograd_reports_an_infinity():
-    op, inputs = case(1, 16, 16, (8, 8), (3, 3), 1, 1)
-    inputs[1][0, 3, 2, 5] = math.inf
-    problem = problem_of(op, inputs)
-    with pytest.raises(NonFinite):
-        run(problem, best_of_each(offers(problem, "cpu.wgrad_winograd"))[0], inputs)
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,12 @@
 
 At each position the sum over tiles is one matrix product. Transformed operands are [chunk][run of channels][position]
 [tile][channel]. They are made for a portion of the tiles at a time, which bounds the workspace and keeps it in cache.
+
+The products pair every input of a tile with every gradient, and the last transform cancels the pairs that no tap has.
+A tap that comes out faint beside the products, or not finite, is what is left of that. It is summed again, plainly.
 """
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -31,7 +35,8 @@ from stridewise.engines.cpu.wgrad.partial_sums import (
     store_tile,
 )
 from stridewise.engines.cpu.winograd import matrices as cook_toom
-from stridewise.engines.procedure import STATUS, Ref, Table
+from stridewise.engines.cpu.winograd.verdicts import is_sound
+from stridewise.engines.procedure import Ref, Table
 from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import ConvWgrad
@@ -42,6 +47,7 @@ _MAX_POSITIONS = 64  # the transforms are unrolled
 _CHUNK = 128  # tiles
 _PORTIONS = 256  # terms in one sum
 _BLOCK = 32  # outputs and inputs of an item: their products at every position stay in L2
+_REDONE_ROWS = 8  # outputs whose plain sums are in registers together
 _PORTION_BYTES = 8 << 20
 _SKEW = 16  # floats between positions, so that they do not all fall into one cache set
 Transform = Callable[[list[Value]], list[Value]]
@@ -139,13 +145,11 @@ class Spread:
 
 
 class GatherArguments(NamedTuple):
-    x: Transformed
-    dy: Transformed
-    chunk: Int
+    x: SpreadArguments
+    dy: SpreadArguments
     outputs: Int
     inputs: Int
     partial: Address
-    status: Address
     tiles: Int  # in this portion
     add: Int
 
@@ -157,6 +161,7 @@ class Gather:
     With `add` set, it is added to what an earlier portion left there.
     """
 
+    element: Type
     multiplier: Multiplier
     outputs: tuple[int, ...]
     taps: tuple[int, ...]
@@ -168,20 +173,20 @@ class Gather:
         matrices = [_transposed(each.filter) for each in map(cook_toom.transforms, self.outputs, self.taps)]
         sizes, columns = [len(matrix[0]) for matrix in matrices], panel_block * width
         positions, size = math.prod(sizes), strip_block * STRIP * columns + _SKEW
-        chunk, down, across = k.unravel(k.item, [a.dy.blocks, a.x.blocks])
+        chunk, down, across = k.unravel(k.item, [a.dy.transformed.blocks, a.x.transformed.blocks])
         first_strip, first_panel = down * strip_block, across * panel_block
-        strips = k.min(strip_block, a.dy.runs - first_strip)
-        panels = k.min(panel_block, a.x.runs - first_panel)
-        depth, products = k.min(a.chunk, a.tiles - chunk * a.chunk), k.scratch(F32)
+        strips = k.min(strip_block, a.dy.transformed.runs - first_strip)
+        panels = k.min(panel_block, a.x.transformed.runs - first_panel)
+        depth, products = k.min(a.x.chunk, a.tiles - chunk * a.x.chunk), k.scratch(F32)
 
         with k.loop(positions) as position, k.loop(panels) as panel, k.loop(strips) as strip:
-            dy = (chunk * a.dy.runs + first_strip + strip) * positions + position
-            x = (chunk * a.x.runs + first_panel + panel) * positions + position
+            dy = (chunk * a.dy.transformed.runs + first_strip + strip) * positions + position
+            x = (chunk * a.x.transformed.runs + first_panel + panel) * positions + position
             destination = products + position * size + strip * (STRIP * columns) + panel * width
             self.multiplier.multiply(
                 k,
-                a.dy.start.cast(F32) + dy * a.dy.stride,
-                a.x.start.cast(F32) + x * a.x.stride,
+                a.dy.transformed.start.cast(F32) + dy * a.dy.transformed.stride,
+                a.x.transformed.start.cast(F32) + x * a.x.transformed.stride,
                 depth,
                 k.constant(STRIP, I64),
                 lambda tile, row: store_tile(tile, destination + row * columns, columns),
@@ -189,20 +194,83 @@ class Gather:
 
         transforms: list[Transform] = [lambda line, m=m: cook_toom.interpolate(m, line) for m in matrices]  # type: ignore[misc]
         inputs, outputs, taps = a.inputs, a.outputs, math.prod(self.taps)
-        checksum, add = k.var(k.constant(0, F32, lanes)), a.add.ne(0)
-        count = k.min(panels * width, inputs - first_panel * width)
-        with k.loop(k.min(strips * STRIP, outputs - first_strip * STRIP)) as row, k.loop(0, count, lanes) as column:
-            source, output = products + row * columns + column, chunk * outputs + first_strip * STRIP + row
-            result = a.partial.cast(F32) + output * inputs * taps + first_panel * width + column
-            values = dict(_separable(lambda position: (source + position * size).load(lanes), sizes, transforms))
-            checksum.value += sum(values.values())
-            for adding, applies in ((False, ~add), (True, add)):
-                with k.when(applies):
-                    for at, value in values.items():
-                        place = result + inputs * int(np.ravel_multi_index(at, self.taps))
-                        place.store(value + place.load(lanes) if adding else value)
-        with k.when((checksum.value * 0.0).is_nan().any()):
-            a.status.cast(I64).store(1)
+        rows, count = (
+            k.min(strips * STRIP, outputs - first_strip * STRIP),
+            k.min(panels * width, inputs - first_panel * width),
+        )
+        tap_sizes = k.stack(F32, taps * lanes)
+        with k.loop(0, count, lanes) as column:  # each tap takes the place of a position
+            expected, *found = (k.var(k.constant(0, F32, lanes)) for _ in range(1 + taps))
+            with k.loop(rows) as row:
+                source = products + row * columns + column
+                values = [(source + position * size).load(lanes) for position in range(positions)]
+                terms = [abs(value) * share for value, share in zip(values, self._shares(), strict=True)]
+                expected.value += _pairwise_sum(terms)
+                for at, value in _separable(values.__getitem__, sizes, transforms):
+                    tap = int(np.ravel_multi_index(at, self.taps))
+                    (source + tap * size).store(value)
+                    found[tap].value += abs(value)
+            for tap, total in enumerate(found):
+                (tap_sizes + tap * lanes).store(total.value)
+            with k.loop(taps) as tap, k.when((~is_sound((tap_sizes + tap * lanes).load(lanes), expected.value)).any()):
+                first = a.x.first + chunk * a.x.chunk
+                tiles = first, k.min(first + depth, a.x.tile_count)
+                with k.loop(0, rows, _REDONE_ROWS) as row:
+                    sums = products + tap * size + row * columns + column
+                    channels = first_panel * width + column, first_strip * STRIP + row
+                    self._redo(k, a, tiles, tap, channels, [sums + r * columns for r in range(_REDONE_ROWS)])
+        for adding, applies in ((False, a.add.eq(0)), (True, a.add.ne(0))):
+            with k.when(applies), k.loop(rows) as row, k.loop(0, count, lanes) as column:
+                output = chunk * outputs + first_strip * STRIP + row
+                result = a.partial.cast(F32) + output * inputs * taps + first_panel * width + column
+                for tap in range(taps):
+                    value, place = (products + tap * size + row * columns + column).load(lanes), result + inputs * tap
+                    place.store(value + place.load(lanes) if adding else value)
+
+    def _shares(self) -> list[float]:
+        """Of each position's magnitude, so that on white noise they add up to a tap's."""
+        shares = np.ones(1)
+        for each, outputs in zip(map(cook_toom.transforms, self.outputs, self.taps), self.outputs, strict=True):
+            growth = np.linalg.norm(each.data, axis=1) * np.linalg.norm(each.output, axis=0)
+            shares = np.outer(shares, math.sqrt(outputs) / growth / len(growth)).ravel()
+        return [round(float(share), 6) for share in shares]
+
+    def _redo(
+        self,
+        k: Kernel,
+        a: GatherArguments,
+        tiles: tuple[Value, Value],
+        tap: Value,
+        channels: tuple[Index, Index],
+        sums: Sequence[Pointer],
+    ) -> None:
+        """One tap's plain sums over a range of tiles, for a vector of x's channels by a few of dy's."""
+        lanes, offsets = k.target.lanes(F32), k.unravel(tap, self.taps[1:])
+        for total in sums:
+            total.store(k.constant(0, F32, lanes))
+        with k.loop(*tiles) as tile:
+            sample, *corner = k.unravel(tile, list(a.x.tiles))
+            own = [k.var(k.constant(0, F32, lanes)) for _ in sums]
+            x, dy = (
+                each.source.cast(self.element) + sample * each.sample + channel
+                for each, channel in zip((a.x, a.dy), channels, strict=True)
+            )
+            with contextlib.ExitStack() as loops:
+                for axis, outputs in enumerate(self.outputs):  # only where both lie within their tensors
+                    first, shift = corner[axis] * outputs, a.x.origins[axis] + offsets[axis]
+                    stop = k.min(first + outputs, k.min(a.dy.extents[axis], a.x.extents[axis] - shift))
+                    at = loops.enter_context(k.loop(k.max(first, -shift), stop))
+                    x, dy = x + (at + shift) * a.x.strides[axis], dy + at * a.dy.strides[axis]
+                pixel = x.load(lanes)
+                for r, part in enumerate(own):
+                    part.value = k.fma((dy + r).load(), pixel, part.value)
+            for total, part in zip(sums, own, strict=True):
+                total.store(total.load(lanes) + part.value)
+
+
+def _pairwise_sum(terms: Sequence[Value]) -> Value:
+    half = len(terms) // 2
+    return _pairwise_sum(terms[:half]) + _pairwise_sum(terms[half:]) if half else terms[0]
 
 
 def _block(width: int) -> tuple[int, int]:
@@ -252,7 +320,7 @@ def add_winograd_wgrad(b: Builder, tile: str) -> None:
             transformed=Transformed(start, stride, runs, ceil_div(runs, _block(multiplier.width)[is_x])),
         )
         spreads.append((Spread(source.type, outputs, taps, width, not is_x), arguments))
-    x, dy = (arguments.transformed for _, arguments in spreads)
+    x, dy = (arguments for _, arguments in spreads)
     firsts = range(0, total, chunks * chunk)
     # Portions add to the results of those before them, but only so many to the same ones.
     rounds, size = ceil_div(len(firsts), _PORTIONS), b.outputs[0].layout.numel * F32.size
@@ -263,9 +331,10 @@ def add_winograd_wgrad(b: Builder, tile: str) -> None:
         for kernel, arguments in spreads:
             b.launch(kernel, arguments._replace(first=first), portion // UNROLL)
         gathered = GatherArguments(
-            x, dy, chunk, form.outputs, form.inputs, partial, STATUS, portion, int(index >= rounds)
+            x._replace(first=first), dy, form.outputs, form.inputs, partial, portion, int(index >= rounds)
         )
-        b.launch(Gather(multiplier, outputs, taps), gathered, ceil_div(portion, chunk) * dy.blocks * x.blocks, scratch)
+        items = ceil_div(portion, chunk) * dy.transformed.blocks * x.transformed.blocks
+        b.launch(Gather(b.inputs[0].type, multiplier, outputs, taps), gathered, items, scratch)
 
 
 def _cost(problem: Problem, form: Form, outputs: Sequence[int], positions: int) -> float:

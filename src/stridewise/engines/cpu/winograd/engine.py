@@ -1,7 +1,7 @@
 """Winograd convolution: fewer multiplications for filters of 3, 5 or 7 taps, at the price of larger weights.
 
-One infinity would turn a whole tile into NaN, so the kernel reports non-finite results and the run is redone directly.
-8-bit operands give exact sums.
+A tile's results share their rounding errors, and any infinity. Where that would show, the same launch computes plain
+sums in their place. 8-bit operands give exact sums.
 """
 
 import itertools
@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from stridewise import layout
-from stridewise.codegen import F32, F64, I16, Fixed, Target
+from stridewise.codegen import F32, F64, I16, I64, Fixed, Target
 from stridewise.engines.arrays import TYPES, Array, ceil_div
 from stridewise.engines.cpu import costs
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
@@ -20,19 +20,18 @@ from stridewise.engines.cpu.product import packing
 from stridewise.engines.cpu.product.form import Form, form_of, operands, walk_of, zero_point
 from stridewise.engines.cpu.product.long_sums import bound_of
 from stridewise.engines.cpu.product.microkernel import INT16_PAIRS, Arithmetic, Lookahead, tile_cycles
+from stridewise.engines.cpu.winograd import redo
 from stridewise.engines.cpu.winograd.kernels import (
-    CHUNK,
-    SPAN,
     DataTransform,
     FilterArguments,
     FilterTransform,
     Product,
     ProductArguments,
-    Scheme,
-    Tiles,
 )
 from stridewise.engines.cpu.winograd.matrices import Filtering
-from stridewise.engines.procedure import STATUS
+from stridewise.engines.cpu.winograd.tiles import CHUNK, SPAN, Scheme, Tiles
+from stridewise.engines.cpu.winograd.verdicts import Screen, ScreenArguments
+from stridewise.engines.procedure import Ref
 from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Conv, ConvDgrad
@@ -63,7 +62,7 @@ def _tile_counts(form: Form, scheme: Scheme) -> list[int]:
 
 
 def _weights(
-    b: Builder, w: Array, scheme: Scheme, flipped: bool, read_once: bool
+    b: Builder, w: Array, panels: Array, scheme: Scheme, flipped: bool, read_once: bool
 ) -> tuple[FilterTransform | None, FilterArguments]:
     """The product's `filters`, and its arguments for the weights. Those that last are worth transforming in float64.
 
@@ -72,7 +71,7 @@ def _weights(
     outputs, channels = w.shape[1], scheme.words(w.shape[2])
     compute = I16 if w.dtype not in FLOATS else F64 if w.constant else F32
     kernel = FilterTransform(scheme.axes, scheme.width, flipped, scheme.arithmetic, compute)
-    panels, stride = packing.word_panels(b, w, scheme.width, scheme.arithmetic), scheme.columns * channels + _SKEW
+    stride = scheme.columns * channels + _SKEW
     if read_once and not w.constant:
         return kernel, FilterArguments(panels.ref, channels, None, stride, None, None)
     shape = (ceil_div(outputs, scheme.columns), scheme.positions, stride)
@@ -82,6 +81,21 @@ def _weights(
     )
     b.launch(kernel, arguments, ceil_div(outputs, scheme.width) * ceil_div(channels, SPAN), ahead=w.constant)
     return None, FilterArguments(None, None, result, stride, None, None)
+
+
+def _screened(b: Builder, w: Array, panels: Array, scheme: Scheme) -> Ref:
+    """The word that says whether these weights must do without the transform."""
+    flag = b.temp(layout.contiguous((1,)), DType.int64, w.constant).ref
+    arguments = ScreenArguments(panels.ref, ceil_div(w.shape[1], scheme.width), w.shape[2], flag)
+    b.launch(Screen(math.prod(w.shape[3:]), scheme.width), arguments, 1, ahead=w.constant)
+    return flag
+
+
+def _redo_arguments(w: Array, flipped: bool, start: int) -> redo.Arguments:
+    strides = w.strides[3:]
+    last = sum((taps - 1) * stride for taps, stride in zip(w.shape[3:], strides, strict=True))
+    first = w.ref.moved(last * w.dtype.size) if flipped else w.ref
+    return redo.Arguments(first, *w.strides[1:3], tuple(-stride if flipped else stride for stride in strides), start)
 
 
 def _whole_chunks(b: Builder, x: Array, chunk: int) -> Array:
@@ -141,18 +155,21 @@ def add_winograd(b: Builder, tile: str, rows: int) -> None:
         block * scheme.words(x.shape[1]) + _SKEW,
         block * scheme.columns + _SKEW,
     )
-    filters, weights = _weights(b, w, scheme, flipped, read_once=blocks == 1 and not local)
+    panels = packing.word_panels(b, w, scheme.width, scheme.arithmetic)
+    untransformed = None if zero else _screened(b, w, panels, scheme)
+    filters, weights = _weights(b, w, panels, scheme, flipped, read_once=blocks == 1 and not local)
     walk = walk_of(x, sweeps, form)
     if len(sweeps) > 1:  # it spares the inner loops of the transforms some arithmetic
         walk = walk._replace(axes=tuple(axis._replace(gap=Fixed(1)) if axis.gap == 1 else axis for axis in walk.axes))
     zeros = packing.padding(b, x.shape[1], x.dtype, zero)
-    transformed = (
-        None if local else b.temp(layout.contiguous((blocks, scheme.positions, block_stride)), DType.float32).ref
-    )
-    tiles = Tiles(walk, zeros, words, tuple(counts), count, block, block_stride, transformed)
+    transformed = None if local else b.temp(layout.contiguous((blocks, scheme.slabs, block_stride)), DType.float32).ref
+    tiles = Tiles(walk, zeros, words, tuple(counts), count, block, block_stride, transformed, untransformed)
     if not local:
         b.launch(DataTransform(scheme), tiles, ceil_div(count, rows) * rows)
     column_blocks = ceil_div(form.outputs, scheme.columns)
+    own = scheme.positions * weights.weight_stride if filters else local * scheme.slabs * block_stride
+    scratch = (scheme.positions * product_stride + own) * F32.size
+    listed = 0 if zero else block * scheme.tile_outputs * redo.entry_words(scheme) * I64.size
     arguments = ProductArguments(
         tiles=tiles,
         filters=weights,
@@ -163,14 +180,12 @@ def add_winograd(b: Builder, tile: str, rows: int) -> None:
         product_stride=product_stride,
         lookahead=max(words * scheme.width, 2048),
         sparsity=Fixed(Lookahead.sparsity(1 if b.problem.dynamic else block // rows)),
-        status=None if zero else STATUS,
+        redo=None if zero else _redo_arguments(w, flipped, scratch),
         starts=zero and packing.first_sums(b, w, zero, DType.int8, 1).ref,
         epilogue=matrices,
     )
-    own = weights.weight_stride if filters else local * block_stride
     kernel = Product(scheme, form.outputs % scheme.columns, filters, epilogue, bound_of(form.inputs, w.dtype))
-    scratch = scheme.positions * (product_stride + own) * F32.size
-    b.launch(kernel, arguments, blocks * (1 if local else column_blocks), scratch)
+    b.launch(kernel, arguments, blocks * (1 if local else column_blocks), scratch + listed)
 
 
 def _cost(problem: Problem, target: Target, form: Form, scheme: Scheme) -> float:

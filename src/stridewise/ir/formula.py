@@ -21,6 +21,8 @@ PRIMITIVES = (
     *("logical_and", "logical_or", "logical_not", "where"),
     *(f"to_{dtype}" for dtype in DType),
 )
+# In int64 only. A shift is by 0 to 63 bits, and one to the right keeps the sign.
+BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift")
 
 
 def _operator(name: str, swap: bool = False) -> Callable[[Expr, Any], Expr]:
@@ -47,7 +49,7 @@ class Expr:
         return Expr("logical_not", self)
 
     def __getattr__(self, name: str) -> Callable[..., Expr]:
-        if name not in PRIMITIVES and name not in COMPOSITES:
+        if name not in (*PRIMITIVES, *BITWISE, *COMPOSITES):
             raise AttributeError(name)
         return lambda *operands: Expr(name, self, *operands)
 

@@ -15,6 +15,7 @@ from stridewise.engines import Call, Candidate, Problem, TensorSpec
 from stridewise.engines.dtypes import TO_TORCH
 from stridewise.engines.procedure import Launch
 from stridewise.ir.ops import Pointwise
+from stridewise.ir.ops.integers import Divisor
 from stridewise.ir.types import FLOATS, DType
 from stridewise.linking.steps import Placed, Role, Step, Storage
 from stridewise.native.arena import ALIGNMENT, aligned
@@ -28,7 +29,9 @@ _POISON = 0xFF  # a NaN in every floating-point type, so a value that is read fr
 
 
 def can_try(problem: Problem) -> bool:
-    """Random numbers are no stand-in for indices."""
+    """Random numbers are no stand-in for indices, or for a divisor."""
+    if isinstance(problem.op, Divisor):
+        return False
     indexed = any(spec.dtype in (DType.int64, DType.int32) for spec in problem.inputs[: problem.arity])
     return not indexed or isinstance(problem.anchor, Pointwise)
 

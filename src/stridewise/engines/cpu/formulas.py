@@ -16,6 +16,8 @@ _ARITHMETIC: dict[str, Callable[..., Value]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs", "lt", "le", "gt", "ge")},
     **{name: getattr(maths, name) for name in (*_TRANSCENDENTAL, "silu", "maximum", "minimum")},
     "div": operator.truediv,
+    **{"bitwise_and": operator.and_, "bitwise_or": operator.or_, "bitwise_xor": operator.xor},
+    **{"bitwise_left_shift": operator.lshift, "bitwise_right_shift": Value.signed_shift},
     "eq": Value.eq,
     "ne": Value.ne,
 }

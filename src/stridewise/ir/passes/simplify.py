@@ -59,7 +59,8 @@ def _convolution(graph: Graph, op: Conv, inputs: list[Value]) -> tuple[Value, ..
 def _linear(graph: Graph, op: Linear, inputs: list[Value]) -> tuple[Value, ...]:
     """Capture flattens a linear layer's input and unflattens its result; work on the unflattened tensor instead."""
     x, producer = inputs[0], inputs[0].node
-    if producer and isinstance(producer.op, Reshape) and producer.inputs[0].shape[-1:] == x.shape[-1:]:
+    # Without elements, equal last sizes do not mean as many rows.
+    if x.numel and producer and isinstance(producer.op, Reshape) and producer.inputs[0].shape[-1:] == x.shape[-1:]:
         y = graph.apply(op, producer.inputs[0], *inputs[1:])
         return (graph.reshape(y, (*x.shape[:-1], y.shape[-1])),)
     return graph.add(op, *inputs)

@@ -45,10 +45,6 @@ def _bytes(node: Node) -> str | None:
     return _not_floating(node) if fake(node).dtype in (torch.int16, torch.int8, torch.uint8) else None
 
 
-def _not_bool(node: Node) -> str | None:
-    return None if fake(node).dtype is torch.bool else "stridewise has no bitwise kernels for integers"
-
-
 def _may_overflow(node: Node) -> str | None:
     """Eager raises if the value does not fit, and a kernel cannot."""
     x, value = fake(node.args[0]).dtype, fake(node.args[2]).dtype
@@ -64,10 +60,10 @@ def formula(*names: str, unless: Objection = _not_floating, jumps: bool = False)
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         def lower(g: Lowering, *args: Any, **kwargs: Any) -> Value:
             def traced(*terms: Any) -> Any:
-                terms = tuple(map(_stored, terms, operands)) if jumps else terms
+                terms = tuple(map(stored, terms, operands)) if jumps else terms
                 return function(*terms[: len(args)], **dict(zip(kwargs, terms[len(args) :], strict=True)))
 
-            operands = [_hoisted(g, operand) for operand in (*args, *kwargs.values())]
+            operands = [hoisted(g, operand) for operand in (*args, *kwargs.values())]
             return g.map(traced, *operands, dtype=g.dtype)
 
         lowers(*names, unless=unless)(lower)
@@ -81,11 +77,11 @@ class Varying(float):
     """A number that capture left symbolic. It becomes a tensor, so that each new value needs no new kernel."""
 
 
-def _hoisted(g: Lowering, operand: Any) -> Any:
+def hoisted(g: Lowering, operand: Any) -> Any:
     return g.literal(operand, g.dtype.accumulator) if isinstance(operand, Varying) else operand
 
 
-def _stored(term: Any, operand: Any) -> Any:
+def stored(term: Any, operand: Any) -> Any:
     return term.to(operand.dtype) if isinstance(operand, Value) and operand.dtype in HALVES else term
 
 
@@ -139,9 +135,6 @@ formula("masked_fill.Scalar", unless=_bytes)(lambda x, mask, value: mask.where(v
 formula("masked_fill.Tensor", unless=_may_overflow)(lambda x, mask, value: mask.where(value, x))
 formula("clamp_min", "clamp_min.Tensor", unless=_bytes)(_primitive("maximum"))
 formula("clamp_max", "clamp_max.Tensor", unless=_bytes)(_primitive("minimum"))
-formula("bitwise_and.Tensor", unless=_not_bool)(_primitive("logical_and"))
-formula("bitwise_or.Tensor", unless=_not_bool)(_primitive("logical_or"))
-formula("bitwise_not", unless=_not_bool)(_primitive("logical_not"))
 formula("leaky_relu")(lambda x, negative_slope=0.01: x.leaky_relu(negative_slope))
 formula("_prelu_kernel")(_primitive("leaky_relu"))
 formula("gelu")(lambda x, approximate="none": x.gelu_tanh() if approximate == "tanh" else x.gelu())
@@ -168,26 +161,6 @@ def _hardtanh(x: Expr, min_val: Any = -1, max_val: Any = 1) -> Expr:
     return x.relu6() if (min_val, max_val) == (0, 6) else x.clamp(min_val, max_val)
 
 
-@lowers(*_both("fmod"), unless=_not_floating)
-def _fmod(g: Lowering, x: Value, divisor: Any) -> Value:
-    def held(term: Any) -> Any:
-        return Expr(f"to_{g.dtype}", term) if g.dtype in HALVES else term
-
-    return g.map(lambda a, b: Expr("fmod", held(a), held(b)), x, _hoisted(g, divisor), dtype=g.dtype)
-
-
-@formula("div.Tensor_mode", "div.Scalar_mode", jumps=True)
-def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Expr:
-    quotient = Expr("div", a, b)
-    if rounding_mode != "floor":
-        return quotient.trunc() if rounding_mode else quotient
-    # Python's rule. Flooring the rounded quotient would be off by one where that rounds up to an integer.
-    rest = Expr("fmod", a, b)
-    whole = (a - rest) / b - (rest.ne(0) & (rest < 0).ne(Expr("lt", b, 0)))
-    floored = whole.floor() + (whole - whole.floor() > 0.5)
-    return Expr("eq", b, 0).where(quotient, whole.ne(0).where(floored, Expr("copysign", 0, quotient)))
-
-
 @formula("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar")
 def _power(x: Any, exponent: Any) -> Any:
     if isinstance(exponent, Expr) or abs(exponent) not in (0.5, 1, 2, 3, 4):
@@ -206,7 +179,7 @@ def _promoted(*kinds: Any) -> DType:
     return FROM_TORCH[torch.result_type(a, b)]
 
 
-def _wrapped(number: int, dtype: DType) -> int:
+def wrapped(number: int, dtype: DType) -> int:
     limits = torch.iinfo(TO_TORCH[dtype])
     return (number - limits.min) % (1 << limits.bits) + limits.min
 
@@ -224,12 +197,12 @@ def _predicate(name: str) -> Callable[..., Value]:
 
         def held(term: Any, operand: Any) -> Any:
             if is_whole and not isinstance(operand, Value):
-                return _wrapped(operand, common)
-            return Expr(f"to_{common}", term) if narrows or common in HALVES else _stored(term, operand)
+                return wrapped(operand, common)
+            return Expr(f"to_{common}", term) if narrows or common in HALVES else stored(term, operand)
 
-        hoisted = [g.literal(x, common.accumulator) if isinstance(x, Varying) else x for x in operands]
+        tensors = [g.literal(x, common.accumulator) if isinstance(x, Varying) else x for x in operands]
         compute = DType.int64 if narrows else common.accumulator
-        return g.map(lambda *terms: Expr(name, *map(held, terms, hoisted)), *hoisted, dtype=DType.bool, compute=compute)
+        return g.map(lambda *terms: Expr(name, *map(held, terms, tensors)), *tensors, dtype=DType.bool, compute=compute)
 
     return lower
 
@@ -241,10 +214,7 @@ for _name in ("logical_and", "logical_or", "logical_not"):
 lowers("isnan")(lambda g, x: _predicate("ne")(g, x, x))
 
 
-rule(
-    "add sub mul div floor_divide copysign fmod remainder xlogy bitwise_and bitwise_or bitwise_xor bitwise_left_shift "
-    "bitwise_right_shift __lshift__ __rshift__"
-)(over(0, 1))
+rule("add sub mul div copysign xlogy")(over(0, 1))
 rule("rsub")(over(1, 0))
 rule("clamp.Tensor")(over(0, 1, 2))
 rule("masked_fill pow.Scalar")(all_contiguous)

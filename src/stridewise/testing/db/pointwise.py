@@ -116,7 +116,7 @@ ENTRIES = [
         lambda x, n: [*(op(x, n) for op in _ON_NUMBERS), aten.div.Scalar_mode(x, n, rounding_mode="floor")],
         lambda make: [Sample(make(*_SHAPE), 0.75), Sample(make(2, 3, 1, 1), -2)],
     ),
-    *(backend(name, getattr(torch, name), _NUMBERS) for name in ("copysign", "fmod")),
+    *(backend(name, getattr(torch, name), _NUMBERS) for name in ("copysign", "fmod", "remainder", "floor_divide")),
     *(backend(name, getattr(torch, name), _binary, dtypes=_WITH_INTEGERS) for name in ("maximum", "minimum")),
     *(backend(name, getattr(torch, name), partial(_binary, numbers=(0.3,))) for name in ("clamp_min", "clamp_max")),
     backend("clamp", torch.clamp, _clamp, dtypes=_WITH_INTEGERS),
@@ -139,7 +139,5 @@ ENTRIES = [
         for how in ("and", "or")
     ),
     backend("logical_not", torch.logical_not, _unary, dtypes=(*FLOATS, torch.bool)),
-    *(backend(name, getattr(torch, name), _binary, dtypes=(torch.bool,)) for name in ("bitwise_and", "bitwise_or")),
-    backend("bitwise_not", torch.bitwise_not, _unary, dtypes=(torch.bool,)),
     backend("pointwise.chain", _chain, lambda make: [Sample(make(*_SHAPE), make(5, 1, 1), make(7))], weights=True),
 ]

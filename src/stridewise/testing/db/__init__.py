@@ -5,8 +5,6 @@ import pkgutil
 
 from stridewise.testing.opinfo import Database
 
-op_db = Database(
-    info
-    for module in pkgutil.walk_packages(__path__, f"{__name__}.")
-    for info in getattr(importlib.import_module(module.name), "ENTRIES", ())
-)
+_modules = [importlib.import_module(module.name) for module in pkgutil.walk_packages(__path__, f"{__name__}.")]
+families = [module for module in _modules if hasattr(module, "ENTRIES")]
+op_db = Database(info for family in families for info in family.ENTRIES)

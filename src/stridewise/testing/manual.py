@@ -29,7 +29,7 @@ def updated(page: str) -> str:
         checked: dict[str, set[torch.dtype]] = {}
         for info in family.ENTRIES:
             if isinstance(info.op, Native) and info.op.captured:
-                checked.setdefault(info.name.partition(".")[0], set()).update(info.dtypes_on("cpu"))
+                checked.setdefault(info.name.removesuffix(".compiled"), set()).update(info.dtypes_on("cpu"))
         rows: dict[str, list[str]] = {}
         for name, dtypes in checked.items():
             rows.setdefault(_spelled(dtypes), []).append(name)

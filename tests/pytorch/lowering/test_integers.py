@@ -6,6 +6,7 @@ import torch
 
 import stridewise as sw
 from stridewise.engines.aten import reference
+from stridewise.errors import DivisionError
 from stridewise.ir.ops.integers import Divisor
 from tests.engines.harness import needs_kernels
 from tests.pytorch.lowering.calls import compiled
@@ -33,8 +34,19 @@ def test_a_zero_is_found_wherever_it_lies():
         b = torch.full_like(a, -2)
         assert divide(a, b).unique().item() == -4
         b[place] = 0
-        with pytest.raises(sw.DivisionError, match="ZeroDivisionError"):
+        with pytest.raises(DivisionError, match="ZeroDivisionError"):
             divide(a, b)
+
+
+def test_a_zero_in_a_buffer_is_found():
+    module = torch.nn.Module()
+    module.register_buffer("steps", torch.tensor([2, 3]))
+    divide = torch.compile(lambda a: a % (module.steps - 1), backend="stridewise")
+    assert divide(torch.tensor([5, 5])).tolist() == [0, 1]
+    module.steps[0] = 1
+    for _ in range(2):
+        with pytest.raises(DivisionError):
+            divide(torch.tensor([5, 5]))
 
 
 def test_a_small_divisor_survives_tuning():

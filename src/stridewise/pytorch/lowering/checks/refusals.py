@@ -18,6 +18,7 @@ from stridewise.ir.graph import Value
 from stridewise.ir.types import FLOATS, DType, Shape
 
 _FITS_EVERY_FLOAT = 65504
+_DIVISIONS = ("div", "floor_divide", "fmod", "remainder")  # these get ones, since integers do not divide by zero
 _OURS = {NotImplementedError: UnsupportedError, IndexError: DimensionError, ValueError: ArgumentError}
 
 
@@ -76,9 +77,11 @@ def _described(argument: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _refusal(op: Operator, device: str, names: tuple[str, ...], *described: Any) -> tuple[type, str] | None:
+    divides = operator_name(op).partition(".")[0] in _DIVISIONS
+
     def made(argument: Any) -> Any:
         if isinstance(argument, _Zeros):
-            return torch.zeros(argument.shape, dtype=TO_TORCH[argument.dtype], device=device)
+            return torch.full(argument.shape, int(divides), dtype=TO_TORCH[argument.dtype], device=device)
         return argument.kind(argument.value) if isinstance(argument, _Number) else argument
 
     with unwatched(), torch.autocast(torch.device(device).type, enabled=False):

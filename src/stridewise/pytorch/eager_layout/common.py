@@ -6,19 +6,8 @@ from typing import Any
 import torch
 
 from stridewise.compat.schemas import tensor_positions
-from stridewise.layout import (
-    Layout,
-    elementwise,
-    preserve,
-    suggested_format,
-)
-from stridewise.pytorch.eager_layout.table import (
-    SCALAR,
-    Call,
-    Rule,
-    TensorMeta,
-    converted,
-)
+from stridewise.layout import Layout, elementwise, preserve, suggested_format
+from stridewise.pytorch.eager_layout.table import SCALAR, Call, Rule, TensorMeta, converted
 
 
 def iterate(operands: Sequence[Any], dtype: torch.dtype) -> Layout:

@@ -2,27 +2,9 @@
 
 import torch
 
-from stridewise.layout import (
-    Layout,
-    contiguous,
-    elementwise,
-    is_empty,
-    preserve,
-)
-from stridewise.pytorch.eager_layout.common import (
-    into,
-    iterate,
-    over,
-    preserving,
-    tensor_operands,
-)
-from stridewise.pytorch.eager_layout.table import (
-    SCALAR,
-    Call,
-    all_contiguous,
-    converted,
-    rule,
-)
+from stridewise.layout import Layout, contiguous, elementwise, is_empty, preserve
+from stridewise.pytorch.eager_layout.common import into, iterate, over, preserving, tensor_operands
+from stridewise.pytorch.eager_layout.table import SCALAR, Call, all_contiguous, converted, rule
 
 rule(
     "acos acosh asin asinh atan atan2 atanh celu cosh erfc exp2 frac hardshrink lerp logit sinh softshrink tan "

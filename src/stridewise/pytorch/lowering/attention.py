@@ -17,16 +17,8 @@ from stridewise.ir.builders.norms import layer_norm
 from stridewise.ir.builders.reductions import reduce, reduction, softmax
 from stridewise.ir.graph import Value
 from stridewise.ir.types import HALVES, DType
-from stridewise.layout import (
-    Layout,
-    contiguous,
-    preserve,
-    transpose,
-)
-from stridewise.pytorch.eager_layout.table import (
-    Call,
-    rule,
-)
+from stridewise.layout import Layout, contiguous, preserve, transpose
+from stridewise.pytorch.eager_layout.table import Call, rule
 from stridewise.pytorch.lowering.table import Lowering, fake, lowers, not_floating
 
 _FLASH = "_scaled_dot_product_flash_attention_for_cpu"

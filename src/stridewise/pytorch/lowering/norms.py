@@ -7,22 +7,9 @@ from stridewise.errors import ShapeError
 from stridewise.ir.builders import norms
 from stridewise.ir.graph import Value
 from stridewise.ir.types import DType
-from stridewise.layout import (
-    Format,
-    Layout,
-    contiguous,
-    is_channels_last,
-    is_contiguous,
-    preserve,
-    suggested_format,
-)
-from stridewise.pytorch.eager_layout.common import (
-    follow_first,
-)
-from stridewise.pytorch.eager_layout.table import (
-    Call,
-    rule,
-)
+from stridewise.layout import Format, Layout, contiguous, is_channels_last, is_contiguous, preserve, suggested_format
+from stridewise.pytorch.eager_layout.common import follow_first
+from stridewise.pytorch.eager_layout.table import Call, rule
 from stridewise.pytorch.lowering.table import Lowering, lowers, not_floating
 
 

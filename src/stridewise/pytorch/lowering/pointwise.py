@@ -12,27 +12,9 @@ from stridewise.engines.dtypes import FROM_TORCH, TO_TORCH
 from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
 from stridewise.ir.types import FLOATS, HALVES, DType
-from stridewise.layout import (
-    Layout,
-    elementwise,
-    is_dense,
-    preserve,
-)
-from stridewise.pytorch.eager_layout.common import (
-    into,
-    iterate,
-    over,
-    preserving,
-    tensor_operands,
-)
-from stridewise.pytorch.eager_layout.table import (
-    BY_DEFAULT,
-    Call,
-    TensorMeta,
-    all_contiguous,
-    converted,
-    rule,
-)
+from stridewise.layout import Layout, elementwise, is_dense, preserve
+from stridewise.pytorch.eager_layout.common import into, iterate, over, preserving, tensor_operands
+from stridewise.pytorch.eager_layout.table import BY_DEFAULT, Call, TensorMeta, all_contiguous, converted, rule
 from stridewise.pytorch.lowering.table import Lowering, Objection, fake, fake_results, lowers
 
 

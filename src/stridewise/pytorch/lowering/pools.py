@@ -9,14 +9,8 @@ from stridewise.ir.builders.axes import Ints
 from stridewise.ir.builders.pools import pool, windows
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Adaptive, AvgPool, MaxPool, Pool, Window
-from stridewise.layout import (
-    Layout,
-    pooling,
-)
-from stridewise.pytorch.eager_layout.table import (
-    Call,
-    rule,
-)
+from stridewise.layout import Layout, pooling
+from stridewise.pytorch.eager_layout.table import Call, rule
 from stridewise.pytorch.lowering.table import Lowering, lowers, not_floating
 
 

@@ -13,15 +13,9 @@ from stridewise.ir.builders.conv import conv, conv_transpose
 from stridewise.ir.builders.matmul import matmul
 from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
-from stridewise.layout import (
-    Backend,
-    Layout,
-)
+from stridewise.layout import Backend, Layout
 from stridewise.layout.windows import convolution_into
-from stridewise.pytorch.eager_layout.table import (
-    Call,
-    rule,
-)
+from stridewise.pytorch.eager_layout.table import Call, rule
 from stridewise.pytorch.lowering.table import Lowered, Lowering, lowers, not_floating
 
 _SMALLEST_FOR_BLAS = 400  # multiply-adds in one matrix of a batch; below it ATen has a loop of its own

@@ -11,19 +11,8 @@ from stridewise.engines.dtypes import FROM_TORCH
 from stridewise.ir.builders.quantized import Factor, covering, dequantize, limits, quantize
 from stridewise.ir.graph import Value
 from stridewise.ir.types import DType
-from stridewise.layout import (
-    Layout,
-    contiguous,
-    elementwise,
-    permute,
-    preserve,
-)
-from stridewise.pytorch.eager_layout.table import (
-    SCALAR,
-    Call,
-    converted,
-    rule,
-)
+from stridewise.layout import Layout, contiguous, elementwise, permute, preserve
+from stridewise.pytorch.eager_layout.table import SCALAR, Call, converted, rule
 from stridewise.pytorch.lowering.table import Lowering, fake, lowers
 
 

@@ -8,21 +8,9 @@ from stridewise.ir.builders.axes import wrap
 from stridewise.ir.builders.indexing import arange, reordered
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Cat, Regroup
-from stridewise.layout import (
-    Layout,
-    cat,
-    contiguous,
-    elementwise,
-    is_empty,
-    slice,
-)
-from stridewise.pytorch.eager_layout.common import (
-    follow_first,
-)
-from stridewise.pytorch.eager_layout.table import (
-    Call,
-    rule,
-)
+from stridewise.layout import Layout, cat, contiguous, elementwise, is_empty, slice
+from stridewise.pytorch.eager_layout.common import follow_first
+from stridewise.pytorch.eager_layout.table import Call, rule
 from stridewise.pytorch.lowering.table import Lowering, lowers, not_floating
 
 

@@ -155,3 +155,8 @@ def not_floating(node: Node) -> str | None:
         if tensor is not None and not tensor.is_floating_point():
             return f"stridewise has no {tensor.dtype} kernel for this operator"
     return None
+
+
+def pins_memory(node: Node) -> str | None:
+    """For `unless`, on an operator that makes a tensor."""
+    return "it pins memory" if node.kwargs.get("pin_memory") else None

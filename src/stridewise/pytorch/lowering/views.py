@@ -11,23 +11,10 @@ from stridewise.errors import DimensionError, ShapeError
 from stridewise.ir.builders.axes import wrap
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import AsStrided, Cat
-from stridewise.layout import (
-    Layout,
-    cat,
-    is_overlapping,
-    preserve,
-    reshape,
-    unsqueeze,
-)
-from stridewise.pytorch.eager_layout.common import (
-    preserving,
-)
-from stridewise.pytorch.eager_layout.table import (
-    Call,
-    requested,
-    rule,
-)
-from stridewise.pytorch.lowering.table import Lowering, lowers, rule_of
+from stridewise.layout import Layout, cat, is_overlapping, preserve, reshape, unsqueeze
+from stridewise.pytorch.eager_layout.common import preserving
+from stridewise.pytorch.eager_layout.table import Call, requested, rule
+from stridewise.pytorch.lowering.table import Lowering, lowers, pins_memory, rule_of
 
 
 @lowers("alias", "detach", "lift_fresh", view=True)
@@ -184,11 +171,7 @@ def _as_strided_strides(call: Call) -> Layout:
     return Layout(call.shape, call["stride"])
 
 
-def _pins_memory(node: Node) -> str | None:
-    return "it pins memory" if node.kwargs.get("pin_memory") else None
-
-
-@lowers("clone", "_to_copy", "lift_fresh_copy", unless=_pins_memory)
+@lowers("clone", "_to_copy", "lift_fresh_copy", unless=pins_memory)
 def _clone(g: Lowering, x: Value, **_: Any) -> Value:
     """Only a region's outputs have a layout and memory of their own, so a copy within it is free."""
     return g.cast(x, g.dtype)
@@ -211,7 +194,7 @@ def _destination_strides(call: Call) -> Layout:
     return preserve(layout) if is_overlapping(layout) else layout
 
 
-@lowers("full_like", "fill.Scalar", unless=_pins_memory)
+@lowers("full_like", "fill.Scalar", unless=pins_memory)
 def _full_like(g: Lowering, x: Value, number: float, **_: Any) -> Value:
     return g.full(x.shape, number, g.dtype)
 
@@ -219,9 +202,9 @@ def _full_like(g: Lowering, x: Value, number: float, **_: Any) -> Value:
 rule("fill")(preserving)
 
 
-lowers("zeros_like", unless=_pins_memory)(lambda g, x, **_: _full_like(g, x, 0))
-lowers("ones_like", unless=_pins_memory)(lambda g, x, **_: _full_like(g, x, 1))
-lowers("scalar_tensor", unless=_pins_memory)(lambda g, number, **_: g.literal(number, g.dtype))
+lowers("zeros_like", unless=pins_memory)(lambda g, x, **_: _full_like(g, x, 0))
+lowers("ones_like", unless=pins_memory)(lambda g, x, **_: _full_like(g, x, 1))
+lowers("scalar_tensor", unless=pins_memory)(lambda g, number, **_: g.literal(number, g.dtype))
 
 
 @lowers("cat")

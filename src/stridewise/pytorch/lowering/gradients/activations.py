@@ -9,19 +9,9 @@ from stridewise.ir.builders.reductions import reduce
 from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Cat
-from stridewise.layout import (
-    Layout,
-    elementwise,
-)
-from stridewise.pytorch.eager_layout.common import (
-    iterate,
-    over,
-)
-from stridewise.pytorch.eager_layout.table import (
-    SCALAR,
-    Call,
-    rule,
-)
+from stridewise.layout import Layout, elementwise
+from stridewise.pytorch.eager_layout.common import iterate, over
+from stridewise.pytorch.eager_layout.table import SCALAR, Call, rule
 from stridewise.pytorch.lowering.pointwise import formula
 from stridewise.pytorch.lowering.table import Lowering, lowers, not_floating
 

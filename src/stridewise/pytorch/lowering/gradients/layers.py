@@ -32,30 +32,15 @@ from stridewise.ir.ops import (
     SpatialGrad,
     Upsample,
 )
-from stridewise.layout import (
-    Layout,
-    convolution_gradients,
-    pooling,
-)
-from stridewise.pytorch.eager_layout.common import (
-    follow_first,
-    follow_second,
-)
-from stridewise.pytorch.eager_layout.table import (
-    Call,
-    rule,
-)
+from stridewise.layout import Layout, convolution_gradients, pooling
+from stridewise.pytorch.eager_layout.common import follow_first, follow_second
+from stridewise.pytorch.eager_layout.table import Call, rule
 from stridewise.pytorch.lowering.products import backend_of
 from stridewise.pytorch.lowering.resample import pairs, used_scales
-from stridewise.pytorch.lowering.table import Lowering, fake, lowers, not_floating
+from stridewise.pytorch.lowering.table import Lowering, fake, lowers, not_floating, pins_memory
 
 
-def _is_gradient_floating(node: Node) -> str | None:
-    dtype = fake(node.args[0]).dtype
-    return None if dtype.is_floating_point else f"stridewise has no {dtype} kernel for this operator"
-
-
-@lowers("convolution_backward", unless=_is_gradient_floating)
+@lowers("convolution_backward", unless=not_floating)
 def _convolution_backward(
     g: Lowering,
     dy: Value,
@@ -234,10 +219,6 @@ def _as_strided_scatter(g: Lowering, zeros: Value, x: Value, shape: Any, strides
     return g.apply(AsStrided(Layout(shape, strides), g.arguments[0].eager, 0), x)
 
 
-def _is_pinned(node: Node) -> str | None:
-    return "it pins memory" if node.kwargs.get("pin_memory") else None
-
-
-lowers("new_full", unless=_is_pinned)(lambda g, x, shape, number, **_: g.full(shape, number, g.dtype))
-lowers("new_zeros", unless=_is_pinned)(lambda g, x, shape, **_: g.full(shape, 0, g.dtype))
-lowers("new_ones", unless=_is_pinned)(lambda g, x, shape, **_: g.full(shape, 1, g.dtype))
+lowers("new_full", unless=pins_memory)(lambda g, x, shape, number, **_: g.full(shape, number, g.dtype))
+lowers("new_zeros", unless=pins_memory)(lambda g, x, shape, **_: g.full(shape, 0, g.dtype))
+lowers("new_ones", unless=pins_memory)(lambda g, x, shape, **_: g.full(shape, 1, g.dtype))

@@ -9,18 +9,8 @@ import torch
 from stridewise.ir.builders.norms import instances_of, standardized
 from stridewise.ir.builders.reductions import reduce
 from stridewise.ir.graph import Graph, Value
-from stridewise.layout import (
-    Layout,
-    contiguous,
-    in_format,
-    is_empty,
-    suggested_format,
-)
-from stridewise.pytorch.eager_layout.table import (
-    Call,
-    find_rule,
-    rule,
-)
+from stridewise.layout import Layout, contiguous, in_format, is_empty, suggested_format
+from stridewise.pytorch.eager_layout.table import Call, find_rule, rule
 from stridewise.pytorch.lowering.norms import packed_format
 from stridewise.pytorch.lowering.table import Lowering, lowers, not_floating
 

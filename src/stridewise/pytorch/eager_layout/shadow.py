@@ -79,6 +79,7 @@ class _Eager(Interpreter):
         if (
             node.target in (F.max_pool1d, torch.max_pool1d)
             and isinstance(result, torch.Tensor)
+            and result.is_cpu
             and not result.requires_grad
         ):
             return result.new_empty(result.shape)  # eager has a kernel of its own, which it uses only on real tensors

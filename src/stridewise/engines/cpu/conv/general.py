@@ -91,8 +91,8 @@ class General:
                     weight = (weights + c * a.w_input).load(self.lanes, a.w_output).to(accumulator)
                     for total, (source, inside) in zip(sums, sources, strict=True):
                         pixel = (source + c * a.x_channel).load().to(accumulator)
-                        pixel = k.select(inside, pixel if zero is None else pixel - zero, 0)
-                        total.value = k.fma(pixel, weight, total.value)
+                        added = k.fma(pixel if zero is None else pixel - zero, weight, total.value)
+                        total.value = k.select(inside, added, total.value)
 
         image = a.walk.x.cast(self.element) + sample * a.walk.x_sample + group * a.depth * a.x_channel
         walk(image, a.w.cast(self.weight) + group * a.w_group + column * a.w_output, 0)

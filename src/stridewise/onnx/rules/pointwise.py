@@ -11,6 +11,7 @@ from stridewise import layout
 from stridewise.errors import UnsupportedError
 from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
+from stridewise.ir.ops.integers import floored, quotient, rest, shifted_left, shifted_right
 from stridewise.ir.passes.patterns import is_rounding_of
 from stridewise.ir.types import FLOATS, DType
 from stridewise.onnx.reading import Reading
@@ -52,6 +53,9 @@ for _name in ("And", "Or", "Not"):
 _COMPARISONS = {"Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge", "Equal": "eq", "Xor": "ne"}
 for _name, _primitive in _COMPARISONS.items():
     _formula(_name, _primitive, dtype=DType.bool, jumps=True)
+for _name in ("And", "Or", "Xor"):
+    _formula(f"Bitwise{_name}", f"bitwise_{_name.lower()}")
+_formula("BitwiseNot", lambda x: x.bitwise_xor(-1))
 _formula("Mul", _product)
 _formula("Reciprocal", lambda x: 1 / x)
 _formula("Tan", lambda x: x.sin() / x.cos())
@@ -66,12 +70,6 @@ _formula("Max", lambda *terms: functools.reduce(functools.partial(Expr, "maximum
 _formula("Min", lambda *terms: functools.reduce(functools.partial(Expr, "minimum"), terms))
 
 
-def quotient(a: Any, b: Any) -> Expr:
-    """Of integers, truncated. A divisor of 0 gives 0: the instruction would trap, as it may on -1."""
-    is_special = Expr("eq", b, 0) | Expr("eq", b, -1)
-    return is_special.where(Expr("mul", a, b), Expr("div", a, is_special.where(1, b)))
-
-
 @rule("Div", limits="an integer divided by 0 gives 0")
 def _div(g: Reading, a: Value, b: Value) -> Value:
     return g.elementwise(functools.partial(Expr, "div") if a.dtype in FLOATS else quotient, a, b)
@@ -80,13 +78,17 @@ def _div(g: Reading, a: Value, b: Value) -> Value:
 @rule("Mod")
 def _mod(g: Reading, a: Value, b: Value, *, fmod: int = 0) -> Value:
     def remainder(x: Any, y: Any) -> Expr:
-        rest = Expr("fmod", x, y) if a.dtype in FLOATS else Expr("eq", y, 0).where(0, x - quotient(x, y) * y)
+        left = Expr("fmod", x, y) if a.dtype in FLOATS else rest(x, y)
         if fmod:
-            return rest
-        floored = (rest.ne(0) & (rest < 0).ne(Expr("lt", y, 0))).where(rest + y, rest)
-        return floored.copysign(y) if a.dtype in FLOATS else floored
+            return left
+        return floored(left, y).copysign(y) if a.dtype in FLOATS else floored(left, y)
 
     return g.elementwise(remainder, a, b, jumps=True)
+
+
+@rule("BitShift", choices={"direction": ("LEFT", "RIGHT")})
+def _bit_shift(g: Reading, x: Value, bits: Value, *, direction: str) -> Value:
+    return g.elementwise(shifted_left if direction == "LEFT" else shifted_right, x, bits)
 
 
 def power(x: Any, exponent: Any) -> Expr:

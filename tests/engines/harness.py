@@ -10,6 +10,7 @@ import torch
 from stridewise import layout
 from stridewise.codegen import host_target
 from stridewise.engines import Declined, Problem, TensorSpec, aten, registered
+from stridewise.engines.cpu.conv.border import Border
 from stridewise.engines.dtypes import FROM_TORCH, TO_TORCH
 from stridewise.ir.ops import Fused, Pointwise, Reduce
 from stridewise.ir.types import FLOATS, DType
@@ -63,6 +64,10 @@ def offers(problem, engine=None):
             except Declined:
                 continue
     return found
+
+
+def main_launch(candidate):
+    return [launch for launch in candidate.procedure.run if not isinstance(launch.kernel, Border)][-1]
 
 
 def run(problem, candidate, inputs):

@@ -11,7 +11,7 @@ from stridewise.engines.dtypes import FROM_TORCH
 from stridewise.ir.ops import Linear
 from stridewise.ir.types import DType
 from tests.engines.cpu.conv.test_convolution import conv, fused
-from tests.engines.harness import needs_kernels, offers, problem_of
+from tests.engines.harness import main_launch, needs_kernels, offers, problem_of
 
 pytestmark = needs_kernels
 MULTIPLY_ADD = re.compile(r"\b(vfmadd\w+|fmla|vpmaddwd|vpdpbusd|vpdpwssd|sdot|smlal2?|vdpbf16ps|bfdot)\b")
@@ -59,7 +59,7 @@ def emitted(name, case, dtype, monkeypatch):
         op = fused(replace(op, zero_point=True), 3, lambda y: activation(y).quantize(0, 0, 255), 0, DType.uint8)
         inputs.append(torch.empty((), dtype=dtype))
     problem = problem_of(op, inputs, last=len(x) == 4, constant=(1, 2))
-    launch = min(offers(problem, engine), key=lambda candidate: candidate.cost).procedure.run[-1]
+    launch = main_launch(min(offers(problem, engine), key=lambda candidate: candidate.cost))
     return assembly(launch.kernel, launch.signature, TARGETS[name])
 
 

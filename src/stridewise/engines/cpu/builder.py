@@ -64,8 +64,9 @@ class Builder:
             launch = Launch(kernel, arguments, items, scratch, 0 if ahead else self._paid)
             (self._prepare if ahead else self._run).append(launch)
 
-    def defer(self, add_launches: Callable[[], None]) -> None:
-        self._deferred.append(add_launches)
+    def defer(self, add_launches: Callable[[], None], last: bool = False) -> None:
+        """What is deferred later runs sooner, unless it must be the `last`."""
+        self._deferred.insert(0 if last else len(self._deferred), add_launches)
 
     def finish(self) -> Native:
         for add_launches in reversed(self._deferred):

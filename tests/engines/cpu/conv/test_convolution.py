@@ -8,7 +8,7 @@ from stridewise.codegen import TARGETS
 from stridewise.ir.formula import Formula
 from stridewise.ir.ops import Conv, ConvDgrad, Fused, Linear, Pointwise
 from stridewise.ir.types import DType
-from tests.engines.harness import best_of_each, check, make, needs_kernels, offers, problem_of
+from tests.engines.harness import best_of_each, check, main_launch, make, needs_kernels, offers, problem_of
 
 pytestmark = needs_kernels
 
@@ -96,6 +96,21 @@ def test_winograd_has_an_item_for_each_thread_however_few_its_columns(every_targ
         assert min(candidate.procedure.run[-1].items for candidate in offered) >= threads
 
 
+@pytest.mark.parametrize(
+    ("x", "w", "groups", "engine"),
+    [
+        ((1, 32, 16, 16), (32, 32, 3, 3), 1, "cpu.winograd"),
+        ((1, 256, 14, 14), (256, 256, 3, 3), 1, "cpu.winograd"),
+        ((1, 64, 28, 28), (128, 64, 1, 1), 1, "cpu.direct"),
+        ((1, 3, 224, 224), (64, 3, 7, 7), 1, "cpu.direct"),
+        ((1, 96, 56, 56), (96, 1, 3, 3), 96, "cpu.depthwise"),
+    ],
+)
+def test_the_usual_layers_get_their_engines(x, w, groups, engine, every_target):
+    problem = problem_of(conv(pad=w[-1] // 2, groups=groups), [make(*x, last=True), make(*w)], constant=(1,))
+    assert min(offers(problem), key=lambda c: (c.general, c.cost)).engine == engine
+
+
 @pytest.mark.parametrize("x", [(2, 32, 19, 22), (1, 16, 37), (1, 16, 5, 6, 7)])
 def test_winograd_at_stride_two(x):
     inputs = [make(*x, last=True), make(24, x[1], *[3] * (len(x) - 2))]
@@ -105,7 +120,7 @@ def test_winograd_at_stride_two(x):
 @pytest.mark.parametrize(("x", "gap"), [((2, 40, 13, 9), 8), ((1, 40, 2, 5, 7), 1)])
 def test_direct_skips_rows_that_lie_in_the_padding(x, gap):
     op, inputs = conv(len(x) - 2, pad=gap, dilation=gap), [make(*x, last=True), make(19, 40, *[3] * (len(x) - 2))]
-    assert offers(problem_of(op, inputs), "cpu.direct")[0].procedure.run[-1].signature.skips_padding
+    assert main_launch(offers(problem_of(op, inputs), "cpu.direct")[0]).signature.skips_padding
     check(op, inputs, "cpu.direct")
 
 

@@ -9,7 +9,7 @@ import torch
 from stridewise.ir.ops import AvgPool, Conv, ConvDgrad, ConvWgrad, Linear, MaxPool, Pointwise, Window
 from stridewise.ir.types import DType
 from tests.engines.cpu.conv.test_convolution import conv, fused
-from tests.engines.harness import best_of_each, check, make, needs_kernels, offers, problem_of, run
+from tests.engines.harness import best_of_each, check, main_launch, make, needs_kernels, offers, problem_of, run
 
 pytestmark = needs_kernels
 BYTE_TARGETS = ["avx2", "avx2-vnni", "avx512-vnni", "neon", "neon-dot"]
@@ -64,7 +64,7 @@ def test_padding_is_skipped_only_where_it_adds_nothing(target, dtype, zero, monk
     monkeypatch.setenv("STRIDEWISE_TARGET", target)
     inputs = [pixels(1, 250, 3, 14, dtype=dtype), make(70, 250, 3, 3, dtype=torch.int8), torch.tensor(zero).to(dtype)]
     op = replace(conv(pad=1), zero_point=True)
-    assert offers(problem_of(op, inputs), "cpu.direct")[0].procedure.run[-1].signature.skips_padding
+    assert main_launch(offers(problem_of(op, inputs), "cpu.direct")[0]).signature.skips_padding
     check(op, inputs, "cpu.direct", exact=True, pick=best_of_each)
 
 

@@ -38,7 +38,7 @@ def test_a_prologue_with_operands_by_row_and_by_column(rows, dtype):
     check(op, inputs, last=False, pick=best_of_each)
 
 
-def test_a_prologue_takes_no_workspace_beside_scratch_unless_its_rows_are_few():
+def test_a_prologue_takes_no_workspace_beside_scratch_unless_its_rows_are_few(every_target):
     op = after(lambda x: x.relu(), 0, fused(Linear(), 2, lambda y: y, 0))
     many, few = (offers(problem_of(op, [make(rows, 64), make(128, 64)], last=False))[0] for rows in (500, 4))
     assert (len(many.procedure.temps), len(few.procedure.temps)) == (1, 2)  # one is for the weights

@@ -54,7 +54,7 @@ def test_epilogue_with_two_results(last):
     check(op, inputs, "cpu.planar", last=False)
 
 
-def test_it_is_preferred_only_between_planar_tensors():
+def test_it_is_preferred_only_between_planar_tensors(every_target):
     op, x, w = CASES["depthwise"]
     best = min(offers(problem_of(op, [make(*x), make(*w)], last=False)), key=lambda c: (c.general, c.cost))
     assert best.engine == "cpu.planar"

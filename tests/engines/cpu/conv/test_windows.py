@@ -177,3 +177,32 @@ def test_the_weight_gradient(size, dtype, monkeypatch):
         operands = [each.clone() for each in plain]
         operands[operand][11, 3, ..., 0] = math.inf
         check(*operands)
+
+
+@pytest.mark.parametrize(
+    ("x", "outputs", "taps", "stride", "groups", "last", "dtype"),
+    [
+        ((2, 3, 64, 64), 37, 7, 2, 1, False, torch.float32),
+        ((2, 8, 9, 11), 38, 3, 1, 2, True, torch.float32),
+        ((1, 8, 40, 90), 8, 41, 1, 8, True, torch.float32),
+        ((1, 8, 9, 11), 8, 3, 1, 8, True, torch.bfloat16),
+    ],
+)
+def test_padding_adds_nothing_under_an_infinite_weight(x, outputs, taps, stride, groups, last, dtype, monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_TARGET", "avx512-bf16" if dtype is torch.bfloat16 else "avx2")
+    x, w = make(*x, last=last, dtype=dtype), make(outputs, x[1] // groups, taps, taps, dtype=dtype)
+    w[-1, -1, 0, 0], w[2, 0, -1, 1], bias = math.inf, math.nan, make(outputs, dtype=dtype)
+    parts = [plain_sums(*pair, stride) for pair in zip(x.chunk(groups, 1), w.chunk(groups), strict=True)]
+    problem = problem_of(conv(2, stride, taps // 2, groups=groups), [x, w, bias], last, constant=(1,) * last)
+    ways = {(c.engine, c.knobs.get("merge"), c.knobs.get("pairs")): c for c in offers(problem)}
+    for candidate in ways.values():
+        if candidate.engine != "cpu.general":
+            assert_each_is_close(run(problem, candidate, [x, w, bias])[0], torch.cat(parts, 1) + bias[:, None, None], 1)
+
+
+def test_nor_does_it_in_a_transposed_convolution():
+    dy, w = make(2, 8, 5, 6), make(8, 19, 3, 3)
+    w[3, 17, 0, 0] = w[1, 2, 2, 2] = math.inf
+    problem = problem_of(conv(2, 2, 0, size=(11, 13)), [dy, w], last=False)
+    (dx,) = run(problem, offers(problem, "cpu.direct")[0], [dy, w])
+    assert_each_is_close(dx, F.conv_transpose2d(dy.double(), w.double(), stride=2), 1)

@@ -18,6 +18,7 @@ from stridewise.codegen import I8, I16, I32, I64, Address, Fixed, Index, Int, Ke
 from stridewise.engines.arrays import TYPES, Array, ceil_div
 from stridewise.engines.cpu import costs, loops
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
+from stridewise.engines.cpu.conv.border import add_border
 from stridewise.engines.cpu.elementwise.epilogue import (
     CHAINS,
     Epilogue,
@@ -50,6 +51,7 @@ from stridewise.ir.ops import Conv, ConvDgrad, Permute, Pointwise, Slice
 from stridewise.ir.types import FLOATS
 
 _MAX_EDGES = 5  # kinds of tile; with more, padding the input is cheaper than their code
+_NARROW_MARGIN = 4  # the smallest tile spans it, so it never gives too many kinds
 _MAX_ROW_TAPS = 256  # a filter row is unrolled
 _ITEM_CYCLES = 12_000
 _GATHERED_GROUP = 8  # for so many passes a tile's pixels are copied side by side, or they might share a few sets of L1
@@ -365,8 +367,10 @@ def add_depthwise(b: Builder, pixels: int, pairs: bool = False) -> None:
     x = with_inner_channels(b, x)
     lanes, spans = loops.fitting_lanes(channels, b.target.lanes(arithmetic.word)), arithmetic.per_word > 1
     zeros = packing.padding(b, max(x.shape[-1] - 1, 0) * x.strides[-1] + channels, x.dtype, zero) if spans else None
-    for sweeps in form.parts:
+    for part, sweeps in enumerate(form.parts):
         packed, row, last = _packed(b, taps_of(w, sweeps), lanes, arithmetic), sweeps[-1], len(sweeps) - 1
+        if spans or max(margins) > _NARROW_MARGIN:  # otherwise the kernel leaves the padding out
+            add_border(b, part, packed, arithmetic.weight)
         count = min(pixels, row.outputs)
         kinds, tiles = _edges(row, count), ceil_div(row.outputs, count)
         block = even_block(tiles, _ITEM_CYCLES * lanes // (count * channels * (form.inputs * tap_count(sweeps) + 4)))

@@ -13,6 +13,7 @@ from stridewise.codegen import I64, Fixed, Target, Type
 from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu import costs
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
+from stridewise.engines.cpu.conv.border import add_border
 from stridewise.engines.cpu.conv.direct_kernel import MOST_TILES, Blocking, Direct, DirectArguments, Slabs
 from stridewise.engines.cpu.elementwise.epilogue import bind_epilogue, matrix_layout, matrix_strides, with_fixed_strides
 from stridewise.engines.cpu.elementwise.pointwise import add_map
@@ -158,8 +159,9 @@ def add_direct(b: Builder, rows: int, vectors: int, merge: bool, pairs: bool = F
     special = b.problem.flops >= _WORTH_SPECIALISING or b.problem.dynamic
     group_panels = ceil_div(form.outputs, width)
     matrices = with_fixed_strides(matrices) if special else matrices
-    for sweeps in form.parts:
+    for part, sweeps in enumerate(form.parts):
         panels, starts = packing.word_panels(b, taps_of(w, sweeps), width, arithmetic, merge), None
+        add_border(b, part, panels, arithmetic.weight, width if arithmetic.per_word == 1 else None)
         if zero is not None and arithmetic.pixel.size == 1:
             starts = packing.first_sums(b, taps_of(w, sweeps), zero, arithmetic.pixel, width).ref
         whole, short = divmod(form.inputs * (sweeps[-1].taps if merge else 1), arithmetic.per_word)

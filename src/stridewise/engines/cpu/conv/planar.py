@@ -16,6 +16,7 @@ from stridewise.codegen import Fixed, Target
 from stridewise.engines.arrays import TYPES, Array, broadcast_strides, ceil_div
 from stridewise.engines.cpu import costs
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
+from stridewise.engines.cpu.conv.border import add_border
 from stridewise.engines.cpu.conv.planar_kernel import UNROLL, BandAxis, Places, Planar, PlanarArguments, Planes
 from stridewise.engines.cpu.elementwise.epilogue import biased_epilogue
 from stridewise.engines.cpu.elementwise.pointwise import add_map, copied
@@ -197,6 +198,8 @@ def add_planar(b: Builder, rows: int, vectors: int) -> None:
     form = _planar_form(b.problem)
     x, w, op, operands, outputs = _operands(b)
     w = w if layout.is_contiguous(w.layout) else copied(b, w, layout.contiguous(w.shape))
+    if isinstance(b.problem.anchor, Conv):
+        add_border(b, 0, w, w.dtype)
     cycles, band, run, units = _schedule(form, b.target, x.dtype.size, b.threads, rows, vectors)
     sweeps, staged, line = band.sweeps, band.staged, 64 // x.dtype.size
     plane = (ceil_div(math.prod(staged), line) | 1) * line  # an odd number of cache lines, so that planes share no sets

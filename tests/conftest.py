@@ -9,7 +9,16 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 TESTS = Path(__file__).parent
 NEED_NO_TORCH = [
+    "bench/test_timing.py",
+    "cli/test_bench_results.py",
     "cli/test_onnx.py",
+    "codegen/test_store.py",
+    "codegen/test_target.py",
+    "ir/passes/test_fusion.py",
+    "native/test_arena.py",
+    "native/test_image.py",
+    "native/test_pool.py",
+    "saved/test_onnx_source.py",
     "test_explaining.py",
     "test_without_torch.py",
 ]

@@ -1,15 +1,12 @@
-"""The public names with their arguments, and the command's flags, as plain data."""
+"""The arguments of a public name, and the command's flags, as plain data."""
 
-import importlib
+import functools
 import inspect
 
 import typer.main
 
 import stridewise as sw
 from stridewise.cli import build_app
-
-PACKAGES = ["", ".functional", ".layout", ".testing", ".distributed", ".engines", ".engines.aten", ".ir.ops"]
-NOT_CONSTRUCTED_BY_USERS = {"stridewise.Plan", "stridewise.engines.Native", "stridewise.engines.Engine"}
 
 
 def _default(value):
@@ -26,30 +23,15 @@ def arguments(function):
     return [[parameter.name, parameter.kind.name, _default(parameter.default)] for parameter in parameters]
 
 
-def _members(cls):
-    ours = [base for base in cls.__mro__ if base.__module__.startswith("stridewise")]
-    return sorted({name for base in ours for name in vars(base) if not name.startswith("_")})
-
-
-def names():
-    """Each name's arguments, as [name, kind, default]."""
-    modules = [importlib.import_module(f"stridewise{package}") for package in PACKAGES]
-    public = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
-    device = importlib.import_module("stridewise.engines.cuda.device")
-    public |= {f"{device.__name__}.{name}": getattr(device, name) for name in ("described", "interpreted")}
-    public |= {f"stridewise.errors.{name}": x for name, x in vars(sw.errors).items() if isinstance(x, type)}
-    found = {}
-    for path, value in public.items():
-        found[path] = [] if path in NOT_CONSTRUCTED_BY_USERS else arguments(value)
-        if isinstance(value, type) and not path.startswith(("stridewise.ir.", "stridewise.engines.Native")):
-            found |= {f"{path}.{name}": arguments(getattr(value, name, None)) for name in _members(value)}
-    return found
+def arguments_of(name):
+    """As [name, kind, default]. Raises AttributeError if the name is gone."""
+    return arguments(functools.reduce(getattr, name.split(".")[1:], sw))
 
 
 def flags(command=None, path="stridewise"):
-    """The default of each flag and argument."""
+    """The default of each flag."""
     command = command or typer.main.get_command(build_app())
-    found = {path: None}
+    found = {}
     for parameter in command.params:
         for spelling in (*parameter.opts, *parameter.secondary_opts):
             found[f"{path} {spelling}"] = None if parameter.required else _default(parameter.default)

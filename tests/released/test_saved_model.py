@@ -4,6 +4,7 @@
 """
 
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -14,10 +15,11 @@ import stridewise as sw
 from stridewise.cli import info
 from stridewise.saved.format import SavedFile
 from tests.engines.harness import needs_kernels
-from tests.saved.harness import Net, assert_close, eager, seeded, tools
+from tests.saved.harness import Net, assert_close, build_c, eager, run_c, seeded, tools
 
 MODEL = Path(__file__).parent / "data/saved/version1.stridewise"
 ANSWERS = MODEL.with_suffix(".json")
+WITH_C = Path(__file__).parent / "data/45234f4/net.stridewise"  # of the same net
 INPUTS = np.sin(np.arange(3 * 32 * 24 * 24)).astype(np.float32).reshape(3, 32, 24, 24), np.array([4, 0, 2])
 
 # A loader from docs/reference/saved-format.md alone. It does what `sw.load` does, for which there is no Python on qemu.
@@ -58,8 +60,9 @@ def _any_target(monkeypatch):
 
 
 @needs_kernels
-def test_it_gives_the_answers_that_eager_gave():
-    model, (image, label) = sw.load(MODEL), INPUTS
+@pytest.mark.parametrize("path", [MODEL, WITH_C], ids=["first", "45234f4"])
+def test_it_gives_the_answers_that_eager_gave(path):
+    model, (image, label) = sw.load(path), INPUTS
     assert_close(model(image, label=label)[1], [answers()])
     assert np.isnan(model(image * np.nan, label)[1]).all()
     with pytest.raises(IndexError):
@@ -72,6 +75,14 @@ def test_it_is_described_and_explained():
     assert (facts["file_version"], facts["targets"]) == (1, {"x86_64": ["avx2"], "aarch64": ["neon"]})
     assert "'image' float32[N, 32, 24, 24], 'label' int64[N] -> 'features'" in info.describe_saved(facts)
     assert "convolution + batch_norm + relu" in str(sw.explain(MODEL))
+
+
+@needs_kernels
+@pytest.mark.parametrize("architecture", ["x86_64", "aarch64"])
+def test_its_c_object_builds_with_todays_example_and_answers(tmp_path, architecture):
+    command = build_c(shutil.copytree(WITH_C.parent, tmp_path / "net"), architecture)
+    _, logits = run_c(command, WITH_C, INPUTS, like=[INPUTS[0], answers()])
+    assert_close(logits, [answers()])
 
 
 def test_its_code_for_aarch64_runs_as_the_format_says(tmp_path):

@@ -14,7 +14,7 @@ import stridewise as sw
 from stridewise import engines
 from stridewise.cli import main
 from tests.distributed.ranks import on_ranks
-from tests.released import cases, surface
+from tests.released import cases
 from tests.released.cases import DATA
 
 
@@ -59,8 +59,6 @@ def checkpoints():
 
 
 if __name__ == "__main__":
-    dump("names.json", surface.names())
-    dump("flags.json", surface.flags())
     (DATA / "operators.txt").write_text("".join(f"{op!r}\n" for op in cases.operators()))
     with tempfile.TemporaryDirectory() as os.environ["STRIDEWISE_CACHE_DIR"]:
         with cases.the_same_machine():

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from stridewise.bench.case import CaseFiles
-from stridewise.codegen.target import host_machine
 
 TRACED, FUSED = "model.onnx", "attention.onnx"
 _ORT = ("onnx", "onnxruntime")
@@ -68,6 +67,8 @@ def quantized_for_ort(files: CaseFiles, export: Path, form: str) -> Path:
 
     On x86 without VNNI its sums saturate, so the weights get 7 bits there, as its manual advises.
     """
+    from stridewise.codegen.target import host_machine
+
     machine = host_machine()
     saturates = machine.is_x86 and machine.features.isdisjoint(("avxvnni", "avx512vnni"))
 

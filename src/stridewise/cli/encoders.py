@@ -1,1 +1,0 @@
-from stridewise.bench.models.encoders import *  # noqa: F403

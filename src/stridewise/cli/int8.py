@@ -1,1 +1,0 @@
-from stridewise.bench.models.int8 import *  # noqa: F403

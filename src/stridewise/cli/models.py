@@ -1,1 +1,0 @@
-from stridewise.bench.models.loading import *  # noqa: F403

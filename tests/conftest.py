@@ -1,4 +1,6 @@
+import importlib.util
 import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -31,7 +33,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("torch") == "blocked":
-        sys.modules["torch"] = None
+        runpy.run_path(str(TESTS / "no_torch/sitecustomize.py"))
+        assert not importlib.util.find_spec("torch"), "a plugin has imported torch"
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(TESTS / "no_torch"), os.getenv("PYTHONPATH")]))
 
 

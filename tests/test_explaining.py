@@ -27,7 +27,7 @@ def ones(batch, height):
 def test_an_onnx_file_needs_inputs_only_for_open_sizes(tmp_path):
     (step,) = sw.explain(write_net(tmp_path, "1, 8, 5, 12")).steps
     assert step.ops == ["Conv", "Relu"] and step.engine.startswith("cpu.") and step.milliseconds > 0
-    assert "[1, 8, 7, 12]" in str(sw.explain(str(write_net(tmp_path)), ones(1, 7)))
+    assert "[1, 8, 7, 12]" in str(sw.explain(str(write_net(tmp_path)), file=ones(1, 7)))
     with pytest.raises(sw.Error, match="leaves dimension 2 of 'file' open"):
         sw.explain(write_net(tmp_path))
 
@@ -51,3 +51,12 @@ def test_the_inputs_choose_a_saved_models_plan(tmp_path):
     ]:
         with pytest.raises(sw.Error, match=message):
             sw.explain(path, *inputs, **options)
+
+
+def test_a_model_is_not_explained_by_the_file_that_replaced_its_own(tmp_path):
+    source, path = write_net(tmp_path), tmp_path / "net.stridewise"
+    sw.export(source, (ones(1, 5),), path, targets=host_target().name)
+    model = sw.load(path)
+    sw.export(source, (ones(1, 7),), path, targets=host_target().name)
+    with pytest.raises(sw.Error, match="has been replaced"):
+        sw.explain(model)

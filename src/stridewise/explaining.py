@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import stridewise as sw
-from stridewise.errors import ArgumentError, UnsupportedError
+from stridewise.errors import ArgumentError, FormatError, UnsupportedError
 from stridewise.optional import require
 from stridewise.pytorch.reporting.report import Report, StepReport
 from stridewise.saved.format import SavedFile
@@ -19,8 +19,8 @@ from stridewise.saved.model import Model
 _RUNS = 7
 
 
-def explain(model: Any, *inputs: Any, policy: "sw.Policy | None" = None, train: bool = False) -> Report:
-    """Run the model, and report each step's operators, engine and time.
+def explain(model: Any, *inputs: Any, policy: "sw.Policy | None" = None, train: bool = False, **named: Any) -> Report:
+    """Run the model, and report each step's operators, engine and time. Inputs go by position or by name.
 
     A module or a function is called once, in the current grad mode. With `train`, gradients are on and a backward pass
     follows. One that is compiled already keeps its own policy, unless another is given.
@@ -30,16 +30,16 @@ def explain(model: Any, *inputs: Any, policy: "sw.Policy | None" = None, train: 
     """
     if not isinstance(model, str | os.PathLike | Model):
         in_torch = require("stridewise.pytorch.explain", "explain: a model that is not a file", "torch")
-        return in_torch.explain(model, *inputs, policy=policy, train=train)
+        return in_torch.explain(model, *inputs, policy=policy, train=train, **named)
     if train:
         raise ArgumentError("explain: train=True needs a module or a function; a file is for inference")
     if not isinstance(model, Model) and is_source(os.fsdecode(model)):
-        with exported_here(model, inputs or None, policy=policy) as loaded:
-            return explain(loaded, *inputs)
+        with exported_here(model, named or inputs or None, policy=policy) as loaded:
+            return explain(loaded, *inputs, **named)
     if policy is not None:
         raise ArgumentError("explain: a saved model's plans are fixed, so it takes no policy")
     loaded = model if isinstance(model, Model) else sw.load(model)
-    return _report_on(loaded, inputs or draw_inputs(loaded, 0, None))
+    return _report_on(loaded, loaded._in_order(inputs, named) if inputs or named else draw_inputs(loaded, 0, None))
 
 
 def is_source(name: str) -> bool:
@@ -63,6 +63,8 @@ def exported_here(source: Any, example: Any, threads: int | None = None, **setti
 def plans_of(model: Model) -> list[list[dict[str, Any]]]:
     """By program and batch size."""
     with SavedFile(model.path) as file:
+        if file.seal != model._seal:
+            raise FormatError(f"{model.path} has been replaced since the model was loaded, so its steps are not known")
         return json.loads(file.part("steps"))[model.target]
 
 

@@ -1,5 +1,13 @@
-"""On PYTHONPATH, this makes `import torch` fail in every new process, as where it is not installed."""
+"""On PYTHONPATH, this hides torch from every new process, as though it were not installed."""
 
 import sys
+from importlib.machinery import PathFinder
 
-sys.modules["torch"] = None
+
+class WithoutTorch(PathFinder):
+    @classmethod
+    def find_spec(cls, name, path=None, target=None):
+        return None if name == "torch" else super().find_spec(name, path, target)
+
+
+sys.meta_path[:] = [WithoutTorch if finder is PathFinder else finder for finder in sys.meta_path]

@@ -105,8 +105,8 @@ def conditions(graph: fx.Graph) -> dict[fx.Node, str]:
     found: dict[fx.Node, str] = {}
     for node in graph.nodes:
         if node.target in (aten._assert_async.default, aten._assert_async.msg):
-            condition, message, *_ = *node.args, "expected a tensor with a single nonzero value, but got zero"
-            found.setdefault(condition, message)
+            message = node.args[1] if node.args[1:] else "expected a tensor with a single nonzero value, but got zero"
+            found.setdefault(node.args[0], message)
         elif node.target is aten._assert_scalar.default and isinstance(node.args[0], fx.Node):
             found.setdefault(node.args[0], node.args[1])  # on a size that depends on data, for which there is no kernel
     return found

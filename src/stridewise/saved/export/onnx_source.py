@@ -51,8 +51,9 @@ class OnnxFile(Stored):
         plain = {p.name: _array(example.settings[p.name], p) for p in self.inputs if p.name in (example.settings or ())}
         types = iter(example.types)
         shapes = [(plain[port.name] if port.name in plain else next(types)).shape for port in self.inputs]
+        needed: dict[str, np.ndarray] = {}
         try:
-            traced, needed = self._model.trace(shapes, plain), {}
+            traced = self._model.trace(shapes, plain)
         except UnsupportedError:
             if not (possible := self._possible_settings(example.tensors, shapes)):
                 raise
@@ -72,7 +73,7 @@ class OnnxFile(Stored):
     def _possible_settings(self, tensors: Mapping[str, Any], shapes: Sequence[Shape]) -> dict[str, np.ndarray]:
         found = {}
         for port, shape in zip(self.inputs, shapes, strict=True):
-            x = tensors.get(port.name)
+            x: Any = tensors.get(port.name)
             is_short = len(shape) <= 1 and math.prod(shape) <= _LONGEST_SETTING
             if is_short and hasattr(x, "tolist") and not getattr(x, "is_meta", False) and tuple(x.shape) == shape:
                 found[port.name] = np.array(x.tolist(), NUMPY[port.dtype])

@@ -164,9 +164,9 @@ class _Flow:
                 widths = [pad if size > 1 else (0, 0) for size, pad in zip(owners.shape, op.padding, strict=True)]
                 return np.pad(owners, widths, constant_values=_NOBODY)
             case ops.Cat():
-                parts = [(self._owners_of(part), part.shape[op.dim]) for part in node.inputs]
-                shape = np.max([part.shape for part, _ in parts], 0)
-                spread = [np.broadcast_to(part, (*shape[: op.dim], n, *shape[op.dim + 1 :])) for part, n in parts]
+                pieces = [(self._owners_of(part), part.shape[op.dim]) for part in node.inputs]
+                shape = np.max([part.shape for part, _ in pieces], 0)
+                spread = [np.broadcast_to(part, (*shape[: op.dim], n, *shape[op.dim + 1 :])) for part, n in pieces]
                 return np.concatenate(spread, op.dim)
         parts = []
         for position, (x, reach) in enumerate(zip(node.inputs, _reaches(node), strict=True)):
@@ -220,6 +220,7 @@ class _Flow:
     def _histories(self, node: Node, owners: np.ndarray) -> dict[int, int]:
         op, samples = node.op, [sample for sample in np.unique(owners).tolist() if sample != _NOBODY]
         first = self._owned.get(node.inputs[0])
+        reaches: Sequence[Reach]
         step: Hashable = op.kind, getattr(op, "scale", None), repr(op) if isinstance(op, ops.Pointwise) else None
         if isinstance(op, ops.View | ops.Pad | ops.Regroup):
             assert first is not None
@@ -227,7 +228,7 @@ class _Flow:
                 return {sample: first.histories[sample] for sample in samples}
             step, reaches = (op.start, op.count, op.step), [()]
         else:
-            reaches = list(_reaches(node))
+            reaches = _reaches(node)
         picks = self._picks(node) if isinstance(op, ops.Gather) else []
         columns = [
             map(self._owned[x].histories.get, samples) if x in self._owned else self._met(x, reach, owners, samples)

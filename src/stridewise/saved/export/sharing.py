@@ -8,8 +8,7 @@ the budget is spent.
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 from stridewise.engines import Native, Problem
 from stridewise.engines.procedure import Operand
@@ -24,9 +23,10 @@ SECOND_SHARE, SECOND_BYTES = 1 / 4, 1 << 20  # the budget: this share of the wei
 Ranking = Callable[[Problem], Iterable[Choice]]
 
 
-class _Packing(NamedTuple):
+@dataclass(frozen=True)
+class _Packing:
     name: Name
-    size: int
+    size: int = field(compare=False)
 
 
 def _with_choice(planned: Planned, choice: Choice) -> Planned:
@@ -36,7 +36,7 @@ def _with_choice(planned: Planned, choice: Choice) -> Planned:
 
 
 def _packing(step: Step, weight: Placed, names: Mapping[Hashable, Name]) -> _Packing:
-    """The largest constant that the step's launches read, of the weight itself and what they have prepared."""
+    """What the step's launches read, of the weight itself and of what is prepared. It is named after the largest."""
     assert isinstance(step.procedure, Native)
     read = {buffer for launch in step.procedure.run for buffer in launch.buffers}
     known = {placed.storage: names[placed.storage] for placed in step.inputs if placed.storage.constant}
@@ -44,7 +44,8 @@ def _packing(step: Step, weight: Placed, names: Mapping[Hashable, Name]) -> _Pac
     found = [_Packing(made[step, temp], temp.size) for temp in step.procedure.kept if temp in read]
     if Operand(step.inputs.index(weight)) in read:
         found.append(_Packing(names[weight.storage], _size(weight)))
-    return max(found, key=lambda packing: packing.size, default=_Packing(None, 0))
+    largest = max(found, key=lambda packing: packing.size, default=_Packing(None, 0))
+    return _Packing(largest.name, sum(packing.size for packing in found))
 
 
 def _size(placed: Placed) -> int:
@@ -101,7 +102,7 @@ def share(schedules: Mapping[Schedule, Sequence[Weight | None]], ranked: Ranking
             given = [placed for placed in planned.step.inputs[: planned.problem.arity] if placed.storage.constant]
             if given and planned.problem.flops:
                 weight = max(given, key=_size)
-                layer = names[weight.storage], weight.offset, weight.layout
+                layer: Hashable = names[weight.storage], weight.offset, weight.layout
                 layers.setdefault(layer, []).append(_Use(schedule, index, weight, names, seconds, ranked))
 
     allowed, seconds_by_gain = {}, []

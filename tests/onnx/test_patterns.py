@@ -7,7 +7,7 @@ import pytest
 
 from stridewise.ir.ops import Attention, Conv, Linear, Normalize, Pointwise
 from stridewise.ir.types import DType
-from tests.onnx.support import REFERENCES, agrees, model_of, node, random, steps
+from tests.onnx.support import agrees, model_of, node, random, steps
 
 NUMBERS = {"half": 0.5, "one": 1.0, "two": 2.0, "three": 3.0, "six": 6.0, "zero": 0.0, "eps": 1e-5, "cubic": 0.044715}
 NUMBERS |= {"root": math.sqrt(2), "inverse": math.sqrt(0.5), "tanh_scale": math.sqrt(2 / math.pi), "near": 1.41}
@@ -23,7 +23,7 @@ def _written(text):
 
 
 def _steps(nodes, inputs, folder, opset=12, **constants):
-    return steps(agrees(model_of(nodes, inputs, opset, **NUMBERS, **constants), inputs, folder, REFERENCES), inputs)
+    return steps(agrees(model_of(nodes, inputs, opset, **NUMBERS, **constants), inputs, folder), inputs)
 
 
 @pytest.mark.parametrize(
@@ -100,8 +100,11 @@ def test_attention_is_one_step_that_reads_its_heads_in_place(tmp_path, softmax):
     for each in nodes:
         if each.op_type == "Softmax":
             each.attribute.extend(node("Softmax", "", axis=3).attribute)
-    (step,) = _steps(nodes, inputs, tmp_path, flat=[-1, 7, 8], heads=[2, 3, 8, 7])
-    assert isinstance(step.anchor, Attention)
+    if "IsNaN" in softmax:  # the guard also hides a NaN among the queries, but none among the values
+        inputs["q"][0, 3, 1, 0] = inputs["q"][1, 3, 1, 0] = inputs["v"][1, 2, 1, 5] = np.nan
+    found = _steps(nodes, inputs, tmp_path, flat=[-1, 7, 8], heads=[2, 3, 8, 7])
+    assert sum(isinstance(step.anchor, Attention) for step in found) == 1
+    assert len(found) == (3 if "IsNaN" in softmax else 1)
 
 
 def test_a_channels_last_graph_runs_as_its_convolutions_alone(tmp_path):

@@ -319,16 +319,18 @@ class Graph:
 
     def plans(self, policy: Policy | None = None) -> list[Plan]:
         """Every plan that the policy allows, the best first. They differ in the step with the most arithmetic."""
-        return all_plans(self._freeze("plans"), read.policy("plans", policy))
+        policy = read.policy("plans", policy)
+        return all_plans(self._freeze("plans", policy), policy)
 
     def build(self, policy: Policy | None = None, config: Any = None) -> Plan:
         """The best plan, or the one that an earlier plan's `config` describes. The policy applies to both."""
-        frozen, policy = self._freeze("build"), read.policy("build", policy)
+        policy = read.policy("build", policy)
+        frozen = self._freeze("build", policy)
         executable = Executable(frozen.fused, policy) if config is None else replay(frozen.fused, policy, config)
         executable.program  # noqa: B018 (compiles it now, and not at the first call)
         return Plan(frozen, executable, pinned=config is not None)
 
-    def _freeze(self, name: str) -> Frozen:
+    def _freeze(self, name: str, policy: Policy) -> Frozen:
         """A fused copy. A product holds its bias, as in a compiled model, so that both share tuned choices."""
         if not self._outputs:
             raise ArgumentError(f"{name}: the graph has no output; mark one with Graph.output")
@@ -337,6 +339,8 @@ class Graph:
         self._ir.outputs = graph.outputs
         readers = self._ir.readers()
         copies: dict[ir.Value, ir.Value] = {}
+        if graph.device != "cpu" and policy.weights != "frozen":  # a write to a GPU's memory cannot be noticed
+            copies = {x._value: graph.input(x._layout, x._value.dtype) for x in self._inputs}
         for node in self._ir.nodes:
             graph.label, op, inputs = node.labels[0], node.op, [copies.get(value, value) for value in node.inputs]
             product = inputs[0].node
@@ -347,8 +351,8 @@ class Graph:
         graph.outputs = [(copies.get(value, value), dense) for value, dense in graph.outputs]
         fused = optimized(graph)
         used = fused.readers()
-        inputs_used = tuple(x for x in self._inputs if x._value in used)
-        fused.inputs = {x._value: x._layout for x in inputs_used}
+        inputs_used = tuple(x for x in self._inputs if copies.get(x._value, x._value) in used)
+        fused.inputs = {copies.get(x._value, x._value): x._layout for x in inputs_used}
         return Frozen(self._ir, fused, inputs_used, tuple(self._outputs))
 
     def _own(self, name: str, *tensors: Any) -> list[ir.Value]:
@@ -401,8 +405,6 @@ class Graph:
         if dtype not in FLOATS:
             raise DTypeError(f"{name}: the result would be {dtype}; use Graph.cast to compute in floating point")
         values = [x._value if x in tensors else self._ir.literal(float(x), dtype.accumulator) for x in operands]
-        if name == "div":
-            self._ir.keep_exact(values[1], "its result reaches a divisor, which tells an exact zero from a near one")
         y = self._ir.map(lambda a, b: Expr(name, a, b), *values, dtype=dtype)
         return self._result(name, y, layout.elementwise(*(x._layout if x in tensors else _SCALAR for x in operands)))
 

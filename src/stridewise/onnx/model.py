@@ -10,8 +10,6 @@ import onnx
 
 from stridewise import layout
 from stridewise.errors import ShapeError
-from stridewise.ir.passes.channels_last import without_transposes
-from stridewise.ir.passes.patterns import recognized
 from stridewise.ir.passes.simplify import live
 from stridewise.ir.traced import Traced
 from stridewise.ir.types import DType
@@ -79,7 +77,7 @@ class OnnxModel:
         for y in Walk(self._file, g).outputs(seen):
             g.output(y, layout.contiguous(y.shape))
 
-        graph = without_transposes(recognized(with_safe_softmaxes(g)))
+        graph = with_safe_softmaxes(g)
         graph.nodes, needed = live(graph)
         graph.inputs = {x: source for x, source in graph.inputs.items() if x in needed or not x.constant}
         graph.literals = {x: number for x, number in graph.literals.items() if x in needed}

@@ -1,16 +1,13 @@
-"""Reads `Where(IsNaN(p), 0, p)` between a softmax and a product as the attention that PyTorch writes so.
+"""Moves `Where(IsNaN(p), 0, p)` from between a softmax and a product to behind them, so that they fuse as attention.
 
-There it zeroes the rows that are wholly masked. Torch's own graphs name that softmax, so only ONNX needs this.
+PyTorch writes this to zero the rows that are wholly masked. Its own graphs name that softmax, so only ONNX needs this.
 """
 
-from stridewise.ir.builders.attention import safe_softmax
+from stridewise.ir.builders.reductions import reduce
 from stridewise.ir.formula import Formula
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Linear, MatMul, Pointwise
-from stridewise.ir.passes.patterns import is_rounding_of
 from stridewise.ir.passes.rewriting import Rewriting
-
-__all__ = ["is_rounding_of", "with_safe_softmaxes"]
 
 _SOFTMAX = Formula.trace(lambda a, peak, total: (a - peak).exp() / total, 3)
 _IS_NAN = Formula.trace(lambda x: x.ne(x), 1)
@@ -21,22 +18,29 @@ def _formula(node: Node | None) -> Formula | None:
     return node.op.formula if node and isinstance(node.op, Pointwise) else None
 
 
+def _unguarded(guarded: Value) -> Value | None:
+    """The softmax over the last dimension, if these are its weights with zeros for NaN."""
+    if guarded.node is None or _formula(guarded.node) != _UNLESS:
+        return None
+    condition, weights = guarded.node.inputs
+    if _formula(condition.node) != _IS_NAN or _formula(weights.node) != _SOFTMAX:
+        return None
+    assert condition.node and weights.node
+    scores, peak, _ = weights.node.inputs
+    return weights if condition.node.inputs == (weights,) and peak.shape == (*scores.shape[:-1], 1) else None
+
+
 def with_safe_softmaxes(graph: Graph) -> Graph:
+    """A row of weights is NaN throughout or not at all. Zeros in its place give Σ 0 v, which is 0 if v is finite."""
     rewriting = Rewriting(graph)
 
     def replacement(node: Node) -> Value | None:
-        if _formula(node) != _UNLESS:
+        is_linear = node.op == Linear() and len(node.inputs) == 2
+        if not (is_linear or isinstance(node.op, MatMul)) or not (weights := _unguarded(node.inputs[0])):
             return None
-        condition, weights = node.inputs
-        if _formula(condition.node) != _IS_NAN or _formula(weights.node) != _SOFTMAX:
-            return None
-        assert condition.node and weights.node
-        scores, peak, _ = weights.node.inputs
-        is_last = peak.shape == (*scores.shape[:-1], 1)
-        multiplied = all(r and isinstance(r.op, MatMul | Linear) for r in rewriting.readers[node.outputs[0]])
-        if condition.node.inputs != (weights,) or not is_last or not multiplied:
-            return None
-        rewriting.g.label = "Softmax"
-        return safe_softmax(rewriting.g, rewriting.new(scores), -1)
+        g, v = rewriting.g, rewriting.new(node.inputs[1])
+        (blank,) = reduce(g, "sum", [1 if is_linear else v.ndim - 2], lambda a: a * 0, v, dtype=v.dtype)
+        y = g.apply(node.op, rewriting.new(weights), v)
+        return g.map(lambda a, b: a.ne(a).where(b, a), y, g.reshape(blank, v.shape[:1]) if is_linear else blank)
 
     return rewriting.run(replacement)

@@ -1,7 +1,7 @@
 """Indexing by tensors, its gradients, and what is built on it. With `wraps`, a negative index counts from the end."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stridewise import layout
 from stridewise.errors import DimensionError, ShapeError
@@ -17,6 +17,11 @@ def arange(g: Graph, size: int, start: int = 0) -> Value:
     return g.apply(Count(size), g.literal(start, DType.int64))
 
 
+def counting(g: Graph, shape: Sequence[int], dim: int, start: int = 0) -> Value:
+    """Each element's position along one dimension, to broadcast over `shape`."""
+    return g.reshape(arange(g, shape[dim], start), [size if d == dim else 1 for d, size in enumerate(shape)])
+
+
 class _Lookup(NamedTuple):
     """How a tensor is seen as a table: permuted by `order`, then reshaped to `table`."""
 
@@ -24,17 +29,18 @@ class _Lookup(NamedTuple):
     table: Shape
     indices: list[Value]
     result: Shape
+    place: int = 0  # where in the result the indices' dimensions start
 
     def gather(self, g: Graph, x: Value, wraps: bool) -> Value:
         return g.apply(Gather(wraps), g.reshape(g.permute(x, self.order), self.table), *self.indices)
 
-    def scatter(self, g: Graph, y: Value, shape: Sequence[int], wraps: bool) -> Value:
-        table = g.apply(Scatter(self.table, wraps), y, *self.indices)
+    def scatter(self, g: Graph, y: Value, shape: Sequence[int], wraps: bool, how: Any) -> Value:
+        table = g.apply(Scatter(self.table, wraps, how), y, *self.indices)
         permuted = g.reshape(table, [shape[dim] for dim in self.order])
         return g.permute(permuted, [self.order.index(dim) for dim in range(len(shape))])
 
 
-def _advanced(g: Graph, shape: Sequence[int], indices: Sequence[Value | None]) -> _Lookup:
+def advanced(g: Graph, shape: Sequence[int], indices: Sequence[Value | None]) -> _Lookup:
     """NumPy's rule: the indices' shape stands in place of their dimensions if those are neighbours, and else first."""
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     if not given or len(indices) > len(shape):
@@ -44,25 +50,32 @@ def _advanced(g: Graph, shape: Sequence[int], indices: Sequence[Value | None]) -
     place = dims[0] if dims[-1] - dims[0] == len(dims) - 1 else 0
     before, after = [shape[dim] for dim in others[:place]], [shape[dim] for dim in others[place:]]
     table = (*(shape[dim] for dim in dims), *before, *[1] * len(common), *after)
-    spread = [
+    placed = [
         g.reshape(x, (*[1] * (place + len(common) - x.ndim), *x.shape, *[1] * len(after))) for x in given.values()
     ]
-    return _Lookup(dims + others, table, spread, (*before, *common, *after))
+    return _Lookup(dims + others, table, placed, (*before, *common, *after), place)
 
 
 def index(g: Graph, x: Value, indices: Sequence[Value | None], wraps: bool = True) -> Value:
     """x[indices], where None takes a whole dimension."""
-    return _advanced(g, x.shape, indices).gather(g, x, wraps)
+    return advanced(g, x.shape, indices).gather(g, x, wraps)
+
+
+def spread(g: Graph, y: Value, shape: Sequence[int]) -> Value:
+    """y broadcast as the right side of an assignment is, which may have more leading dimensions of size 1."""
+    while y.ndim > len(shape) and y.shape[0] == 1:
+        y = g.reshape(y, y.shape[1:])
+    if y.ndim > len(shape) or any(a not in (1, b) for a, b in zip(y.shape[::-1], shape[::-1], strict=False)):
+        raise ShapeError(f"index_put: values {list(y.shape)} cannot be broadcast to what is indexed, {list(shape)}")
+    return g.expand(y, shape)
 
 
 def index_gradient(
-    g: Graph, y: Value, shape: Sequence[int], indices: Sequence[Value | None], wraps: bool = True
+    g: Graph, y: Value, shape: Sequence[int], indices: Sequence[Value | None], wraps: bool = True, how: str = "sum"
 ) -> Value:
-    """Zeros of `shape`, with y, which may broadcast, added at `indices`."""
-    lookup = _advanced(g, shape, indices)
-    while y.ndim > len(lookup.result) and y.shape[0] == 1:
-        y = g.reshape(y, y.shape[1:])
-    return lookup.scatter(g, g.expand(y, lookup.result), shape, wraps)
+    """Zeros of `shape`, with y, which may broadcast, added at `indices`. `how` is that of `Scatter`."""
+    lookup = advanced(g, shape, indices)
+    return lookup.scatter(g, spread(g, y, lookup.result), shape, wraps, how)
 
 
 def take(g: Graph, x: Value, dim: int, positions: Value, wraps: bool = False) -> Value:
@@ -99,7 +112,9 @@ def gather(g: Graph, x: Value, dim: int, positions: Value, wraps: bool = False) 
     return g.reshape(lookup.gather(g, _cropped(g, x, _covered(x.shape, dim, positions)), wraps), shape)
 
 
-def gather_gradient(g: Graph, y: Value, shape: Sequence[int], dim: int, positions: Value, wraps: bool = False) -> Value:
+def gather_gradient(
+    g: Graph, y: Value, shape: Sequence[int], dim: int, positions: Value, wraps: bool = False, how: str = "sum"
+) -> Value:
     """Zeros of `shape`, with each element of y added where `gather` would read it. y may be larger than `positions`."""
     dim, full = wrap(dim, len(shape)), tuple(shape) or (1,)
     if positions.numel == 0:
@@ -108,7 +123,7 @@ def gather_gradient(g: Graph, y: Value, shape: Sequence[int], dim: int, position
     lookup, covered = _elementwise(full, dim, positions), _covered(full, dim, positions)
     if y.ndim != positions.ndim or any(a < b for a, b in zip(y.shape, positions.shape, strict=True)):
         raise ShapeError(f"scatter_add: index {list(positions.shape)} must fit in the source, {list(y.shape)}")
-    table = lookup.scatter(g, _cropped(g, y, positions.shape), covered, wraps)
+    table = lookup.scatter(g, _cropped(g, y, positions.shape), covered, wraps, how)
     if table.shape != full:
         table = constant_pad(g, table, [(0, size - part) for size, part in zip(full, covered, strict=True)])
     return g.reshape(table, shape)

@@ -9,7 +9,7 @@ from stridewise.ir.builders.axes import Ints, wrap
 from stridewise.ir.formula import Formula
 from stridewise.ir.graph import Graph, Value
 from stridewise.ir.ops import Pointwise, Reduce
-from stridewise.ir.types import DType
+from stridewise.ir.types import FLOATS, DType
 
 
 def reduce(
@@ -53,11 +53,12 @@ def _dropped(g: Graph, y: Value, dims: Sequence[int], keepdim: bool) -> Value:
 
 
 def reduction(g: Graph, how: str, x: Value, dim: Ints | None = None, keepdim: bool = False) -> Value:
-    """The "sum", "mean", "max" or "min"."""
+    """The "sum", "mean", "prod", "max" or "min"."""
     dims = _dims(x, dim)
     if how in ("max", "min") and any(x.shape[d] == 0 for d in dims):
         raise DimensionError(f"a{how}: cannot reduce an empty dimension of {list(x.shape)}")
-    return _dropped(g, reduce(g, how, dims, lambda a: a, x, dtype=x.dtype)[0], dims, keepdim)
+    wide = DType.int64 if how in ("sum", "prod") and x.dtype not in FLOATS else x.dtype  # so that small ones wrap
+    return _dropped(g, g.cast(reduce(g, how, dims, lambda a: a, x, dtype=wide)[0], x.dtype), dims, keepdim)
 
 
 def var_mean(
@@ -90,6 +91,17 @@ def vector_norm(
     if how == "sum" and ord not in (0, 1):
         total = g.map(lambda s: s.sqrt() if ord == 2 else s.pow(1 / ord), total)
     return _dropped(g, g.cast(total, dtype), dims, keepdim)
+
+
+def log_sum_exp(g: Graph, x: Value, dim: Ints | None = None, keepdim: bool = False) -> Value:
+    dims, wide = _dims(x, dim), x.dtype.accumulator
+    if x.numel == 0:
+        return _dropped(
+            g, g.full([1 if d in dims else n for d, n in enumerate(x.shape)], -math.inf, x.dtype), dims, keepdim
+        )
+    peak = g.map(lambda m: (m.abs() < math.inf).where(m, 0), reduce(g, "max", dims, lambda a: a, x, dtype=wide)[0])
+    (total,) = reduce(g, "sum", dims, lambda a, m: (a - m).exp(), x, peak, dtype=wide)
+    return _dropped(g, g.map(lambda m, s: s.log() + m, peak, total, dtype=x.dtype), dims, keepdim)
 
 
 def _peak_and_total(g: Graph, x: Value, dim: Ints) -> tuple[Value, Value]:

@@ -13,6 +13,7 @@ from stridewise.ir.ops import EdgePad, Pad, Upsample
 from stridewise.ir.ops.resample import Blend
 
 Pairs = Sequence[tuple[int, int]]
+_MOST_TAPS = 16  # of one pass; a wider filter is cheaper one dimension at a time
 
 
 def upsample(
@@ -28,11 +29,51 @@ def upsample(
     return g.apply(Upsample(mode, tuple(size), align_corners, tuple(scales or [None] * len(size)), **rounding), x)
 
 
+def cubic_near(distance: Any, a: float) -> Any:
+    """Keys's cubic filter with the coefficient `a`, up to a distance of 1."""
+    return (distance * (a + 2) - (a + 3)) * distance * distance + 1
+
+
+def cubic_far(distance: Any, a: float) -> Any:
+    """The same from 1 to 2."""
+    return (((distance - 5) * distance + 8) * distance - 4) * a
+
+
+def filter_width(cubic: float | None, stretch: float) -> int:
+    return 2 * math.ceil((1 if cubic is None else 2) * stretch)
+
+
+def filtered(extent: int, centres: np.ndarray, cubic: float | None, stretch: float, exclude_outside: bool) -> Blend:
+    """A linear filter around each centre, or a cubic one with that coefficient.
+
+    Antialiasing stretches it as much as the image shrinks. Beyond the image it reads the edge, or nothing.
+    """
+    half = filter_width(cubic, stretch) // 2
+    positions = np.floor(centres)[:, None] + np.arange(1 - half, 1 + half)
+    offsets = (positions - centres[:, None]) / stretch
+    distance, reach = abs(offsets), 1 if cubic is None else 2
+    if cubic is None:
+        weights = 1 - distance
+    else:
+        weights = np.where(distance <= 1, cubic_near(distance, cubic), cubic_far(distance, cubic))
+    is_read = (-reach < offsets) & (offsets <= reach)
+    if exclude_outside:
+        is_read &= (positions >= 0) & (positions < extent)
+    totals = (weights := weights * is_read).sum(1, keepdims=True)
+    return Blend.of(np.where(is_read, positions.clip(0, extent - 1), -1), weights / np.where(totals == 0, 1, totals))
+
+
 def blended(g: Graph, x: Value, blends: Mapping[int, Blend]) -> Value:
-    """x with each of these dimensions resampled by its table, in one pass if at least two others stay as they are."""
+    """x with each of these dimensions resampled by its table. One pass takes two others that stay as they are."""
     shape = [len(blends[dim].positions) if dim in blends else size for dim, size in enumerate(x.shape)]
     if not blends or 0 in (*shape, *x.shape):
         return g.full(shape, 0, x.dtype) if blends else x
+    widths = [blend.width for blend in blends.values()]
+    if math.prod(widths) > _MOST_TAPS and len(blends) > 1:
+        y = g.cast(x, x.dtype.accumulator)
+        for dim in sorted(blends):
+            y = blended(g, y, {dim: blends[dim]})
+        return g.cast(y, x.dtype)
     outer = [dim for dim in range(x.ndim) if dim not in blends][:2]
     if len(outer) < 2 or x.ndim > 5:
         for dim, blend in blends.items():

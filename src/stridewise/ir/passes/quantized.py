@@ -223,13 +223,15 @@ class _Rewriter:
         if weight.dtype is DType.uint8:
             weight, offset = g.map(lambda a: a - 128, weight, dtype=DType.int8), plus(g, offset, -128)
         scale = times(g, per_output(x.scale), per_output(w.scale))
-        terms = []
-        if offset != 0:  # Σ x (w - offset) = Σ x w - offset Σ x, and all outputs of one group share Σ x
-            outputs = 1 if isinstance(op, Linear) or op.groups == 1 else weight.shape[0]
+        if offset == 0:
+            sums = g.apply(op, x.value, weight, zero)
+        else:  # Σ x (w - offset) = Σ x w - offset Σ x. These may all but cancel, so neither is rounded first
+            op = replace(op, wide=math.prod(weight.shape[1:]) * 255 * 128 > 1 << 24)
+            outputs = 1 if isinstance(op, Linear) or op.groups == 1 else weight.shape[0]  # a group shares Σ x
             total = g.apply(op, x.value, g.full((outputs, *weight.shape[1:]), 1, DType.int8), zero)
-            terms.append(Term(total, times(g, times(g, offset, -1), scale)))
-        terms.insert(0, Term(g.apply(op, x.value, weight, zero), scale))
-        self._hold(node, Affine(tuple(terms), per_output(bias[0]) if bias else 0))
+            parts = g.apply(op, x.value, weight, zero), total, operand(g, offset)
+            sums = g.map(lambda s, t, o: s - t * o, *parts, dtype=F32, compute=total.dtype)
+        self._hold(node, Affine((Term(sums, scale),), per_output(bias[0]) if bias else 0))
 
     def _affine(self, node: Node, op: Pointwise) -> Affine | None:
         """A scaling, a sum, a clamp or a change of float type, applied to what is waiting."""

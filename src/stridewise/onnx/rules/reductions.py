@@ -5,16 +5,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stridewise.errors import ShapeError
+from stridewise.ir.builders.extrema import extremum
 from stridewise.ir.builders.indexing import arange
 from stridewise.ir.builders.quantized import limits
-from stridewise.ir.builders.reductions import precise_log_softmax, reduce, softmax
+from stridewise.ir.builders.reductions import log_sum_exp, precise_log_softmax, reduce, reduction, softmax
 from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
 from stridewise.ir.types import FLOATS, DType
 from stridewise.onnx.reading import Reading
 from stridewise.onnx.rules.pointwise import quotient
-from stridewise.onnx.rules.shapes import concat
 from stridewise.onnx.table import Ints, dim_of, dims_of, require_floats, rule
 
 Dims = Sequence[int]
@@ -22,15 +21,6 @@ Dims = Sequence[int]
 
 def _kept(x: Value, dims: Dims) -> list[int]:
     return [1 if dim in dims else size for dim, size in enumerate(x.shape)]
-
-
-def _by_halves(g: Reading, primitive: str, x: Value, dims: Dims) -> Value:
-    """For what the reduction kernel lacks: each step combines one half of a dimension with the other."""
-    for dim in dims:
-        while (half := x.shape[dim] // 2) > 0:
-            pairs = g.elementwise(functools.partial(Expr, primitive), *(g.slice(x, dim, i, half) for i in (0, half)))
-            x = concat(g, pairs, g.slice(x, dim, 2 * half, x.shape[dim] % 2), axis=dim)
-    return x
 
 
 def _total(g: Reading, x: Value, dims: Dims, term: Callable[[Any], Any] = lambda a: a, wide: bool = False) -> Value:
@@ -45,17 +35,13 @@ def _mean(g: Reading, x: Value, dims: Dims) -> Value:
 
 
 def _product(g: Reading, x: Value, dims: Dims) -> Value:
-    if not x.numel:
-        return g.full(_kept(x, dims), 1, x.dtype)
-    return g.cast(_by_halves(g, "mul", g.cast(x, x.dtype.accumulator), dims), x.dtype)
+    return reduction(g, "prod", x, dims, keepdim=True) if dims else x
 
 
 def _extreme(how: str, g: Reading, x: Value, dims: Dims) -> Value:
     if not x.numel:
         ends = (-math.inf, math.inf) if x.dtype in FLOATS else (0, 1) if x.dtype is DType.bool else limits(x.dtype)
         return g.full(_kept(x, dims), ends[how == "min"], x.dtype)
-    if x.dtype.accumulator is DType.int64:
-        return _by_halves(g, f"{how}imum", x, dims)
     return reduce(g, how, dims, lambda a: a, x, dtype=x.dtype)[0]
 
 
@@ -66,9 +52,7 @@ def _of_total(outer: str, term: Callable[[Any], Any], g: Reading, x: Value, dims
 
 def _log_sum_exp(g: Reading, x: Value, dims: Dims) -> Value:
     require_floats(x)
-    peak = g.map(lambda m: (m.abs() < math.inf).where(m, 0), _extreme("max", g, x, dims))
-    (total,) = reduce(g, "sum", dims, lambda a, m: (a - m).exp(), x, peak, dtype=x.dtype.accumulator)
-    return g.map(lambda m, s: s.log() + m, peak, total)
+    return log_sum_exp(g, x, dims, keepdim=True) if dims else x
 
 
 def _dropped(g: Reading, y: Value, dims: Dims, keepdims: int) -> Value:
@@ -97,17 +81,7 @@ _reduction("ReduceLogSumExp", _log_sum_exp, "floating point only")
 
 
 def _position(how: str, g: Reading, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-    """The least or greatest position among those that hold the extreme. NaN is the extreme, as in NumPy."""
-    dim = dim_of(axis, x.ndim)
-    if not (size := x.shape[dim]):
-        raise ShapeError(f"dimension {dim} is empty")
-    peak = _extreme(how, g, x, [dim])
-    found = g.elementwise(lambda a, m: Expr("eq", a, m) | Expr("ne", a, a), x, peak, dtype=DType.bool, jumps=True)
-    exact = DType.float32 if size < 1 << 24 else DType.float64
-    positions = g.reshape(g.cast(arange(g, size), exact), (size, *[1] * (x.ndim - dim - 1)))
-    choice, other = ("max", 0) if select_last_index else ("min", size)
-    (y,) = reduce(g, choice, [dim], lambda hit, i: hit.where(i, other), found, positions, dtype=exact)
-    return _dropped(g, g.cast(y, DType.int64), [dim], keepdims)
+    return extremum(g, how, x, dim_of(axis, x.ndim), bool(keepdims), bool(select_last_index))[1]
 
 
 rule("ArgMax")(functools.partial(_position, "max"))

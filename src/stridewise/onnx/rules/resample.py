@@ -1,6 +1,5 @@
 """Resizing and padding. Each of ONNX's many rules for placing samples becomes a table, which one kernel runs."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from stridewise.errors import ShapeError
 from stridewise.ir.builders.indexing import reordered
-from stridewise.ir.builders.resample import blended, constant_pad
+from stridewise.ir.builders.resample import blended, constant_pad, filter_width, filtered
 from stridewise.ir.graph import Value
 from stridewise.ir.ops.resample import Blend
 from stridewise.ir.types import FLOATS
@@ -31,24 +30,33 @@ def _half_pixel(x: np.ndarray, a: _Axis) -> np.ndarray:
     return (x + 0.5) / a.scale - 0.5
 
 
+def _symmetric(x: np.ndarray, a: _Axis) -> np.ndarray:
+    real = x.dtype.type
+    offset = real(a.extent) / 2 * (1 - real(a.size) / (real(a.scale) * real(a.extent)))
+    return (float(offset) + (x.astype(np.float64) + 0.5) / float(real(a.scale)) - 0.5).astype(real)
+
+
 def _cropped(x: np.ndarray, a: _Axis) -> np.ndarray:
-    start, end = a.roi
-    return start * (a.extent - 1) + (end - start) * (_corners(x, a) if a.size > 1 else x + (a.extent - 1) / 2)
+    start, end = map(x.dtype.type, a.roi)
+    if a.size == 1:
+        return x + (start + end) / 2 * (a.extent - 1)
+    return start * (a.extent - 1) + x * (end - start) * (a.extent - 1) / (a.size - 1)
 
 
 # Where in the input each output lies.
 _CENTRES: dict[str, Callable[[np.ndarray, _Axis], np.ndarray]] = {
     "half_pixel": _half_pixel,
-    "half_pixel_symmetric": lambda x, a: _half_pixel(x, a) + (a.extent - a.size / a.scale) / 2,
+    "half_pixel_symmetric": _symmetric,
     "pytorch_half_pixel": lambda x, a: _half_pixel(x, a) if a.size > 1 else x,
     "align_corners": _corners,
     "asymmetric": lambda x, a: x / a.scale,
     "tf_half_pixel_for_nn": lambda x, a: (x + 0.5) / a.scale,
     "tf_crop_and_resize": _cropped,
 }
+_TIE = 1e-6  # a position this near to a half is one that float32 has missed
 _NEAREST: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -63,22 +71,9 @@ def _picked(g: Reading, x: Value, sources: Mapping[int, np.ndarray]) -> Value:
 
 
 def _blend(g: Reading, axis: _Axis, centres: np.ndarray, cubic: float | None, antialias: int, exclude: int) -> Blend:
-    """Linear, or cubic with that coefficient. Antialiasing widens the filter as much as the image shrinks."""
-    stretch = min(axis.scale, 1) if antialias else 1
-    first = math.floor(-(1 if cubic is None else 2) / stretch) + 1
-    g.reserve(axis.size * (2 - 2 * first))
-    positions = np.floor(centres)[:, None] + np.arange(first, 2 - first)
-    distance = abs(positions - centres[:, None]) * stretch
-    if cubic is None:
-        weights = (1 - distance).clip(0)
-    else:
-        near = ((cubic + 2) * distance - (cubic + 3)) * distance**2 + 1
-        far = cubic * (((distance - 5) * distance + 8) * distance - 4)
-        weights = np.select([distance <= 1, distance < 2], [near, far])
-    if exclude:
-        weights *= (positions >= 0) & (positions < axis.extent)
-    totals = weights.sum(1, keepdims=True)
-    return Blend.of(positions.clip(0, axis.extent - 1), weights / np.where(totals == 0, 1, totals))
+    stretch = max(1 / axis.scale, 1) if antialias else 1
+    g.reserve(axis.size * filter_width(cubic, stretch))
+    return filtered(axis.extent, centres, cubic, stretch, bool(exclude))
 
 
 def _resized_axes(x: Value, dims: list[int], scales: Any, sizes: Any, policy: str) -> list[_Axis]:

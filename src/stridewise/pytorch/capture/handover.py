@@ -15,6 +15,7 @@ from stridewise.ir.ops.base import ordered_like
 from stridewise.layout import Layout
 from stridewise.pytorch.capture import walk
 from stridewise.pytorch.lowering import objection, rule_of
+from stridewise.pytorch.lowering.checks.speed import faster_on_aten
 from stridewise.pytorch.lowering.table import fake
 
 _KEY = "stridewise_handover"  # in the meta of the node that makes it, and of the placeholder that it arrives as
@@ -41,7 +42,8 @@ def stays_inside(node: Node, ignored: Node | None = None) -> bool:
         return user.target is operator.getitem or (rule is not None and rule.is_view)
 
     def is_ours(user: Node) -> bool:
-        return user.target in (operator.getitem, torch.ops.aten.sym_size.int) or objection(user) is None
+        is_query = user.target in (operator.getitem, torch.ops.aten.sym_size.int)
+        return is_query or not (objection(user) or faster_on_aten(user))
 
     value = fake(node)
     if not isinstance(value, torch.Tensor) or not value.is_cpu:

@@ -16,6 +16,7 @@ from stridewise.pytorch.capture.devices import unserved
 from stridewise.pytorch.capture.handover import eager_layouts, hand_over, stays_inside
 from stridewise.pytorch.capture.region import Region
 from stridewise.pytorch.lowering import objection, rule_of
+from stridewise.pytorch.lowering.checks.speed import faster_on_aten
 from stridewise.pytorch.lowering.nodes import LAYOUT_QUERIES
 from stridewise.pytorch.lowering.table import fake, fake_tensors
 
@@ -53,6 +54,7 @@ class _Partition:
         reason = None
         if node.op == "call_function":
             reason = objection(node) or unserved(fake_tensors(node)[0].device)
+            reason = reason or (faster_on_aten(node) if self._policy.fallback else None)
             if self._floats(node, reason):
                 self._floating.add(node)
                 self._from_members.update([node] * reads_members)

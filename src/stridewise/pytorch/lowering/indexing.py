@@ -2,19 +2,17 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from stridewise.errors import DimensionError, DTypeError, ShapeError
+from stridewise.errors import DimensionError, ShapeError
 from stridewise.ir.builders import indexing
 from stridewise.ir.builders.axes import wrap
 from stridewise.ir.builders.matmul import with_rank
 from stridewise.ir.builders.reductions import reduce
 from stridewise.ir.graph import Value
-from stridewise.ir.ops import Expand
 from stridewise.ir.ops.scans import cumsum
 from stridewise.ir.types import FLOATS, DType
 from stridewise.layout import (
@@ -57,7 +55,7 @@ def _embedding_backward(g: Lowering, dy: Value, indices: Value, entries: int, pa
     return g.cast(indexing.index_gradient(g, dy, (entries, dy.shape[-1]), [indices], wraps=False), dtype)
 
 
-def _vector(g: Lowering, name: str, index: Value) -> Value:
+def vector(g: Lowering, name: str, index: Value) -> Value:
     if index.ndim > 1:
         raise DimensionError(f"{name}: the index must be a vector, but is {list(index.shape)}")
     return with_rank(g, index, 1)
@@ -67,7 +65,7 @@ def _vector(g: Lowering, name: str, index: Value) -> Value:
 def _index_select(g: Lowering, x: Value, dim: int, index: Value) -> Value:
     if x.ndim == 0 and index.numel != 1:
         raise ShapeError(f"index_select: a 0-D tensor takes one index, not {index.numel}")
-    y = indexing.take(g, with_rank(g, x, 1), dim, _vector(g, "index_select", index))
+    y = indexing.take(g, with_rank(g, x, 1), dim, vector(g, "index_select", index))
     return y if x.ndim else g.reshape(y, ())
 
 
@@ -76,7 +74,7 @@ def _gather(g: Lowering, x: Value, dim: int, index: Value, sparse_grad: bool = F
     return indexing.gather(g, x, dim, index)
 
 
-def _has_masks(node: Node) -> str | None:
+def has_masks(node: Node) -> str | None:
     indices: Any = node.args[1]
     if any(index is not None and fake(index).dtype in (torch.bool, torch.uint8) for index in indices):
         return "stridewise has no kernel for indexing by a mask"
@@ -99,48 +97,10 @@ def _index_strides(call: Call) -> Layout | list[Layout]:
     return elementwise(source, *(reshape(converted(index, torch.int64), spaced) for index in indices))
 
 
-lowers("index.Tensor", unless=_has_masks)(indexing.index)
+lowers("index.Tensor", unless=has_masks)(indexing.index)
 
 
-def _added(g: Lowering, x: Value, sums: Value, alpha: float = 1) -> Value:
-    """A gradient is added to fresh zeros."""
-    if sums.dtype is not x.dtype:
-        raise DTypeError(f"{g.label}: the input is {x.dtype} but the source is {sums.dtype}; they must be the same")
-    source = x.node.inputs[0] if x.node and isinstance(x.node.op, Expand) else x
-    if g.literals.get(source) == 0 and alpha == 1:
-        return sums
-    return g.map(lambda a, b: a + b * alpha, x, sums)
-
-
-def _overwrites(node: Node) -> str | None:
-    if len(node.args) < 4 or not node.args[3]:
-        return "stridewise has no kernel for assigning at indices"
-    return _has_masks(node) or not_floating(node)
-
-
-@lowers("index_put", unless=_overwrites)
-def _index_put(g: Lowering, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool) -> Value:
-    return _added(g, x, indexing.index_gradient(g, values, x.shape, indices))
-
-
-rule("index_put flip")(preserving)
-
-
-@lowers("index_add", unless=not_floating)
-def _index_add(g: Lowering, x: Value, dim: int, index: Value, source: Value, alpha: float = 1) -> Value:
-    shape, indices = x.shape or (1,), [*[None] * wrap(dim, x.ndim), _vector(g, "index_add", index)]
-    source, expected = with_rank(g, source, 1), [*shape]
-    expected[len(indices) - 1] = index.numel
-    if list(source.shape) != expected:
-        raise ShapeError(f"index_add: input {list(x.shape)} expects a source of {expected}, not {list(source.shape)}")
-    return _added(g, x, g.reshape(indexing.index_gradient(g, source, shape, indices, wraps=False), x.shape), alpha)
-
-
-@lowers("scatter_add", unless=not_floating)
-def _scatter_add(g: Lowering, x: Value, dim: int, index: Value, source: Value) -> Value:
-    return _added(g, x, indexing.gather_gradient(g, source, x.shape, dim, index))
-
-
+rule("flip")(preserving)
 lowers("flip")(indexing.flip)
 lowers("tril")(lambda g, x, diagonal=0: indexing.triangle(g, x, diagonal, upper=False))
 lowers("triu")(lambda g, x, diagonal=0: indexing.triangle(g, x, diagonal, upper=True))

@@ -1,15 +1,18 @@
-"""Upsampling and padding."""
+"""Resizing, sampling on a grid, and padding."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from torch.fx import Node
 
 from stridewise import layout
 from stridewise.engines.aten.resample import upsampling_name
-from stridewise.errors import ShapeError
+from stridewise.errors import DTypeError, ShapeError
 from stridewise.ir.builders import resample
+from stridewise.ir.builders.grid_sample import Sampling, grid_sample
 from stridewise.ir.graph import Value
 from stridewise.ir.types import DType
 from stridewise.layout import (
@@ -24,7 +27,8 @@ from stridewise.pytorch.eager_layout.table import (
     Call,
     rule,
 )
-from stridewise.pytorch.lowering.table import Lowering, lowers, not_floating
+from stridewise.pytorch.lowering.checks.speed import slower
+from stridewise.pytorch.lowering.table import Lowering, fake, lowers, not_floating
 
 
 def _steps_in_float32(source: Layout, size: Sequence[int]) -> bool:
@@ -66,6 +70,37 @@ rule(
     "_upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d "
     "_upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa_backward"
 )(follow_first)
+
+
+def _not_floats_on_cpu(node: Node) -> str | None:
+    return not_floating(node) if fake(node).is_cpu else "stridewise has no GPU kernel for this operator"
+
+
+def _antialiased(cubic: float | None, g: Lowering, x: Value, size: Sequence[int], corners: bool, *scales: Any) -> Value:
+    """`corners` changes the step between samples, but not that the first lies half a step in."""
+    blends = {}
+    for dim, count, scale in zip((2, 3), size, (*scales, None, None), strict=False):
+        if (extent := x.shape[dim]) != count:
+            aligned = (extent - 1) / (count - 1) if count > 1 else 0
+            step = aligned if corners else 1 / scale if scale and scale > 0 else extent / count
+            blends[dim] = resample.filtered(extent, (np.arange(count) + 0.5) * step - 0.5, cubic, max(step, 1), True)
+    return resample.blended(g, x, blends)
+
+
+lowers("_upsample_bilinear2d_aa", unless=_not_floats_on_cpu)(functools.partial(_antialiased, None))
+lowers("_upsample_bicubic2d_aa", unless=_not_floats_on_cpu)(functools.partial(_antialiased, -0.5))
+
+
+@lowers("grid_sampler_2d", "grid_sampler_3d", unless=_not_floats_on_cpu)
+def _grid_sample(g: Lowering, x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
+    if grid.dtype is not x.dtype:
+        raise DTypeError(f"grid_sample: the input is {x.dtype} but the grid is {grid.dtype}; they must be the same")
+    names = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding]
+    sampling = Sampling(*names, align_corners, moves_centre=names[0] != "cubic", absorbs_nan=x.ndim == 5)
+    return grid_sample(g, x, grid, sampling)
+
+
+slower("grid_sampler_2d", "grid_sampler_3d")
 
 
 def pairs(pad: Sequence[int]) -> tuple[tuple[int, int], ...]:

@@ -62,7 +62,9 @@ def _index(make: Make) -> Iterator[Sample]:
 
 def _index_add(make: Make) -> Iterator[Sample]:
     yield Sample(make(5, 19), 0, _below(make, 5, 9), make(9, 19))
-    yield Sample(make(2, 3, 4), -1, _below(make, 4, 6), make(2, 3, 6), alpha=-0.5)
+    yield Sample(
+        make(2, 3, 4), -1, _below(make, 4, 6), make(2, 3, 6), alpha=-0.5 if make.dtype.is_floating_point else -2
+    )
 
 
 def _scatter_add(make: Make) -> Iterator[Sample]:
@@ -105,8 +107,8 @@ ENTRIES = [
         skips=[LEFT_TO_ATEN],
     ),
     backend("index", _indexed, _index, dtypes=_ANY, skips=[LEFT_TO_ATEN]),
-    backend("index_add", torch.index_add, _index_add, skips=[LEFT_TO_ATEN]),
-    backend("scatter_add", torch.scatter_add, _scatter_add, skips=[LEFT_TO_ATEN]),
+    backend("index_add", torch.index_add, _index_add, dtypes=(*FLOATS, torch.int32), skips=[LEFT_TO_ATEN]),
+    backend("scatter_add", torch.scatter_add, _scatter_add, dtypes=_ANY, skips=[LEFT_TO_ATEN]),
     backend("flip", torch.flip, _calls(((1,),), ((0, -1),), ((),)), dtypes=_ANY, skips=[LEFT_TO_ATEN]),
     backend("tril", torch.tril, _calls((), (2,), (-9,)), dtypes=_ANY),
     backend("triu", torch.triu, _calls((), (-1,), (30,)), dtypes=_ANY),

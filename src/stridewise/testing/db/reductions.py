@@ -1,19 +1,20 @@
 """Reductions, softmax, layer and batch norm, and matrix products, under the compile backend."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stridewise.testing.db.entries import RUNNING, backend
+from stridewise.testing.db.entries import LEFT_TO_ATEN, RUNNING, backend
 from stridewise.testing.native import Native
-from stridewise.testing.opinfo import HALVES, OpInfo, skip
+from stridewise.testing.opinfo import FLOATS, HALVES, OpInfo, skip
 from stridewise.testing.samples import Make, Sample
 
 aten = torch.ops.aten
+_NUMBERS = (*FLOATS, torch.int64, torch.int32, torch.uint8)
+_ORDERED = {"cpu": (*_NUMBERS, torch.bool), "cuda": FLOATS}
 
 
 def _whole(make: Make) -> Iterator[Sample]:
@@ -37,16 +38,36 @@ def _any_dims(make: Make) -> Iterator[Sample]:
     yield from _over_dims(make)
 
 
-def _extreme(name: str, x: Tensor, *dim: int, **options: Any) -> Tensor:
-    """The values alone: their positions are left to ATen."""
-    result = getattr(torch, name)(x, *dim, **options)
-    return result.values if dim else result
-
-
 def _extremes(make: Make) -> Iterator[Sample]:
-    yield from _whole(make)
     yield Sample(make(2, 19, 5, 7), 1, keepdim=True)
-    yield Sample(make(3, 37).round(), -1)
+    yield from _whole(make)
+    yield Sample(_with_ties(make(3, 37)), -1)
+    yield Sample(_with_ties(make(2, 5003)), 1)
+    yield Sample(make(), 0)
+    yield Sample(make(0, 3), 1)
+    if make.dtype is torch.int64:  # no float tells these apart
+        yield from (Sample(make(3, 37) + far, 1) for far in (1 << 62, -1 << 62))
+
+
+def _with_ties(x: Tensor) -> Tensor:
+    return x.round() if x.is_floating_point() else x
+
+
+def _products(make: Make) -> Iterator[Sample]:
+    yield Sample(make(3, 4))
+    yield Sample(make(2, 5, 19), 1, keepdim=True)
+    yield Sample(make(3, 7), -1, dtype=torch.float64)
+    yield Sample(make(3, 0), 1)
+    yield Sample(make())
+    if make.dtype not in HALVES:
+        yield Sample(make(2, 3000, low=0.99, high=1.01) if make.dtype.is_floating_point else make(2, 3000), 1)
+
+
+def _log_sum_exp(make: Make) -> Iterator[Sample]:
+    yield Sample(make(2, 19, 5, 7), (1, 3), True)
+    yield Sample(make(3, 1000) * 30, -1)
+    yield Sample(make(3, 0), 1)
+    yield Sample(make(), 0)
 
 
 def _vector_norm(make: Make) -> Iterator[Sample]:
@@ -137,11 +158,21 @@ def _mlp(x: Tensor, scale: Tensor, up: Tensor, down: Tensor) -> Tensor:
 
 ENTRIES = [
     *(backend(name, getattr(torch, name), _totals) for name in ("sum", "mean")),
-    *(backend(name, getattr(torch, name), _any_dims) for name in ("amax", "amin")),
-    *(  # the gradient along a dimension needs the positions
-        OpInfo(name, Native(function, captured=True, aten_backward=True), function, samples=_extremes)
-        for name, function in (("max", partial(_extreme, "max")), ("min", partial(_extreme, "min")))
+    *(backend(name, getattr(torch, name), _any_dims, dtypes=_ORDERED) for name in ("amax", "amin")),
+    *(backend(name, getattr(torch, name), _extremes, dtypes=_ORDERED, skips=[LEFT_TO_ATEN]) for name in ("max", "min")),
+    *(
+        backend(name, getattr(torch, name), _extremes, dtypes=_NUMBERS, differentiable=False, skips=[LEFT_TO_ATEN])
+        for name in ("argmax", "argmin")
     ),
+    OpInfo(
+        "prod",
+        Native(torch.prod, captured=True, aten_backward=True),
+        torch.prod,
+        samples=_products,
+        dtypes=_NUMBERS,
+        skips=[LEFT_TO_ATEN],
+    ),
+    backend("logsumexp", torch.logsumexp, _log_sum_exp, skips=[LEFT_TO_ATEN]),
     backend("norm", aten.norm, _norm),
     backend("linalg.vector_norm", torch.linalg.vector_norm, _vector_norm),
     *(backend(name, getattr(torch, name), _spreads) for name in ("var", "std")),

@@ -1,4 +1,4 @@
-"""Sums, means and extrema of a formula.
+"""Sums, means, products and extrema of a formula.
 
 A launch reduces one dimension, in chunks. What is left is reduced by the next, so the order of the additions is fixed
 by the shape alone. Long sums of float32 are kept in float64, so that they do not drift and the mean of a constant is
@@ -18,13 +18,14 @@ from stridewise.engines.cpu.formulas import evaluate, is_heavy
 from stridewise.engines.registry import register
 from stridewise.ir.formula import Formula
 from stridewise.ir.ops import Pointwise, Reduce
+from stridewise.ir.ops.reduce import neutral
 from stridewise.ir.types import DType
 from stridewise.layout import Layout, broadcast_shapes
 
 _TERMS = 256  # for one accumulator
 _AHEAD = 24  # terms
 _SHORT = 16  # terms that a sum, but not a mean, may add up in float32
-_COMBINE = {"sum": (Value.__add__, 0.0), "max": (maths.maximum, -math.inf), "min": (maths.minimum, math.inf)}
+COMBINE = {"sum": Value.__add__, "prod": Value.__mul__, "max": maths.maximum, "min": maths.minimum}
 
 
 class ReductionArguments(NamedTuple):
@@ -37,6 +38,10 @@ class ReductionArguments(NamedTuple):
     units: Int
     per_item: Int
     divisor: Real | None
+
+
+def no_terms(k: Kernel, how: str, element: Type, lanes: int) -> Value:
+    return k.constant(neutral(how, DType.float64 if element.is_float else DType.int64), element, lanes)
 
 
 def _prefetch(pointers: Sequence[Pointer], down: Sequence[Index], across: Sequence[Index], lanes: int) -> None:
@@ -86,11 +91,11 @@ class Reduction:
         start: Value,
         stop: Value,
     ) -> list[Value]:
-        combine, neutral = _COMBINE[self.how]
+        combine = COMBINE[self.how]
         kept, in_pairs = self.kept, self.kept is not self.compute and not is_heavy(self.formula)
 
         def accumulate(first: Value, last: Value, lanes: int, step: int, spacing: Sequence[Index]) -> list[Value]:
-            totals = [k.var(k.constant(neutral, kept, lanes)) for _ in self.formula.results]
+            totals = [k.var(no_terms(k, self.how, kept, lanes)) for _ in self.formula.results]
 
             def combined(term: Value, count: int) -> list[Value]:
                 if count > 1:
@@ -145,7 +150,7 @@ def add_reduce(
     results = list(outputs)
     final = chunks == 1 and all(axis.strides[arity] for axis in (*outer, *[columns] * (columns is not none)))
     is_short = final and divisor is None and terms.size <= _SHORT * (lanes if along else 1)
-    partial = DType.float64 if how == "sum" and compute is F32 and not is_short else op.compute
+    partial = DType.float64 if how in ("sum", "prod") and compute is F32 and not is_short else op.compute
     if not final:  # partial results, dense in the order (outer axes, chunk, column)
         sizes = [*(axis.size for axis in outer), chunks, columns.size]
         dense = [math.prod(sizes[index + 1 :]) for index in range(len(sizes))]

@@ -1,18 +1,20 @@
-"""The gradient of a lookup. Each item owns a part of the table, so it needs no atomics and adds in a fixed order."""
+"""Reducing at indices. Each item owns a part of the table, so it needs no atomics and adds in a fixed order."""
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from stridewise import layout
-from stridewise.codegen import F64, Int, Kernel, Type
+from stridewise.codegen import F64, I64, Int, Kernel, Type
 from stridewise.engines.arrays import Axis, axes_of, ceil_div
 from stridewise.engines.cpu import loops
 from stridewise.engines.cpu.builder import Builder, CpuEngine, even_block
 from stridewise.engines.cpu.elementwise.pointwise import add_fill, copied_out
+from stridewise.engines.cpu.elementwise.reduce import COMBINE, no_terms
 from stridewise.engines.cpu.indexing.lookup import Lookup, offset_of
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Scatter
+from stridewise.ir.ops.reduce import neutral
 
 _COLUMNS = 256
 _BLOCK_BYTES = 256 << 10
@@ -33,10 +35,11 @@ class ScatterArguments(NamedTuple):
 
 @dataclass(frozen=True)
 class ScatterRows:
-    """An item is a block of entries and columns. Its sums are float64, since one entry may take every term."""
+    """An item is a block of entries and columns. Its totals have 64 bits, since one entry may take every term."""
 
     lanes: int
     types: tuple[Type, ...]
+    how: str
 
     def emit(self, k: Kernel) -> None:
         a, lanes = k.read(ScatterArguments), self.lanes
@@ -45,10 +48,11 @@ class ScatterRows:
         first, left = entry_part * a.entry_block, column_part * a.column_block
         count, right = k.min(a.entry_block, a.entries - first), k.min(left + a.column_block, a.columns.size)
         *sources, table = loops.outer_pointers(k, a.owned, self.types, outer)
-        sums, across = k.scratch(F64), list(a.columns.strides)
+        wide = F64 if self.types[0].is_float else I64
+        sums, across = k.scratch(wide), list(a.columns.strides)
 
         with k.loop(0, count * a.column_block, lanes) as place:
-            (sums + place).store(k.constant(0, F64, lanes))
+            (sums + place).store(no_terms(k, self.how, wide, lanes))
         with k.loop(a.terms) as term:
             at = sources
             coordinates = k.unravel(term, [axis.size for axis in a.summed[1:]])
@@ -59,7 +63,7 @@ class ScatterRows:
             with k.when(entry.within(count)), k.loop(left, right, lanes) as column:
                 value = (at[0] + k.min(column, right - lanes) * across[0]).load(lanes, across[0])
                 total = sums + (entry * a.column_block + column - left)
-                total.store(total.load(lanes) + value.to(F64))
+                total.store(COMBINE[self.how](total.load(lanes), value.to(wide)))
         with k.loop(count) as entry, k.loop(left, right, lanes) as column:
             total = sums + (entry * a.column_block + column - left)
             place = table + (first + entry) * a.entry_stride + k.min(column, right - lanes) * across[-1]
@@ -75,7 +79,7 @@ class ScatterEngine(CpuEngine):
         op, (y, *indices), (table,) = b.problem.op, b.inputs, b.outputs
         assert isinstance(op, Scatter)
         if 0 in y.shape:
-            add_fill(b, table, 0)
+            add_fill(b, table, neutral(op.how, table.dtype))
             return
         sizes, rest = op.shape[: len(indices)], op.shape[len(indices) :]
         entries = math.prod(sizes)
@@ -105,4 +109,4 @@ class ScatterEngine(CpuEngine):
         )
         blocks = ceil_div(entries, entry_block) * ceil_div(columns.size, column_block)
         items, scratch = math.prod(axis.size for axis in outer) * blocks, entry_block * column_block * F64.size
-        b.launch(ScatterRows(lanes, tuple(array.type for array in arrays)), arguments, items, scratch)
+        b.launch(ScatterRows(lanes, tuple(array.type for array in arrays), op.how), arguments, items, scratch)

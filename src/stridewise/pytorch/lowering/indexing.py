@@ -32,7 +32,7 @@ from stridewise.pytorch.eager_layout.table import (
     converted,
     rule,
 )
-from stridewise.pytorch.lowering.table import Lowering, fake, lowers, not_floating
+from stridewise.pytorch.lowering.table import Lowering, fake, lowers, not_floating, pins_memory
 
 
 @lowers("embedding")
@@ -116,11 +116,7 @@ def _cumsum(g: Lowering, x: Value, dim: int, dtype: Any = None) -> Value:
     return cumsum(g, g.cast(x, g.dtype), dim)
 
 
-def _pins_memory(node: Node) -> str | None:
-    return "it pins memory" if node.kwargs.get("pin_memory") else None
-
-
-@lowers("arange", "arange.start", "arange.start_step", unless=_pins_memory)
+@lowers("arange", "arange.start", "arange.start_step", unless=pins_memory)
 def _arange(g: Lowering, *bounds: Any, **_: Any) -> Value:
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     if step == 0 or (stop - start) * step < 0 or not math.isfinite(stop - start):
@@ -139,9 +135,9 @@ def _factory_strides(call: Call) -> Layout:
     return as_format(call["memory_format"])(call.shape)
 
 
-lowers("full", unless=_pins_memory)(lambda g, shape, number, **_: g.full(shape, number, g.dtype))
-lowers("zeros", unless=_pins_memory)(lambda g, shape, **_: g.full(shape, 0, g.dtype))
-lowers("ones", unless=_pins_memory)(lambda g, shape, **_: g.full(shape, 1, g.dtype))
+lowers("full", unless=pins_memory)(lambda g, shape, number, **_: g.full(shape, number, g.dtype))
+lowers("zeros", unless=pins_memory)(lambda g, shape, **_: g.full(shape, 0, g.dtype))
+lowers("ones", unless=pins_memory)(lambda g, shape, **_: g.full(shape, 1, g.dtype))
 
 
 def _truth(every: bool, g: Lowering, x: Value, dim: Any = None, keepdim: bool = False) -> Value:

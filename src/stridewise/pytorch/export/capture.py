@@ -20,7 +20,6 @@ from stridewise.compat.tensors import is_plain, version_of
 from stridewise.errors import Error, ShapeError, UnsupportedError
 from stridewise.pytorch.capture.whole_ops import keep_whole
 from stridewise.pytorch.export import assertions
-from stridewise.pytorch.export.rewrites import REWRITES
 from stridewise.pytorch.lowering.table import RULES, fake
 
 
@@ -138,7 +137,7 @@ def captured(program: ExportedProgram, tensors: Sequence[torch.Tensor]) -> Captu
     stand_ins = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu") for x in state.values()]
     parts = {op: rule for op, rule in tracing.decompositions().items() if operator_name(op) not in RULES}
     with reported("the captured model cannot be traced"):
-        traced = tracing.trace_in_parts(run, [*live.values(), *stand_ins], parts | REWRITES | assertions.REWRITES)
+        traced = tracing.trace_in_parts(run, [*live.values(), *stand_ins], parts | assertions.REWRITES)
     graph = traced.graph
     assertions.mark_checked(graph)
     placeholders, results = graph.find_nodes(op="placeholder"), graph.output_node().args[0]

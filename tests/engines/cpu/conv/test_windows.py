@@ -120,6 +120,14 @@ def test_what_lies_under_a_mask_moves_no_bit(masked):
         assert torch.equal(before[:, outputs, :6], after[:, outputs, :6])
 
 
+def test_a_filter_that_reads_one_group_of_channels_keeps_its_zeros():
+    layer = Layer()
+    x, w = layer.x.clone(), layer.w.clone()
+    w[:16, 10:], w[16:, :10], x[:, :10, :, :6] = 0, 0, 0
+    layer.check(x, w)
+    assert not any(y[:, :16, :, :5].any() for y in layer.results(x, w))
+
+
 def test_round_weights_count_exactly(layer):
     x, w = layer.x.clone().sign_(), (layer.w * 200).round()
     for y in layer.results(x, w):
@@ -140,8 +148,11 @@ def test_ordinary_values_keep_the_transform():
     """Its rounding errors give it away: they differ between equal windows."""
     layer = Layer()
     x = layer.x.clone().copy_(layer.x[..., :1].relu())
-    y = layer.results(x, layer.w)[-1]
-    assert (y[..., 4] != y[..., 5]).any(1).all()
+    pruned = layer.w * (make(*layer.w.shape, seed=1) > -0.5)
+    pruned[:4], pruned[:, :3] = 0, 0
+    for w in (layer.w, pruned):
+        y = layer.results(x, w)[-1]
+        assert (y[..., 4] != y[..., 5]).any(1).all()
 
 
 @pytest.mark.parametrize(

@@ -109,13 +109,26 @@ class ScreenArguments(NamedTuple):
     untransformed: Address
 
 
+def _used_bits(
+    k: Kernel, start: Pointer, count: Index, stride: Index, lanes: int, enough: Callable[[Value], Value]
+) -> Value:
+    """The bits that are set in any of so many vectors, or in enough of them."""
+    bits, at = k.var(k.constant(0, I32, lanes)), k.var(0)
+    with k.forever() as leave_if:
+        bits.value |= (start + at.value * stride).load(lanes) & _MAGNITUDE
+        at.value += 1
+        leave_if((at.value >= count) | enough(bits.value))
+    return bits.value
+
+
 @dataclass(frozen=True)
 class Screen:
     """The one item finds whether panels of weights, [panel][tap][channel][width], must do without the transform.
 
     They must if a tap is zero throughout one output's filter, or throughout one input's, and the others are not. That
-    is a mask, and what lies under it may not move a result by one bit. They must also if a filter has only round
-    numbers: it counts, and a plain sum of such products is exact. Ordinary weights are cleared by the first few.
+    is a mask, and what lies under it may not move a result by one bit. They must if a filter reads only half of the
+    inputs, for then a pixel's verdict is not about its window. And they must if a filter has only round numbers: it
+    counts, and a plain sum of such products is exact. Each search ends early on ordinary weights.
     """
 
     taps: int
@@ -123,34 +136,41 @@ class Screen:
 
     def emit(self, k: Kernel) -> None:
         a = k.read(ScreenArguments)
-        lanes, found = k.target.lanes(F32), k.var(0)
-        tap_size = a.channels * self.width
-
-        def used(start: Pointer, count: Index, stride: Index, width: int, enough: Callable[[Value], Value]) -> Value:
-            """The bits that are set in any of so many vectors, or in enough of them."""
-            bits, at = k.var(k.constant(0, I32, width)), k.var(0)
-            with k.forever() as leave_if:
-                bits.value |= (start + at.value * stride).load(width) & _MAGNITUDE
-                at.value += 1
-                leave_if((at.value >= count) | enough(bits.value))
-            return bits.value
-
-        def all_fine(bits: Value) -> Value:
-            return ~(bits & _FINE_DIGITS).eq(0).any()
-
-        with k.loop(a.panel_count) as panel, k.loop(0, self.width, lanes) as lane:
-            start = a.panels.cast(I32) + panel * tap_size * self.taps + lane
-            every, unused = k.var(k.constant(0, I32, lanes)), k.var(0)
-            with k.loop(self.taps) as tap:
-                bits = used(start + tap * tap_size, a.channels, self.width, lanes, all_fine)
-                every.value |= bits
-                unused.value |= bits.eq(0).bits()
-            found.value |= every.value.ne(0).bits() & (unused.value | (every.value & _FINE_DIGITS).eq(0).bits())
+        lanes, found, inputs = k.target.lanes(F32), k.var(0), k.var(0)
+        panel_size = a.channels * self.width * self.taps
         with k.loop(a.channels) as channel:
             live = k.var(0)
             with k.loop(self.taps) as tap:
-                start = a.panels.cast(I32) + tap * tap_size + channel * self.width
-                bits = used(start, a.panel_count, tap_size * self.taps, self.width, lambda bits: bits.ne(0).any())
+                start = a.panels.cast(I32) + (tap * a.channels + channel) * self.width
+                bits = _used_bits(k, start, a.panel_count, panel_size, self.width, lambda bits: bits.ne(0).any())
                 live.value += bits.ne(0).any().to(I64)
             found.value |= ((live.value > 0) & (live.value < self.taps)).to(I64)
+            inputs.value += (live.value > 0).to(I64)
+        with k.loop(a.panel_count) as panel, k.loop(0, self.width, lanes) as lane:
+            found.value |= self._filters(k, a.panels.cast(I32) + panel * panel_size + lane, a.channels, inputs.value)
         a.untransformed.cast(I64).store(found.value)
+
+    def _filters(self, k: Kernel, start: Pointer, channels: Value, inputs: Value) -> Value:
+        """A bit for each of a vector of filters that needs plain sums. `inputs` is how many any filter reads."""
+        lanes, tap_size = k.target.lanes(F32), channels * self.width
+        every, masked = k.var(k.constant(0, I32, lanes)), k.var(0)
+        with k.loop(self.taps) as tap:
+            bits = _used_bits(k, start + tap * tap_size, channels, self.width, lanes, lambda b: ~_is_round(b).any())
+            every.value |= bits
+            masked.value |= bits.eq(0).bits()
+        read, channel, live = k.var(k.constant(0, I32, lanes)), k.var(0), every.value.ne(0)
+
+        def is_narrow() -> Value:
+            return live & (read.value * 2 <= inputs.to(I32))
+
+        with k.forever() as leave_if:
+            leave_if((channel.value >= channels) | ~is_narrow().any())
+            kernel = start + channel.value * self.width
+            bits = _used_bits(k, kernel, self.taps, tap_size, lanes, lambda b: ~(live & b.eq(0)).any())
+            read.value += bits.ne(0).to(I32)
+            channel.value += 1
+        return live.bits() & (masked.value | (_is_round(every.value) | is_narrow()).bits())
+
+
+def _is_round(bits: Value) -> Value:
+    return (bits & _FINE_DIGITS).eq(0)

@@ -7,16 +7,18 @@ import sys
 import threading
 from array import array
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
 from stridewise.codegen import I64, TARGETS, assembly, compile_kernel, host_target
-from stridewise.errors import ArgumentError, FormatError
+from stridewise.engines.procedure import Launch, Ref, Status, Table
+from stridewise.errors import ArgumentError
+from stridewise.linking.link import Located, link
 from stridewise.native import driver
 from stridewise.native.arena import aligned
-from stridewise.native.image import NO_FAULTS, WORD, Faults, Image
+from stridewise.native.image import NO_FAULTS, WORD, Bound, Faults
 
 pytestmark = pytest.mark.skipif(host_target() is None, reason="no kernels on this platform")
 ITEMS = (200, 1, 0, 3, 67, 2, 64, 200, 5, 131)  # below, at and above the thread counts; more than a line of counters
@@ -62,22 +64,22 @@ def functions():
     return [compile_kernel(kernel, (), host_target()) for kernel in (driver.Driver(), Stage())]
 
 
+def linked(functions, most_threads=lambda index: 0):
+    table, launches = Ref(Table(np.arange(WIDTH))), []
+    for index, items in enumerate(ITEMS):
+        rows = [Ref(None, WORD * WIDTH * row) for row in (index, index + 1)]
+        launch = Launch(Stage(), (*rows, table, Ref(Status(Faults._fields[0]))), items, 64, most_threads(index))
+        launches.append(Located(launch, lambda ref: (0, ref.offset)))
+    return link(launches, lambda kernel, _: functions[isinstance(kernel, Stage)])[0]
+
+
 @pytest.fixture(scope="module")
 def image(functions):
-    stage, table, itself, rows = 1, 2, 3, 4  # slots
-    words, relocations = [0] * (driver.HEADER + driver.LINE * len(ITEMS)), []
-    words[driver.LAUNCHES] = len(ITEMS)
-    for index, items in enumerate(ITEMS):
-        line = driver.HEADER + index * driver.LINE
-        words[line + driver.ITEMS], words[line + driver.ARGUMENTS] = items, len(words)
-        relocations += [(line + driver.FUNCTION, stage), *enumerate((rows, rows, table, itself), len(words))]
-        words += [WORD * WIDTH * index, WORD * WIDTH * (index + 1), 0, WORD * driver.FAULTS]
-    symbols, tables = tuple(function.symbol for function in functions), (np.arange(WIDTH).tobytes(),)
-    return Image(symbols, tables, array("q", words).tobytes(), tuple(relocations), 64)
+    return linked(functions)
 
 
 def bind(image, functions, threads, pool=None):
-    return image.bind([function.address for function in functions], pool or Threads(), threads)
+    return Bound(image, [function.address for function in functions], pool or Threads(), threads)
 
 
 def check(bound, first=7, seconds=None):
@@ -113,10 +115,7 @@ def test_no_more_threads_are_asked_for_than_a_launch_has_items(image, functions)
 
 
 def test_a_launch_may_limit_its_threads(image, functions):
-    words = array("q", image.words)
-    for index in range(len(ITEMS)):
-        words[driver.HEADER + index * driver.LINE + driver.MOST_THREADS] = 1 + index % 5
-    bound = bind(replace(image, words=words.tobytes()), functions, 64)
+    bound = bind(linked(functions, lambda index: 1 + index % 5), functions, 64)
     assert bound.threads == 5
     check(bound)
 
@@ -131,7 +130,7 @@ def test_a_fault_belongs_to_its_own_call_even_when_calls_overlap(image, function
     firsts = [-1 if index % 3 == 0 else index for index in range(60)]
     with ThreadPoolExecutor(6) as callers:
         faults = list(callers.map(lambda first: check(bound, first), firsts))
-    assert faults == [Faults(non_finite=first < 0) for first in firsts]
+    assert faults == [Faults(first < 0) for first in firsts]
 
 
 def test_each_launch_is_timed(image, functions):
@@ -147,16 +146,6 @@ def test_too_few_functions_or_bases_are_refused(image, functions):
         bind(image, functions[:1], 1)
     with pytest.raises(ArgumentError, match="takes 1 base"):
         bind(image, functions, 1).run(array("q"), 0)
-
-
-def test_bytes_that_are_cut_or_newer_are_refused(image):
-    data = image.to_bytes()
-    assert Image.from_bytes(data) == image
-    for size in range(len(data)):
-        with pytest.raises(FormatError, match="damaged"):
-            Image.from_bytes(data[:size])
-    with pytest.raises(FormatError, match="version 2"):
-        Image.from_bytes(b"\2" + data[1:])
 
 
 def test_it_imports_without_torch():

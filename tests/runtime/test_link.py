@@ -12,7 +12,8 @@ from stridewise.codegen import I64, TARGETS, compile_kernel, compiler, host_targ
 from stridewise.codegen.compiler import generate
 from stridewise.linking.link import link
 from stridewise.linking.placement import Placement, arrange
-from stridewise.native.image import NO_FAULTS, Image
+from stridewise.native import driver
+from stridewise.native.image import NO_FAULTS, Bound
 from stridewise.planning.schedule import Schedule
 from stridewise.runtime.memory import allocate_bytes
 from stridewise.runtime.openmp import OpenMP
@@ -47,13 +48,12 @@ def linked(graph, target, build):
 
 
 @pytest.mark.parametrize("threads", [1, 3, 64])
-def test_an_image_read_from_bytes_gives_the_same_values_on_any_threads(captured, threads):
+def test_an_image_gives_the_same_values_on_any_threads(captured, threads):
     executable, inputs, weights, expected = captured
     image, functions, arena_size, (result,) = linked(executable.graph, host_target(), compile_kernel)
-    assert image.scratch and image.tables
+    assert array("q", image.words)[driver.SCRATCH_SIZE] and image.tables
     addresses = {function.symbol: function.address for function in functions}
-    image = Image.from_bytes(image.to_bytes())
-    bound = image.bind([addresses[symbol] for symbol in image.kernels], OpenMP(), threads)
+    bound = Bound(image, [addresses[symbol] for symbol in image.kernels], OpenMP(), threads)
     arena, scratch = (allocate_bytes(size, "cpu").fill_(255) for size in (arena_size, bound.scratch_size))
     y = torch.empty_strided(result.layout.shape, result.layout.strides).fill_(torch.nan)
     tensors = [arena, *inputs, y, *executable.program.bind(weights)[0]]
@@ -67,7 +67,7 @@ def test_an_image_holds_no_address(captured):
     image = linked(graph, host_target(), compile_kernel)[0]
     assert image == linked(graph, host_target(), generate)[0]  # whose code is nowhere in memory
     words = array("q", image.words)
-    assert all(abs(words[word]) < 1 << 24 for word, _ in image.relocations)
+    assert all(abs(words[word]) < 1 << 24 for word, _ in image.offsets)
 
 
 def test_linking_for_other_targets_loads_nothing_and_shares_no_symbol(captured, monkeypatch):

@@ -52,7 +52,7 @@ DAMAGE = {
     "header does not match its checksum": lambda data: data.replace(b"image", b"imago"),
     "weights do not match": lambda data: flipped(data, "weight.2"),
     f"{CODE} does not match": lambda data: flipped(data, CODE),
-    "newer release.*version 2": lambda data: rewritten(data, lambda h, d: h["__metadata__"].update(version="2")),
+    "newer release.*version 3": lambda data: rewritten(data, lambda h, d: h["__metadata__"].update(version="3")),
     "tensors, and the limit": lambda data: rewritten(data, lambda h, d: h.update(dict.fromkeys(range(70_000), 0))),
     "256 programs": lambda data: rewritten(data, lambda h, d: d.update(programs=d["programs"] * 257)),
     "larger than the limit": lambda data: rewritten(data, lambda h, d: d["parts"][CODE].update(size=1 << 40)),

@@ -63,7 +63,7 @@ def test_the_name_of_a_size_is_escaped(tmp_path):
     onnx.save(model, path)
     for example in (None, (), np.zeros(2), np.zeros((2, 2), np.float32)):
         with pytest.raises(sw.Error, match=r"n\\x1b") as caught:
-            saved(path, example)
+            saved(path, example)(np.zeros((2, 2), np.float32))
         assert str(caught.value).isprintable()
 
 

@@ -7,7 +7,8 @@ The same class describes them at the launch and inside the kernel, so kernels th
 | an int | an int64 `Value`, loaded wherever the field is read |
 | a float | a float64 `Value`, likewise |
 | a pointer | a `Pointer` to bytes, likewise |
-| `Fixed(x)` | x |
+| an open size, or a float that follows from one | as an int, or a float |
+| `Fixed(x)` | x; but if that is open, it arrives at run time all the same |
 | a bool, or None | the same |
 """
 
@@ -16,6 +17,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
+
+from stridewise.layout import reals
+from stridewise.layout.symbolic import is_open
 
 # What a field holds. Each has one type at the launch and another in the kernel.
 Int: TypeAlias = Any
@@ -43,13 +47,14 @@ def separate(arguments: tuple[Any, ...], pointer: type) -> tuple[Signature, tupl
     words: list[Any] = []
 
     def visit(item: Any) -> Any:
+        item = item.value if type(item) is Fixed and is_open(item.value) else item
         kind = type(item)
         if item is None or kind is bool or kind is Fixed:
             return item
         if kind is not pointer and isinstance(item, tuple):
             return tuple.__new__(kind, map(visit, item))
         words.append(item)
-        return Slot(len(words) - 1, None if kind is pointer else float if isinstance(item, float) else int)
+        return Slot(len(words) - 1, None if kind is pointer else float if isinstance(item, float | reals.Real) else int)
 
     return visit(arguments), tuple(words)
 

@@ -312,6 +312,22 @@ class Kernel:
         self._branch(True, end, end, end)
 
     @contextmanager
+    def switch(self, index: Value) -> Iterator[Any]:
+        """Within it, `with case(n):` emits what runs if the index is n."""
+        end, labels, place = self._fresh("end"), list[str](), len(self._body)
+
+        @contextmanager
+        def case(number: int) -> Iterator[None]:
+            labels.append(f"i64 {number}, label %{(name := self._fresh('case'))}")
+            self.statement(f"{name}:")
+            yield
+            self.statement(f"br label %{end}")
+
+        yield case
+        self._body.insert(place, f"switch {index}, label %{end} [{' '.join(labels)}]")
+        self.statement(f"{end}:")
+
+    @contextmanager
     def loop(self, start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Any]:
         """Like `range`, for a positive step. A loop known to run once is not emitted, and yields a Python int."""
         if stop is None:

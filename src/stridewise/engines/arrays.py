@@ -9,6 +9,7 @@ from stridewise.engines.procedure import Ref
 from stridewise.ir.ops import View
 from stridewise.ir.types import DType, Shape
 from stridewise.layout import Layout
+from stridewise.layout.symbolic import is_open, known, same, when_large
 
 TYPES: dict[DType, Type] = {
     DType.float64: codegen.F64,
@@ -50,7 +51,9 @@ class Array(NamedTuple):
 
     def at(self, offset: int, shape: Iterable[int], strides: Iterable[int]) -> "Array":
         """Another view of the same memory, `offset` elements on."""
-        return self._replace(ref=self.ref.moved(offset * self.dtype.size), layout=Layout(shape, strides))
+        view = Layout(shape, strides)
+        constant = self.constant and not any(map(is_open, (offset, *view.shape, *view.strides)))
+        return Array(self.ref.moved(offset * self.dtype.size), view, self.dtype, constant)
 
     def viewed(self, op: View) -> "Array":
         viewed = op.view(self.layout)
@@ -66,17 +69,17 @@ class Axis(NamedTuple):
 
 
 def broadcast_strides(array: Array, shape: Sequence[int]) -> list[int]:
-    own = [stride if size > 1 else 0 for size, stride in zip(array.shape, array.strides, strict=True)]
+    own = [0 if known(size <= 1) else stride for size, stride in zip(array.shape, array.strides, strict=True)]
     return [0] * (len(shape) - len(own)) + own
 
 
 def axes_of(arrays: Sequence[Array], shape: Sequence[int], leader: int) -> list[Axis]:
     """The dimensions, outermost first for array number `leader`, with neighbours merged where all arrays allow."""
     columns = zip(*(broadcast_strides(array, shape) for array in arrays), strict=True)
-    found = [Axis(size, strides) for size, strides in zip(shape, columns, strict=True) if size != 1]
+    found = [Axis(size, strides) for size, strides in zip(shape, columns, strict=True) if not known(size == 1)]
     merged: list[Axis] = []
-    for axis in sorted(found, key=lambda axis: -(axis.strides[leader] or 1 << 62)):
-        if merged and merged[-1].strides == tuple(stride * axis.size for stride in axis.strides):
+    for axis in sorted(found, key=lambda axis: -(when_large(axis.strides[leader]) or 1 << 62)):
+        if merged and same(merged[-1].strides, tuple(stride * axis.size for stride in axis.strides)):
             axis = Axis(merged.pop().size * axis.size, axis.strides)
         merged.append(axis)
     return merged

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 
 from stridewise.codegen.arguments import separate
 from stridewise.codegen.compiler import Generator
+from stridewise.layout.symbolic import maximum
 from stridewise.native.arena import aligned
 
 if TYPE_CHECKING:
@@ -54,15 +56,12 @@ class Ref(NamedTuple):
         return Ref(self.buffer, self.offset + size)
 
 
-STATUS = Ref(Status("non_finite"))
-
-
 class Launch:
     """`items` independent calls of a kernel, shared among the threads. A launch ends before the next begins.
 
     `arguments` is the named tuple that the kernel reads, with a `Ref` for each pointer. `scratch` is in bytes for each
     thread. `words` are the ints, floats and refs that arrive at run time, in order, and `signature` is the rest.
-    `threads` is the most that the work pays for, or 0 for no limit.
+    `threads` is the most that the work pays for, or 0 for no limit. Any of the ints and floats may be open.
     """
 
     __slots__ = ("buffers", "items", "kernel", "scratch", "signature", "threads", "words")
@@ -73,6 +72,14 @@ class Launch:
         self.kernel, self.items, self.scratch, self.threads = kernel, items, scratch, threads
         self.signature, self.words = separate(arguments, Ref)
         self.buffers: tuple[Any, ...] = tuple(word.buffer for word in self.words if type(word) is Ref)
+
+    def on(self, others: Mapping[Any, Temp], applies: Any = 1) -> Launch:
+        """The same launch with other temps in place of some, and only where a condition on open sizes holds."""
+        launch = copy.copy(self)
+        launch.items, launch.scratch = self.items * applies, self.scratch * applies
+        launch.words = tuple(Ref(others.get(w.buffer, w.buffer), w.offset) if type(w) is Ref else w for w in self.words)
+        launch.buffers = tuple(others.get(buffer, buffer) for buffer in self.buffers)
+        return launch
 
 
 def temps_of(launches: Sequence[Launch]) -> Iterator[Temp]:
@@ -98,7 +105,7 @@ class Native:
     @cached_property
     def scratch(self) -> int:
         """Bytes for each thread."""
-        return aligned(max((launch.scratch for launch in self.run), default=0))
+        return aligned(maximum(0, 0, *(launch.scratch for launch in self.run)))
 
     @cached_property
     def workspace_size(self) -> int:

@@ -41,7 +41,7 @@ class Problem:
     outputs: tuple[TensorSpec, ...]
     device: str = "cpu"
     threads: int = 1
-    dynamic: bool = False  # the same step will come with other batch sizes and resolutions
+    dynamic: bool = False  # it has open sizes, or stands at the typical ones for a step that has
     target: Target | None = None  # what CPU kernels are made for, by default this processor; None on a GPU
 
     def __post_init__(self) -> None:
@@ -97,6 +97,8 @@ class Candidate:
     notes: frozenset[str] = frozenset()
     general: bool = False  # takes anything, slowly: ranks after every candidate that is not
     engine: str = ""  # filled in by the planner
+    # Builds the step with open sizes whose typical problem this was offered for. Without it, those sizes are pinned.
+    build_open: Callable[[Problem], Procedure] | None = None
 
     @cached_property
     def procedure(self) -> Procedure:

@@ -112,6 +112,7 @@ def _number(text: str) -> float:
 class Formula:
     """A straight-line program from `arity` arguments to one or more results."""
 
+    is_closed = True  # it holds no open size
     arity: int
     terms: tuple[Term, ...]
     results: tuple[int | str, ...]

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stridewise.ir.formula import Formula
-from stridewise.ir.ops import Convolution, Expand, Op, Permute, Pointwise, Reshape, Slice
+from stridewise.ir.ops import Convolution, Expand, Number, Op, Permute, Pointwise, Reshape, Slice
 from stridewise.ir.types import FLOATS, HALVES, DType, Shape, TensorType
 from stridewise.layout import Layout
+from stridewise.layout.symbolic import is_open, known, same, space_of
 
 
 class Value:
@@ -59,7 +60,7 @@ class Node:
 
     @staticmethod
     def of(op: Op, inputs: Sequence[Value], labels: tuple[str, ...]) -> Node:
-        constant = all(value.constant for value in inputs)
+        constant = all(value.constant for value in inputs) and space_of(op) is None
         types = _inferred(op, *[value.type for value in inputs])
         return Node(op, tuple(inputs), tuple(Value(*result, constant) for result in types), labels)
 
@@ -83,6 +84,8 @@ class Graph:
 
     def literal(self, number: float, dtype: DType) -> Value:
         """A 0-D tensor. Unlike a number in a formula, a new value needs no new kernel."""
+        if is_open(number):
+            return self.apply(Number(number, dtype))
         value = Value((), dtype, constant=True)
         self.literals[value] = (
             number if dtype in FLOATS or dtype is DType.bool or not math.isfinite(number) else int(number)
@@ -108,16 +111,16 @@ class Graph:
 
         The result's dtype is by default the first tensor's, and arithmetic is done in its accumulator.
         """
+        dtype = dtype or next(operand.dtype for operand in operands if isinstance(operand, Value))
+        compute = compute or dtype.accumulator
+        operands = tuple(self.literal(x, compute) if is_open(x) else x for x in operands)
         tensors = [operand for operand in operands if isinstance(operand, Value)]
-        dtype = dtype or tensors[0].dtype
 
         def traced(*arguments: Any) -> Any:
             remaining = iter(arguments)
             return function(*(next(remaining) if isinstance(operand, Value) else operand for operand in operands))
 
-        return self.apply(
-            Pointwise(Formula.trace(traced, len(tensors)), (dtype,), compute or dtype.accumulator), *tensors
-        )
+        return self.apply(Pointwise(Formula.trace(traced, len(tensors)), (dtype,), compute), *tensors)
 
     def cast(self, x: Value, dtype: DType) -> Value:
         if x.dtype is dtype:
@@ -133,7 +136,7 @@ class Graph:
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
         while x.node is not None and isinstance(x.node.op, Reshape):
             x = x.node.inputs[0]
-        return x if x.shape == tuple(shape) else self.apply(Reshape(tuple(shape)), x)
+        return x if same(x.shape, tuple(shape)) else self.apply(Reshape(tuple(shape)), x)
 
     def permute(self, x: Value, dims: Sequence[int]) -> Value:
         if x.node is not None and isinstance(x.node.op, Permute):
@@ -141,10 +144,10 @@ class Graph:
         return x if list(dims) == sorted(dims) else self.apply(Permute(tuple(dims)), x)
 
     def expand(self, x: Value, shape: Sequence[int]) -> Value:
-        return x if x.shape == tuple(shape) else self.apply(Expand(tuple(shape)), x)
+        return x if same(x.shape, tuple(shape)) else self.apply(Expand(tuple(shape)), x)
 
     def slice(self, x: Value, dim: int, start: int, count: int, step: int = 1) -> Value:
-        return x if count == x.shape[dim] else self.apply(Slice(dim, start, count, step), x)
+        return x if known(count == x.shape[dim]) else self.apply(Slice(dim, start, count, step), x)
 
     def per_channel(self, x: Value, ndim: int) -> Value:
         """A vector shaped to broadcast along dimension 1 of an `ndim`-D tensor."""

@@ -9,7 +9,7 @@ from stridewise.ir.graph import Graph, Value
 
 
 class Traced(NamedTuple):
-    """A model for one set of input shapes, before any pass has run.
+    """A model for one set of input shapes, which may be open, before any pass has run.
 
     The graph's inputs that are not constant are the caller's, in the order of `inputs`. Those and the outputs are
     row-major. `weights` has an array for each constant input, with the strides of its layout; bfloat16 may be any
@@ -24,3 +24,4 @@ class Traced(NamedTuple):
     inputs: Sequence[str]
     outputs: Sequence[str]
     assertions: Sequence[str] = ()
+    metadata: Mapping[str, str] = {}  # what the source says about itself

@@ -8,7 +8,7 @@ from functools import cmp_to_key, lru_cache
 from typing import TypeVar
 
 from stridewise.errors import ArgumentTypeError, DimensionError, ShapeError
-from stridewise.layout.symbolic import Size, Sizes, at_least_one, compare_strides, known
+from stridewise.layout.symbolic import Size, Sizes, at_least_one, compare_strides, known, same
 
 _Key = TypeVar("_Key", Sizes, "Layout")
 
@@ -40,6 +40,10 @@ class Layout:
     @property
     def numel(self) -> Size:
         return math.prod(self.shape)
+
+    def is_same(self, other: "Layout") -> bool:
+        """Whether they are known to be equal. Unlike `==`, it asks nothing of open sizes."""
+        return same(self.shape, other.shape) and same(self.strides, other.strides)
 
 
 class Format(Enum):

@@ -15,7 +15,7 @@ from stridewise.layout.core import (
     suggested_format,
     wrap_dim,
 )
-from stridewise.layout.symbolic import Size, Sizes, compare_strides, known, same
+from stridewise.layout.symbolic import Size, Sizes, compare_strides, holds, is_open, known, must, same
 
 
 def broadcast_shapes(*shapes: Sequence[Size]) -> Sizes:
@@ -25,9 +25,17 @@ def broadcast_shapes(*shapes: Sequence[Size]) -> Sizes:
         for dim, size in enumerate(shape, len(result) - len(shape)):
             if known(result[dim] == 1):
                 result[dim] = size
-            elif not known(size == 1) and known(size != result[dim]):
-                listed = " and ".join(str(list(shape)) for shape in shapes)
-                raise ShapeError(f"shapes {listed} do not broadcast: dimension {dim} has {result[dim]} and {size}")
+            elif not known(size == 1) and not known(size == (other := result[dim])):
+                is_ours = is_open(size) or is_open(other)
+                if not must((size == other) | (size == 1) | (other == 1) if is_ours else size == other):
+                    listed = " and ".join(str(list(shape)) for shape in shapes)
+                    raise ShapeError(f"shapes {listed} do not broadcast: dimension {dim} has {other} and {size}")
+                if not holds(size != other):
+                    result[dim] = size if type(size) is int else other
+                elif holds(other == 1):
+                    result[dim] = size
+                else:
+                    must(size == 1)
     return tuple(result)
 
 
@@ -104,7 +112,7 @@ def cat(layouts: Sequence[Layout], dim: int = 0) -> Layout:
         raise ShapeError("cat: an input of rank 0 cannot be concatenated")
     dim = wrap_dim(dim, len(first), "cat")
     for shape in shapes:
-        if len(shape) != len(first) or any(known(size != first[d]) for d, size in enumerate(shape) if d != dim):
+        if len(shape) != len(first) or not all(must(size == first[d]) for d, size in enumerate(shape) if d != dim):
             raise ShapeError(f"cat: shapes {list(first)} and {list(shape)} must match except in dimension {dim}")
     formats = {suggested_format(layout) for layout in layouts}
     joint = formats.pop() if len(formats) == 1 else Format.CONTIGUOUS

@@ -5,21 +5,21 @@ from collections.abc import Sequence
 
 from stridewise.errors import ArgumentError, DimensionError, ShapeError
 from stridewise.layout.core import Layout, contiguous, is_empty, wrap_dim
-from stridewise.layout.symbolic import Size, Sizes, known, maximum, minimum, same
+from stridewise.layout.symbolic import Size, Sizes, holds, known, maximum, minimum, must, same
 
 
 def _resolve(layout: Layout, shape: Sequence[Size]) -> Sizes:
     """Replace -1 in `shape`, and check that it has as many elements as `layout`."""
     sizes = list(shape)
-    free = [dim for dim, size in enumerate(sizes) if known(size < 0)]
-    if len(free) > 1 or any(known(sizes[dim] != -1) for dim in free):
+    free = [dim for dim, size in enumerate(sizes) if holds(size < 0)]
+    if len(free) > 1 or not all(must(sizes[dim] == -1) for dim in free):
         raise ShapeError(f"view: shape {list(shape)} may hold one -1 and no other negative size")
     if free:
         rest = -math.prod(sizes)
         if known(rest == 0):
             raise ShapeError(f"view: -1 in shape {list(shape)} is ambiguous, since another size is 0")
         sizes[free[0]] = layout.numel // rest
-    if known(math.prod(sizes) != layout.numel):
+    if not must(math.prod(sizes) == layout.numel):
         raise ShapeError(f"view: shape {list(shape)} does not hold the {layout.numel} elements of {list(layout.shape)}")
     return tuple(sizes)
 
@@ -94,11 +94,10 @@ def expand(layout: Layout, shape: Sequence[Size]) -> Layout:
         target = shape[dim]
         if dim < added and layout.ndim:
             strides[dim] = sizes[dim + 1] * strides[dim + 1]
-        if known(target < 0):
-            fits = fits and dim >= added and known(target == -1)
-        elif not known(sizes[dim] == 1):
-            fits = fits and not known(sizes[dim] != target)
-        elif not known(target == 1):
+        if holds(target < 0):
+            fits = fits and dim >= added and holds(target == -1)
+        elif not known(target == 1) if known(sizes[dim] == 1) else holds(sizes[dim] != target):
+            fits = fits and must(sizes[dim] == 1)
             sizes[dim], strides[dim] = target, 0
     if not fits:
         raise ShapeError(f"expand: shape {list(layout.shape)} cannot be expanded to {list(shape)}")
@@ -112,13 +111,13 @@ def _replace(layout: Layout, start: int, stop: int, sizes: Sizes, strides: Sizes
 
 
 def _clamp_index(index: Size, size: Size) -> Size:
-    return maximum(index + size, 0) if known(index < 0) else minimum(index, size)
+    return maximum(index + size, 0) if holds(index < 0) else minimum(index, size)
 
 
 def slice(layout: Layout, dim: int = 0, start: Size = None, stop: Size = None, step: Size = 1) -> Layout:
     """`x[start:stop:step]` along one dimension, with Python's rules for negative and missing bounds."""
     dim = wrap_dim(dim, layout.ndim, "slice")
-    if known(step <= 0):
+    if not must(step > 0):
         raise ArgumentError(f"slice: step must be positive, but got {step}")
     size = layout.shape[dim]
     start = 0 if start is None else _clamp_index(start, size)
@@ -129,7 +128,7 @@ def slice(layout: Layout, dim: int = 0, start: Size = None, stop: Size = None, s
 
 def select(layout: Layout, dim: int, index: Size = 0) -> Layout:
     dim = wrap_dim(dim, layout.ndim, "select")
-    if known(index >= layout.shape[dim]) or known(index < -layout.shape[dim]):
+    if not (must(index < layout.shape[dim]) and must(index >= -layout.shape[dim])):
         raise DimensionError(f"select: index {index} is out of range in dimension {dim} of {list(layout.shape)}")
     return _replace(layout, dim, dim + 1, (), ())
 
@@ -138,7 +137,7 @@ def squeeze(layout: Layout, dims: int | Sequence[int] | None = None) -> Layout:
     """Drop those of `dims` (by default all dimensions) whose size is known to be 1."""
     dims = range(layout.ndim) if dims is None else [dims] if isinstance(dims, int) else dims
     named = {wrap_dim(dim, max(layout.ndim, 1), "squeeze") for dim in dims}
-    kept = [dim for dim, size in enumerate(layout.shape) if not (dim in named and known(size == 1))]
+    kept = [dim for dim, size in enumerate(layout.shape) if not (dim in named and holds(size == 1))]
     return Layout([layout.shape[dim] for dim in kept], [layout.strides[dim] for dim in kept])
 
 

@@ -1,7 +1,5 @@
 """Neighbouring launches linked into an image, which runs in one native call."""
 
-import struct
-from array import array
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -9,13 +7,16 @@ from stridewise.codegen import Function
 from stridewise.codegen.arguments import Signature
 from stridewise.codegen.compiler import Generator, Source
 from stridewise.engines.procedure import Launch, Ref, Status, Table
+from stridewise.layout.space import Space
+from stridewise.layout.symbolic import Size, known, maximum, minimum, pinned
+from stridewise.linking.words import Words
 from stridewise.native import driver
 from stridewise.native.arena import aligned
 from stridewise.native.image import WORD, Faults, Image
+from stridewise.native.pool import MAX_THREADS
 
 Location = tuple[int, int]  # an index into the call's base addresses, and an offset in bytes
 Code = TypeVar("Code", Source, Function)
-_KERNEL, _TABLE, _DRIVER, _BASE = range(4)  # the kinds of slot, in an image's order
 
 
 class Located(NamedTuple):
@@ -23,7 +24,20 @@ class Located(NamedTuple):
     locate: Callable[[Ref], Location]  # where a pointer leads, unless to a table or a status
 
 
-def link(launches: Sequence[Located], build: Callable[[Generator, Signature], Code]) -> tuple[Image, list[Code]]:
+class Sizes(NamedTuple):
+    """What an image says about a call besides its launches. All of it may be open."""
+
+    space: Space | None = None  # whose guards the image checks
+    arena: Size = 0  # bytes
+    results: Sequence[Size] = ()  # such as the outputs' shapes
+
+
+NO_SIZES = Sizes()
+
+
+def link(
+    launches: Sequence[Located], build: Callable[[Generator, Signature], Code], sizes: Sizes = NO_SIZES
+) -> tuple[Image, list[Code]]:
     """The image, and the code of each of its kernels.
 
     `build` is `compile_kernel` for the host's target, or `generate` for any target, which loads nothing.
@@ -32,16 +46,19 @@ def link(launches: Sequence[Located], build: Callable[[Generator, Signature], Co
     kernels = {code[0].symbol: 0}
     built: dict[Hashable, Code] = {}
     tables: dict[bytes, int] = {}
-    words = [0] * (driver.HEADER + driver.LINE * len(launches))
-    words[driver.LAUNCHES] = len(launches)
-    pointers: list[tuple[int, int, int]] = []  # a word, the kind of its slot, and which of that kind
+    words = Words()
+    words.add([0] * (driver.HEADER + driver.LINE * len(launches)))
+    relocations: list[Size] = []
+    into_kernels: list[tuple[int, int]] = []  # the place of an offset among the relocations, and which kernel or table
+    into_tables: list[tuple[int, int]] = []
 
-    def point(ref: Ref, locate: Callable[[Ref], Location]) -> tuple[int, int, int]:
+    def point(ref: Ref, locate: Callable[[Ref], Location]) -> Location:
         if isinstance(ref.buffer, Table):
-            return _TABLE, tables.setdefault(ref.buffer.array.tobytes("A"), len(tables)), ref.offset
+            into_tables.append((len(relocations) + 2, tables.setdefault(ref.buffer.array.tobytes("A"), len(tables))))
+            return driver.CODE_BASE, pinned(ref.offset)
         if isinstance(ref.buffer, Status):
-            return _DRIVER, 0, WORD * (driver.FAULTS + Faults._fields.index(ref.buffer.fault))
-        return _BASE, *locate(ref)
+            return driver.TABLE_BASE, WORD * (driver.FAULTS + Faults._fields.index(ref.buffer.fault))
+        return locate(ref)
 
     for index, (launch, locate) in enumerate(launches):
         key = launch.kernel, launch.signature
@@ -49,18 +66,27 @@ def link(launches: Sequence[Located], build: Callable[[Generator, Signature], Co
         if kernels.setdefault(kernel.symbol, len(code)) == len(code):
             code.append(kernel)
         line = driver.HEADER + index * driver.LINE
-        pointers.append((line + driver.FUNCTION, _KERNEL, kernels[kernel.symbol]))
-        words[line + driver.ITEMS], words[line + driver.ARGUMENTS] = launch.items, len(words)
+        into_kernels.append((len(relocations) + 2, kernels[kernel.symbol]))
+        relocations += line + driver.FUNCTION, driver.CODE_BASE, 0
+        first = words.add(0 if isinstance(value, Ref) else value for value in launch.words)
+        words[line + driver.ITEMS], words[line + driver.ARGUMENTS] = launch.items, first
         words[line + driver.MOST_THREADS] = launch.threads
-        for value in launch.words:
+        for word, value in enumerate(launch.words, first):
             if isinstance(value, Ref):
-                kind, which, offset = point(value, locate)
-                pointers.append((len(words), kind, which))
-                words.append(offset)
-            else:
-                words.append(struct.unpack("q", struct.pack("d", value))[0] if isinstance(value, float) else value)
+                relocations.extend((word, *point(value, locate)))
 
-    first = (0, len(code), len(code) + len(tables), len(code) + len(tables) + 1)
-    relocations = tuple((word, first[kind] + which) for word, kind, which in pointers)
-    scratch = aligned(max((launch.scratch for launch, _ in launches), default=0))
-    return Image(tuple(kernels), tuple(tables), array("q", words).tobytes(), relocations, scratch), code
+    shares = (minimum(x.items, MAX_THREADS if known(x.threads == 0) else x.threads) for x, _ in launches)
+    words[driver.LAUNCHES], words[driver.USEFUL_THREADS] = len(launches), maximum(1, 1, *dict.fromkeys(shares))
+    words[driver.SCRATCH_SIZE] = aligned(maximum(0, 0, *dict.fromkeys(launch.scratch for launch, _ in launches)))
+    words[driver.ARENA_SIZE] = sizes.arena
+    example = sizes.space.example if sizes.space else ()
+    words[driver.RELOCATIONS] = start = words.add([len(relocations) // 3, *relocations])
+    words[driver.RESULTS] = words.add([len(sizes.results), *sizes.results])
+    words[driver.GIVEN] = given = words.add([len(example), *example])
+    words[driver.SIZING] = words.finish(sizes.space, given + 1)
+    words[driver.COUNTERS] = aligned(WORD * len(words.values)) // WORD
+    words[driver.COUNTER_STRIDE] = aligned(WORD * len(launches)) // WORD
+
+    offsets = [*into_kernels, *((place, len(code) + which) for place, which in into_tables)]
+    placed = tuple((start + 1 + place, which) for place, which in offsets)
+    return Image(tuple(kernels), tuple(tables), words.values.tobytes(), placed, max([0, *relocations[1::3]]) + 1), code

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from stridewise.errors import AllocationError
 from stridewise.ir.types import DType
+from stridewise.layout.symbolic import is_open, maximum, typical
 
 ALIGNMENT = 64
 _WORTH_TRYING = 4 << 30  # bytes
 
 
 def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+    return (size + (ALIGNMENT - 1)) // ALIGNMENT * ALIGNMENT
 
 
 def check_allocatable(shape: tuple[int, ...], dtype: DType) -> None:
@@ -35,6 +36,8 @@ class Lifetime(NamedTuple):
 
 def pack(buffers: Mapping[Hashable, Lifetime]) -> tuple[dict[Hashable, int], int]:
     """Offsets such that buffers alive at the same time don't overlap, and the total size. Largest first, first fit."""
+    if any(is_open(life.size) for life in buffers.values()):
+        return _packed_in_order(buffers)
     offsets: dict[Hashable, int] = {}
     taken: list[tuple[int, int, int, int]] = []
     for key, (size, first, last) in sorted(buffers.items(), key=lambda item: -item[1].size):
@@ -46,3 +49,23 @@ def pack(buffers: Mapping[Hashable, Lifetime]) -> tuple[dict[Hashable, int], int
         offsets[key] = offset
         taken.append((offset, offset + aligned(size), first, last))
     return offsets, max((stop for _, stop, _, _ in taken), default=0)
+
+
+def _packed_in_order(buffers: Mapping[Hashable, Lifetime]) -> tuple[dict[Hashable, int], int]:
+    """For open sizes. Buffers keep their order at the typical ones, each just above those alive with it."""
+    usual, _ = pack({key: life._replace(size=max(typical(life.size), 0)) for key, life in buffers.items()})
+    offsets: dict[Hashable, int] = {}
+    stacked: list[tuple[int, int, int, int]] = []  # first and last step, end, and a bit for each buffer below
+    covered = 0
+    for key in sorted(buffers, key=lambda key: (usual[key], typical(buffers[key].size) > 0)):
+        (size, first, last), below, ends = buffers[key], 0, []
+        for index in reversed(range(len(stacked))):
+            born, dies, end, under = stacked[index]
+            if born <= last and first <= dies and not below >> index & 1:
+                ends.append(end)
+                below |= under | 1 << index
+        offsets[key] = offset = maximum(0, 0, *dict.fromkeys(ends))
+        stacked.append((first, last, offset + aligned(maximum(size, 0)), below))
+        covered |= below
+    tops = (end for index, (_, _, end, _) in enumerate(stacked) if not covered >> index & 1)
+    return offsets, maximum(0, 0, *dict.fromkeys(tops))

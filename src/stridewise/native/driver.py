@@ -1,9 +1,13 @@
 """The native loop that every thread runs over a table of launches.
 
-The table is int64 words: the header, a line for each launch, the arguments, then the counters. It serves one call at a
-time. The caller first runs the driver alone, with `TICKET` at `PREPARE`: that clears what the last call left, points
-the arguments at this call's memory, and notes the caller's floating-point mode. Then the threads run it, each in that
-mode, so that a result does not depend on which of them flush subnormals.
+The table is int64 words: the header, a line for each launch, what those refer to, then the counters. It serves one call
+at a time, in up to three passes:
+
+1. With `TICKET` at `RESIZE`, the caller alone works out all that follows from the sizes at `BASES`, unless they are
+   those of the call before, and leaves a `VERDICT`. A program with no open size needs no such pass.
+2. With `TICKET` at `PREPARE`, the caller alone clears what the last call left, points the arguments at this call's
+   memory, and notes its floating-point mode.
+3. The threads run the launches, each in that mode, so that a result does not depend on which of them flush subnormals.
 
 A launch is cut into a share for each thread, but into no more than its `ITEMS` or its `MOST_THREADS`. A thread first
 takes the items of its own share, so that it meets the rows it wrote in the launch before, and then helps the others. A
@@ -15,17 +19,21 @@ from dataclasses import dataclass
 
 from stridewise.codegen import I32, I64, U8, Kernel, Pointer, Value
 from stridewise.codegen.kernel import VOID
+from stridewise.native import sizing
 
 LINE = 8  # words in a cache line
-# The header has three lines. Before each call, the caller writes the first four words: TICKET is PREPARE, BASES points
-# at the base addresses, and SCRATCH at SCRATCH_SIZE bytes for each thread.
-TICKET, BASES, SCRATCH, TIMED, STARTED, FLOAT_MODE = range(6)
-PREPARE = -1
-# RELOCATIONS points at a count, then triples: a word of the table, a base, and an offset from it.
+# The header has four lines. The caller writes the first: BASES points at the base addresses, SCRATCH at SCRATCH_SIZE
+# bytes for each of THREADS, and ORIGIN at the code.
+TICKET, BASES, SCRATCH, TIMED, THREADS, ORIGIN, STARTED, FLOAT_MODE = range(LINE)
+PREPARE, RESIZE = -1, -2
+# RELOCATIONS is the word of a count, and then triples: a word of the table, a base, and an offset from it.
 # Share s counts the items of launch n at word COUNTERS + s * COUNTER_STRIDE + n, in cache lines of its own.
-LAUNCHES, THREADS, SCRATCH_SIZE, RELOCATIONS, COUNTERS, COUNTER_STRIDE = range(LINE, LINE + 6)
-FAULTS = 2 * LINE  # a word for each kind, which kernels set
-HEADER = 3 * LINE
+LAUNCHES, RELOCATIONS, COUNTERS, COUNTER_STRIDE, SCRATCH_SIZE, ARENA_SIZE, USEFUL_THREADS = range(LINE, LINE + 7)
+CODE_BASE, TABLE_BASE = -1, -2  # two bases that the driver knows itself
+# SIZING is the first word of the instructions. GIVEN and RESULTS are each the word of a count, and then so many sizes.
+SIZING, GIVEN, RESULTS, VERDICT = range(2 * LINE, 2 * LINE + 4)
+FAULTS = 3 * LINE  # a word for each kind, which kernels set
+HEADER = 4 * LINE
 FUNCTION, ARGUMENTS, ITEMS, DONE, FINISHED, MOST_THREADS = range(6)  # a launch's line; MOST_THREADS is 0 for any
 
 _SPINS = 2000  # before giving the core away, which matters when there are more threads than cores
@@ -55,10 +63,22 @@ def _prepare(k: Kernel, table: Pointer) -> None:
     counters = table + (table + COUNTERS).load()
     with k.loop(0, (table + THREADS).load() * (table + COUNTER_STRIDE).load(), LINE) as word:
         (counters + word).store(blank)
-    bases, relocations = (table + BASES).load_pointer(I64), (table + RELOCATIONS).load_pointer(I64)
+    bases, relocations = (table + BASES).load_pointer(I64), table + (table + RELOCATIONS).load()
+    origin, itself = (table + ORIGIN).load(), table.address.convert("ptrtoint", I64)
     with k.loop(relocations.load()) as index:
         word, base, offset = ((relocations + 3 * index + field).load() for field in (1, 2, 3))
-        (table + word).store((bases + base).load() + offset)
+        own = k.select(base.eq(CODE_BASE), origin, itself)
+        (table + word).store(k.select(base < 0, own, (bases + k.max(base, 0)).load()) + offset)
+
+
+def _resize(k: Kernel, table: Pointer) -> None:
+    sizes, given, differences = (table + BASES).load_pointer(I64), table + (table + GIVEN).load(), k.var(0)
+    with k.loop(given.load()) as index:
+        size = (sizes + index).load()
+        differences.value |= size ^ (given + 1 + index).load()
+        (given + 1 + index).store(size)
+    with k.when(differences.value.ne(0)):
+        (table + VERDICT).store(sizing.run(k, table, (table + SIZING).load()))
 
 
 def _float_mode(k: Kernel) -> Value:
@@ -132,7 +152,9 @@ class Driver:
             _stamp(k, table, table + STARTED)
             _prepare(k, table)
             (table + FLOAT_MODE).store(own_mode)
-        with k.when(me.ne(PREPARE)):
+        with k.when(me.eq(RESIZE)):
+            _resize(k, table)
+        with k.when(me >= 0):
             _set_float_mode(k, (table + FLOAT_MODE).load())
             scratch = (table + SCRATCH).load_pointer(U8) + me * (table + SCRATCH_SIZE).load()
             with k.loop((table + LAUNCHES).load()) as launch:

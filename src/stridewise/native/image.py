@@ -4,26 +4,22 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import struct
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stridewise.errors import ArgumentError, DivisionError, FormatError, IndexRangeError
-from stridewise.native import driver
+from stridewise.errors import ArgumentError, DivisionError, IndexRangeError
+from stridewise.native import driver, sizing
 from stridewise.native.arena import ALIGNMENT, aligned
 from stridewise.native.pool import Pool
 
 WORD = 8  # bytes
-_VERSION = 1  # of `Image.to_bytes`, and of the table that the driver reads
-_HEAD = struct.Struct("<3q")
 
 
 class Faults(NamedTuple):
     """What kernels met in one call. Each field is a word of the table, so a new kind goes at the end."""
 
-    non_finite: int = 0  # an infinity or a NaN that the algorithm would misplace
     bad_index: int = 0  # an index out of range, which the kernel has clamped
     zero_divisor: int = 0  # in a division of integers
     assertion: int = 0  # the number, from 1, of a saved model's first assertion that has failed
@@ -46,44 +42,20 @@ assert _FAULTS_END <= driver.HEADER
 
 @dataclass(frozen=True)
 class Image:
-    """Launches with no address, tensor or thread count in them.
-
-    A word that is a pointer holds an offset, and a relocation names the slot whose address is added to it. The slots
-    are the kernels, the tables, the driver's table itself, and then the bases that each call is given.
-    """
+    """Launches with no address, tensor or thread count in them: the driver's table, and what it refers to."""
 
     kernels: tuple[str, ...]  # symbols, the driver's first
     tables: tuple[bytes, ...]  # read-only data
-    words: bytes  # the driver's table, up to its counters
-    relocations: tuple[tuple[int, int], ...]  # (word, slot)
-    scratch: int  # bytes for each thread, outside the arena
+    words: bytes  # up to the counters
+    offsets: tuple[tuple[int, int], ...]  # each word that is an offset into a kernel or a table, and into which
+    bases: int  # how many a call must give
 
-    def bind(self, functions: Sequence[int], pool: Pool, threads: int, owner: object = None) -> Bound:
-        """`functions` are the addresses of `kernels`. The result keeps `owner` alive, which may hold their code."""
-        return Bound(self, functions, pool, threads, owner)
-
-    def to_bytes(self) -> bytes:
-        """Little-endian int64s: the version, `scratch`, the number of parts and the size of each. Then the parts."""
-        pairs = array("q", itertools.chain.from_iterable(self.relocations))
-        parts = [" ".join(self.kernels).encode(), self.words, pairs.tobytes(), *self.tables]
-        return b"".join([_HEAD.pack(_VERSION, self.scratch, len(parts)), array("q", map(len, parts)), *parts])
-
-    @staticmethod
-    def from_bytes(data: bytes) -> Image:
-        """Only the framing is checked. An image says what code to run on what memory, so trust it as code."""
-        try:
-            version, scratch, count = _HEAD.unpack_from(data)
-            if version != _VERSION:
-                raise FormatError(f"the program has format version {version}, and this release reads {_VERSION}")
-            sizes = struct.unpack_from(f"<{count}q", data, _HEAD.size)
-            ends = list(itertools.accumulate(sizes, initial=_HEAD.size + WORD * count))
-            if count < 3 or min(sizes) < 0 or ends[-1] != len(data):
-                raise FormatError(f"the program is damaged: its parts do not add up to its {len(data)} bytes")
-            symbols, words, pairs, *tables = (bytes(data[start:stop]) for start, stop in itertools.pairwise(ends))
-            relocations = tuple(struct.iter_unpack("<2q", pairs))
-            return Image(tuple(symbols.decode().split()), tuple(tables), words, relocations, scratch)
-        except (struct.error, UnicodeDecodeError) as error:
-            raise FormatError(f"the program is damaged: {error}") from None
+    def placed(self, places: Sequence[int]) -> array[int]:
+        """The words, once the kernels and then the tables lie at these distances from the driver's `ORIGIN`."""
+        words = array("q", self.words)
+        for word, which in self.offsets:
+            words[word] += places[which]
+        return words
 
 
 def _aligned_copy(data: bytes, size: int) -> tuple[memoryview, int]:
@@ -95,73 +67,87 @@ def _aligned_copy(data: bytes, size: int) -> tuple[memoryview, int]:
     return view, aligned(address)
 
 
+Table = tuple[memoryview, int]  # a copy of an image's words with room for its counters, and its address
+
+
+class Sized(NamedTuple):
+    table: Table
+    arena_size: int
+    scratch_size: int
+    results: list[int]  # the sizes that `link` was asked to report
+
+
 class Bound:
-    """An image, ready to run. Each call borrows a table for the driver, so calls may overlap.
+    """An image with its code and threads. Each call borrows a table for the driver, so calls may overlap.
 
     Nothing here uses NumPy: after a model has run, each of its calls takes tens of microseconds to fetch its code.
     """
 
-    def __init__(self, image: Image, functions: Sequence[int], pool: Pool, threads: int, owner: object) -> None:
+    def __init__(self, image: Image, functions: Sequence[int], pool: Pool, threads: int, owner: object = None) -> None:
+        """`functions` are the addresses of the image's kernels. It keeps `owner` alive, which may hold their code."""
         if len(functions) != len(image.kernels) or threads < 1:
             raise ArgumentError(
                 f"an image of {len(image.kernels)} kernels cannot be bound to {len(functions)} on {threads} threads"
             )
-        self._driver, self._pool, self._owner = functions[0], pool, owner
-        self._prepare = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self._driver)  # too short to give up the GIL for
-        self._words = words = array("q", image.words)
-        self._lines = range(driver.HEADER, driver.HEADER + words[driver.LAUNCHES] * driver.LINE, driver.LINE)
-        shares = (min(words[line + driver.ITEMS], words[line + driver.MOST_THREADS] or threads) for line in self._lines)
-        self.threads = max(1, min(threads, max(shares, default=1)))
-        self.scratch_size = self.threads * image.scratch
-
+        self._driver, self._pool, self._threads, self._owner, self._bases = (
+            functions[0],
+            pool,
+            threads,
+            owner,
+            image.bases,
+        )
+        self._alone = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self._driver)  # too short to give up the GIL for
         self._tables = [_aligned_copy(table, len(table)) for table in image.tables]
-        fixed = [*functions, *(address for _, address in self._tables)]
-        self._inward: list[int] = []  # the words that point into the driver's table
-        moving: list[int] = []
-        for word, slot in image.relocations:
-            if slot < len(fixed):
-                words[word] += fixed[slot]
-            elif slot == len(fixed):
-                self._inward.append(word)
-            else:
-                moving += word, slot - len(fixed) - 1, words[word]
-        self._relocations = array("q", [len(moving) // 3, *moving])
-        self._bases = max(moving[1::3], default=-1) + 1
+        self._words = words = image.placed([*functions, *(address for _, address in self._tables)])
+        self._lines = range(driver.HEADER, driver.HEADER + words[driver.LAUNCHES] * driver.LINE, driver.LINE)
+        self.threads = min(threads, words[driver.USEFUL_THREADS])
+        self.scratch_size = self.threads * words[driver.SCRATCH_SIZE]
+        self._idle: list[Table] = []
 
-        words[driver.THREADS], words[driver.SCRATCH_SIZE] = self.threads, image.scratch
-        words[driver.RELOCATIONS] = self._relocations.buffer_info()[0]
-        words[driver.COUNTERS] = aligned(WORD * len(words)) // WORD
-        words[driver.COUNTER_STRIDE] = aligned(WORD * len(self._lines)) // WORD
-        self._idle: list[tuple[memoryview, int]] = []
+    def _borrow(self) -> Table:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            size = self._words[driver.COUNTERS] + self._threads * self._words[driver.COUNTER_STRIDE]
+            memory, address = _aligned_copy(self._words.tobytes(), WORD * size)
+            return memory.cast("q"), address
 
-    def _new_table(self) -> tuple[memoryview, int]:
-        size = self._words[driver.COUNTERS] + self.threads * self._words[driver.COUNTER_STRIDE]
-        memory, address = _aligned_copy(self._words.tobytes(), WORD * size)
-        table = memory.cast("q")
-        for word in self._inward:
-            table[word] += address
-        return table, address
+    def sized(self, given: array[int]) -> Sized | None:
+        """A table for a call of these open sizes, which `run` takes back. None if a guard refuses them."""
+        table, address = borrowed = self._borrow()
+        start, count = given.buffer_info()
+        if count != table[table[driver.GIVEN]]:
+            raise ArgumentError(f"the image takes {table[table[driver.GIVEN]]} sizes, and was given {count}")
+        table[driver.TICKET], table[driver.BASES] = driver.RESIZE, start
+        self._alone(address)
+        if table[driver.VERDICT] != sizing.HOLDS:
+            self._idle.append(borrowed)
+            return None
+        first = table[driver.RESULTS] + 1
+        scratch = min(self._threads, table[driver.USEFUL_THREADS]) * table[driver.SCRATCH_SIZE]
+        return Sized(borrowed, table[driver.ARENA_SIZE], scratch, table[first : first + table[first - 1]].tolist())
 
-    def run(self, bases: array[int], scratch: int, seconds: list[float] | None = None) -> Faults:
+    def run(
+        self, bases: array[int], scratch: int, seconds: list[float] | None = None, sized: Sized | None = None
+    ) -> Faults:
         """Run every launch, and add their times to `seconds`. Returns `NO_FAULTS` itself if all went well.
 
         `bases` are int64 addresses. `scratch` is the address of `scratch_size` bytes, at the start of a cache line.
+        An image with open sizes must be `sized`.
         """
         start, count = bases.buffer_info()
         if count < self._bases:
             raise ArgumentError(f"the image takes {self._bases} base addresses, and was given {count}")
-        try:
-            table, address = idle = self._idle.pop()
-        except IndexError:
-            table, address = idle = self._new_table()
+        table, address = borrowed = sized.table if sized else self._borrow()
         table[driver.TICKET], table[driver.BASES] = driver.PREPARE, start
         table[driver.SCRATCH], table[driver.TIMED] = scratch, seconds is not None
-        self._prepare(address)
-        self._pool.run_on_threads(self._driver, address, self.threads)
+        table[driver.THREADS] = threads = min(self._threads, table[driver.USEFUL_THREADS])
+        self._alone(address)
+        self._pool.run_on_threads(self._driver, address, threads)
         if seconds is not None:  # a launch of no items has no new stamp
             stamps = [table[driver.STARTED], *(table[line + driver.FINISHED] for line in self._lines)]
             seconds += [(stop - begin) / 1e9 for begin, stop in itertools.pairwise(itertools.accumulate(stamps, max))]
         found = table[driver.FAULTS : _FAULTS_END]
         faults = Faults(*found) if any(found) else NO_FAULTS
-        self._idle.append(idle)
+        self._idle.append(borrowed)
         return faults

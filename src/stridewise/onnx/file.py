@@ -73,6 +73,7 @@ class File:
         self._tensors: list[Stored] = []
         model = self._parsed()
         self.graph = model.graph
+        self.metadata = {entry.key: entry.value for entry in model.metadata_props}
         self.main = self._graph(model.graph)
         self.main.opsets = _opsets(model.opset_import)
         self.functions = {(_domain(f.domain), f.name, f.overload): self._function(f) for f in model.functions}

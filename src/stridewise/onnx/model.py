@@ -60,7 +60,7 @@ class OnnxModel:
                 name = type_name(info.type.tensor_type.elem_type) if is_tensor else kind.removesuffix("_type")
                 walk.refuse("input", repr(info.name), f"stridewise has no kernels for the type {name}")
             walk.outputs([Unknown(constant=False)] * len(infos))  # raises, with whatever else it finds
-        self.inputs = list(map(Port.of, infos))
+        self.inputs, self.metadata = list(map(Port.of, infos)), file.metadata
 
     def trace(self, shapes: Sequence[Sequence[int]], fixed: Mapping[str, np.ndarray] | None = None) -> Traced:
         """The nodes see each input that is `fixed` as that constant. It stays an input, which nothing reads."""
@@ -81,4 +81,6 @@ class OnnxModel:
         graph.nodes, needed = live(graph)
         graph.inputs = {x: source for x, source in graph.inputs.items() if x in needed or not x.constant}
         graph.literals = {x: number for x, number in graph.literals.items() if x in needed}
-        return Traced(graph, {x: g.arrays[x] for x in graph.inputs if x.constant}, main.inputs, main.outputs)
+        return Traced(
+            graph, {x: g.arrays[x] for x in graph.inputs if x.constant}, main.inputs, main.outputs, (), self.metadata
+        )

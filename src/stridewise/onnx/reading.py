@@ -14,6 +14,7 @@ from stridewise.ir.folding import array_of
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Op, Permute, Slice
 from stridewise.ir.types import FLOATS, HALVES, DType
+from stridewise.layout.symbolic import typical
 from stridewise.onnx.tensors import DTYPES, Stored, check_rank, type_name
 
 MAX_CONSTANT_BYTES = 2 << 30  # of a constant that the file describes and does not store
@@ -23,7 +24,7 @@ _MAX_ELEMENTS_LOG2 = 56  # so that no size in bytes overflows
 
 def check_shape(shape: Sequence[int]) -> None:
     check_rank(len(shape))
-    if math.prod(filter(None, shape)) >> _MAX_ELEMENTS_LOG2:
+    if math.prod(filter(None, typical(tuple(shape)))) >> _MAX_ELEMENTS_LOG2:
         raise UnsupportedError(
             f"a tensor of shape {list(shape)} is above the limit of 2**{_MAX_ELEMENTS_LOG2} elements"
         )

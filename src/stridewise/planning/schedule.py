@@ -15,6 +15,7 @@ from stridewise.ir.ops import Attention, AttentionGrad, Cat, MatMul, Op, Permute
 from stridewise.ir.ops.base import anchor_of, ordered_like
 from stridewise.ir.passes.parts import parts_of
 from stridewise.layout import Layout
+from stridewise.layout.symbolic import has_elements, holds, is_open, known, pinned, same, space_of, typical
 from stridewise.linking.steps import Placed, Role, Step, Storage
 from stridewise.native.arena import check_allocatable
 from stridewise.planning.choice import Choice, is_faster
@@ -31,13 +32,27 @@ class Planned:
     choice: Choice
     step: Step
 
+    @staticmethod
+    def of(
+        labels: tuple[str, ...], problem: Problem, choice: Choice, inputs: Sequence[Placed], outputs: Sequence[Placed]
+    ) -> "Planned":
+        """`choice` was made for the typical problem. If its engine cannot follow open sizes, they are pinned."""
+        candidate = choice.candidate
+        procedure = candidate.procedure
+        if space := space_of(problem):
+            space.place = " + ".join(labels)
+            procedure = candidate.build_open(problem) if candidate.build_open else procedure
+            problem = problem if candidate.build_open else pinned(problem)
+        identity = problem.op, problem.inputs, problem.outputs, candidate.engine, tuple(candidate.knobs.items())
+        return Planned(labels, problem, choice, Step(procedure, tuple(inputs), tuple(outputs), identity))
+
     def described(self) -> dict[str, Any]:
         """The fields of a `StepReport`, but for its time."""
-        problem, candidate = self.problem, self.choice.candidate
+        problem, candidate = typical(self.problem), self.choice.candidate
         return {
             "ops": list(self.labels),
             "engine": candidate.engine,
-            "problem": str(problem),
+            "problem": str(self.problem),
             "knobs": dict(candidate.knobs),
             "notes": sorted(candidate.notes),
             "source": self.choice.source,
@@ -53,7 +68,22 @@ def _distinct_bytes(spec: TensorSpec) -> int:
 
 
 def _spec(placed: Placed) -> TensorSpec:
-    return TensorSpec(layout.canonical(placed.layout), placed.dtype, placed.storage.constant)
+    return TensorSpec(layout.canonical(placed.layout), placed.dtype, _is_constant(placed))
+
+
+def _is_constant(placed: Placed) -> bool:
+    """A view of a constant by open sizes is none."""
+    return placed.storage.constant and not any(
+        map(is_open, (placed.offset, *placed.layout.shape, *placed.layout.strides))
+    )
+
+
+def _is_empty(value: Value | Layout) -> bool:
+    return any(known(size == 0) for size in value.shape)
+
+
+def _is_identical(a: Placed, b: Placed) -> bool:
+    return (a.storage, a.dtype) == (b.storage, b.dtype) and known(a.offset == b.offset) and a.layout.is_same(b.layout)
 
 
 def _whole(role: Role, value: Value, dense: Layout, index: int = 0) -> Placed:
@@ -66,7 +96,11 @@ def _sliced(whole: Placed, view: Slice) -> Placed:
 
 
 def _is_same(a: Placed, b: Placed) -> bool:
-    return a._replace(layout=layout.canonical(a.layout)) == b._replace(layout=layout.canonical(b.layout))
+    return _is_identical(a._replace(layout=layout.canonical(a.layout)), b._replace(layout=layout.canonical(b.layout)))
+
+
+def _stacks(reader: Node, value: Value) -> bool:
+    return isinstance(reader.op, Reshape) and same(reader.op.shape, (1, *value.shape))
 
 
 def _copy_layout(op: View, source: Layout) -> Layout:
@@ -74,7 +108,8 @@ def _copy_layout(op: View, source: Layout) -> Layout:
     if isinstance(op, Reshape) and len(op.shape) > 3:
         last = layout.try_view(layout.channels_last(op.shape), source.shape)
         if last and any(
-            n > 1 and a == b == 1 for n, a, b in zip(source.shape, source.strides, last.strides, strict=True)
+            not known(n <= 1) and same((a, b), (1, 1))
+            for n, a, b in zip(source.shape, source.strides, last.strides, strict=True)
         ):
             return last
     return op.source_layout(source.shape)
@@ -137,12 +172,12 @@ class Schedule:
 
     def _fresh(self, value: Value, dense: Layout, constant: bool) -> Placed:
         # No step makes an empty tensor, so none could be kept.
-        return _whole(Role.KEPT if constant and value.numel else Role.ARENA, value, dense)
+        return _whole(Role.KEPT if constant and not _is_empty(value) else Role.ARENA, value, dense)
 
     def _destination(self, value: Value, preferred: Layout) -> Placed:
         """Where a value that is not constant will lie: within a cat's result, if it is a part of one."""
         nested = [value]  # each is a part of the next
-        while nested[-1] not in self._placed and nested[-1] in self._homes and nested[-1].numel:
+        while nested[-1] not in self._placed and nested[-1] in self._homes and not _is_empty(nested[-1]):
             nested.append(self._homes[nested[-1]][0])
             preferred = ordered_like(preferred, nested[-1].shape)
         if nested[-1] not in self._placed:
@@ -168,12 +203,12 @@ class Schedule:
             inverse = view.op.inverse(view.inputs[0].shape)
             back = inverse.view(found) if inverse and found else None
             found = back and back[0]
-        return found if found and found.strides[-1:] == (1,) else None
+        return found if found and same(found.strides[-1:], (1,)) else None
 
     def _stacked(self, value: Value) -> Placed | None:
         """Where a value lies within the stack that takes it, as the gradients of a joint projection's parts do."""
         for reader in self._readers.get(value, ()):
-            if reader and reader.outputs[0] in self._homes and reader.op == Reshape((1, *value.shape)):
+            if reader and reader.outputs[0] in self._homes and _stacks(reader, value):
                 whole, view = self._homes[reader.outputs[0]]
                 if view.dim == 0 and (whole in self._placed or (dense := self._as_read(whole))):
                     part = _sliced(self._placed.get(whole) or self._destination(whole, dense), view)  # type: ignore[arg-type]
@@ -190,13 +225,13 @@ class Schedule:
         """Copy only the parts that were not written in place."""
         (result,), parts = (
             node.outputs,
-            [(self._placed[part], view) for part, view in op.pieces(node.inputs) if part.numel],
+            [(self._placed[part], view) for part, view in op.pieces(node.inputs) if not _is_empty(part)],
         )
         whole = self._placed.get(result)
         if whole is None and parts:
             first = parts[0][0]
             whole = first._replace(layout=Layout(result.shape, first.layout.strides))
-            if all(part == _sliced(whole, view) for part, view in parts):
+            if all(_is_identical(part, _sliced(whole, view)) for part, view in parts):
                 self._placed[result] = whole
                 return
         elif whole is not None and any(_is_same(part, _sliced(whole, view)) for part, view in parts):
@@ -210,33 +245,31 @@ class Schedule:
         (value,), source = node.inputs, self._placed[node.inputs[0]]
         viewed = op.view(source.layout)
         if viewed is None:
-            copy = self._fresh(value, _copy_layout(op, source.layout), source.storage.constant)
+            copy = self._fresh(value, _copy_layout(op, source.layout), _is_constant(source))
             self._copy(source, copy)
             source, viewed = copy, op.view(copy.layout)
         assert viewed is not None
         placed = source._replace(layout=viewed[0], offset=source.offset + viewed[1])
         wanted = self._placed.setdefault(node.outputs[0], placed)
-        if wanted != placed:  # the last part of a compound step, whose result had a place already
+        if not _is_identical(wanted, placed):  # the last part of a compound step, whose result had a place already
             self._copy(placed, wanted)
 
     def _copy(self, source: Placed, destination: Placed) -> None:
-        if destination.layout.numel:
-            problem = self._problem(Pointwise.copy(source.dtype), (source,), (destination,))
-            self._add(("copy",), problem, self._choose(problem), (source,), (destination,))
+        if problem := self._problem(Pointwise.copy(source.dtype), (source,), (destination,)):
+            self._add(("copy",), problem, self._choose(typical(problem)), (source,), (destination,))
 
-    def _problem(self, op: Op, inputs: tuple[Placed, ...], outputs: tuple[Placed, ...]) -> Problem:
-        graph = self._graph
-        for placed in outputs if graph.device == "cpu" else ():
-            check_allocatable(placed.layout.shape, placed.dtype)
-        return Problem(
-            op,
-            tuple(map(_spec, inputs)),
-            tuple(map(_spec, outputs)),
-            graph.device,
-            self._threads,
-            graph.dynamic,
-            self._target if graph.device == "cpu" else None,
-        )
+    def _problem(self, op: Op, inputs: tuple[Placed, ...], outputs: tuple[Placed, ...]) -> Problem | None:
+        """None if there is nothing to compute."""
+        device, specs = self._graph.device, (tuple(map(_spec, inputs)), tuple(map(_spec, outputs)))
+        space = space_of((op, specs))
+        if space and not any(typical(placed.layout.numel) > 0 for placed in outputs):
+            space.takes_typical = False  # it could not be planned for
+        if not any(typical(y.layout.numel) > 0 or not holds(has_elements(y.layout.shape) == 0) for y in outputs):
+            return None
+        for placed in outputs if device == "cpu" else ():
+            check_allocatable(typical(placed.layout.shape), placed.dtype)
+        target = self._target if device == "cpu" else None
+        return Problem(op, *specs, device, self._threads, self._graph.dynamic or space is not None, target)
 
     def _add(
         self,
@@ -246,22 +279,16 @@ class Schedule:
         inputs: tuple[Placed, ...],
         outputs: tuple[Placed, ...],
     ) -> None:
-        identity = (
-            problem.op,
-            problem.inputs,
-            problem.outputs,
-            choice.candidate.engine,
-            tuple(choice.candidate.knobs.items()),
-        )
-        self.planned.append(
-            Planned(labels, problem, choice, Step(choice.candidate.procedure, inputs, outputs, identity))
-        )
+        usual = typical(problem)
+        planned = Planned.of(labels, problem, choice, inputs, outputs)
+        if (now := typical(planned.problem)) != usual:  # a guard has just ruled out the shape that it was chosen for
+            planned = Planned.of(labels, planned.problem, self._choose(now), inputs, outputs)
+        self.planned.append(planned)
 
     def _compute(self, node: Node) -> None:
         inputs = tuple(self._placed[value] for value in node.inputs)
-        constant = all(placed.storage.constant for placed in inputs) and not any(
-            v in self._placed for v in node.outputs
-        )
+        constant = all(map(_is_constant, inputs)) and space_of(node.op) is None
+        constant = constant and not any(value in self._placed for value in node.outputs)
         layouts = [placed.layout for placed in inputs]
         preferred = {value: self._preferred(node.op, layouts, value) for value in node.outputs}
         if isinstance(node.op, AttentionGrad) and not constant:
@@ -269,10 +296,9 @@ class Schedule:
         outputs = tuple(
             self._fresh(v, dense, True) if constant else self._destination(v, dense) for v, dense in preferred.items()
         )
-        if any(value.numel for value in node.outputs):
-            problem = self._problem(node.op, inputs, outputs)
+        if problem := self._problem(node.op, inputs, outputs):
             try:
-                choice = self._choose(problem)
+                choice = self._choose(typical(problem))
             except NoPlanError:
                 if not parts_of(node):
                     raise

@@ -9,19 +9,19 @@ import torch
 from stridewise.codegen import compile_kernel, host_target
 from stridewise.engines.procedure import Launch, Ref
 from stridewise.errors import UnsupportedError
-from stridewise.linking.link import Located, Location, link
+from stridewise.linking.link import NO_SIZES, Located, Location, Sizes, link
 from stridewise.native.arena import ALIGNMENT, aligned
 from stridewise.native.image import Bound
 from stridewise.runtime.openmp import OpenMP
 
 
-def load(launches: Sequence[Located], threads: int) -> Bound:
+def load(launches: Sequence[Located], threads: int, sizes: Sizes = NO_SIZES) -> Bound:
     """Link and compile for this processor, to run on torch's threads."""
     target = host_target()
     if target is None:
         raise UnsupportedError("stridewise generates no code for this platform")
-    image, functions = link(launches, lambda kernel, signature: compile_kernel(kernel, signature, target))
-    return image.bind([function.address for function in functions], OpenMP(), threads, owner=functions)
+    image, functions = link(launches, lambda kernel, signature: compile_kernel(kernel, signature, target), sizes)
+    return Bound(image, [function.address for function in functions], OpenMP(), threads, owner=functions)
 
 
 def address_of(tensor: torch.Tensor) -> Ref:
@@ -33,7 +33,7 @@ def run_launches(launches: Sequence[Launch]) -> None:
     """Run launches whose pointers are addresses or tables, in one native call on torch's threads."""
     if not launches:
         return
-    bases = array("q")
+    bases = array("q", [0])
 
     def locate(ref: Ref) -> Location:
         if ref.buffer is not None:

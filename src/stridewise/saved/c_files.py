@@ -14,7 +14,7 @@ from stridewise.codegen.module import Module
 from stridewise.codegen.routine import symbol_of
 from stridewise.errors import ArgumentError
 from stridewise.saved.embedded import runtime
-from stridewise.saved.format import Status, check_writable
+from stridewise.saved.format import MAX_RANK, STATUS_BITS, Status, check_writable
 
 _FIRST_LINE = "/* Written by stridewise export. */\n"
 _SECTION_NAMES = (
@@ -30,6 +30,7 @@ _MEANINGS = {
     Status.BAD_INDEX: "an index of an embedding or a gather is outside its table",
     Status.ZERO_DIVISOR: "an integer is divided by zero",
     Status.ASSERTION: "an assertion of the model does not hold for these inputs",
+    Status.SHAPE: "the model does not take inputs of these shapes",
 }
 _HEADER = string.Template(
     _FIRST_LINE
@@ -68,7 +69,18 @@ typedef struct {
 
 #endif
 
-/* There is a program for each set of shapes. A batched model takes any number of samples. */
+#ifndef STRIDEWISE_TYPES_2
+#define STRIDEWISE_TYPES_2
+
+typedef struct {
+    int64_t rank;
+    int64_t sizes[$rank];
+} stridewise_shape;
+
+#endif
+
+/* There is a program for each set of shapes. A batched model takes any number of samples. Where sizes
+   are open, the ports have one of the shapes that each program takes. */
 enum { ${name}_PROGRAMS = $programs, ${name}_INPUTS = $inputs, ${name}_OUTPUTS = $outputs, ${name}_BATCHED = $batched };
 
 /* A program's inputs, and then its outputs. */
@@ -90,6 +102,44 @@ stridewise_status ${name}_create(const char *path, int64_t threads, ${name}_mode
    Several threads may run one model at once. */
 stridewise_status ${name}_run(
     ${name}_model *model, int64_t program, int64_t batch, const void *const *inputs, void *const *outputs);
+
+/* Only for the two functions below. */
+int64_t ${name}_shapes(${name}_model *model, const int64_t *sizes, int64_t *result);
+int64_t ${name}_run_sized(
+    ${name}_model *model, const int64_t *sizes, const void *const *inputs, void *const *outputs, int64_t *stamps);
+static inline int ${name}_list_sizes(const stridewise_shape *shapes, int64_t *sizes) {
+    for (int i = 0; i < ${name}_INPUTS; i++) {
+        if (shapes[i].rank != ${name}_ports(0)[i].rank) return 0;
+        for (int dim = 0; dim < shapes[i].rank; dim++) *sizes++ = shapes[i].sizes[dim];
+    }
+    return 1;
+}
+
+/* The shapes of the outputs, for inputs of these shapes. If the model does not take them, `*rule` names the rule that
+   they break, unless `rule` is null. A batched model has neither this function nor the next. */
+static inline stridewise_status ${name}_output_shapes(
+    ${name}_model *model, const stridewise_shape *inputs, stridewise_shape *outputs, const char **rule) {
+    int64_t sizes[$given], result[1 + ${name}_OUTPUTS * (1 + $rank)], *next = result + 1;
+    if (!inputs || !outputs) return STRIDEWISE_ARGUMENT;
+    if (rule) *rule = "inputs of the ranks that their ports have";
+    if (!${name}_list_sizes(inputs, sizes)) return (stridewise_status)$shape;
+    int64_t status = ${name}_shapes(model, sizes, result);
+    if (rule) *rule = status == $shape ? (const char *)(intptr_t)result[0] : "";
+    for (int i = 0; !status && i < ${name}_OUTPUTS; i++) {
+        outputs[i].rank = *next++;
+        for (int dim = 0; dim < outputs[i].rank; dim++) outputs[i].sizes[dim] = *next++;
+    }
+    return (stridewise_status)status;
+}
+
+/* As `${name}_run`, for inputs of these shapes and outputs of those that `${name}_output_shapes` gives. */
+static inline stridewise_status ${name}_run_shapes(
+    ${name}_model *model, const stridewise_shape *shapes, const void *const *inputs, void *const *outputs) {
+    int64_t sizes[$given];
+    if (!shapes) return STRIDEWISE_ARGUMENT;
+    if (!${name}_list_sizes(shapes, sizes)) return (stridewise_status)$shape;
+    return (stridewise_status)(${name}_run_sized(model, sizes, inputs, outputs, 0) & $mask);
+}
 
 /* Free the memory and end the threads. No call may be running. A null pointer is ignored. */
 void ${name}_destroy(${name}_model *model);
@@ -158,6 +208,10 @@ def _header(name: str, description: Mapping[str, Any]) -> str:
             sizes += shape
     return _HEADER.substitute(
         name=name,
+        rank=MAX_RANK,
+        given=max(sum(map(len, description["programs"][0]["inputs"])), 1),
+        shape=Status.SHAPE.value,
+        mask=(1 << STATUS_BITS) - 1,
         statuses=",\n".join(f"    STRIDEWISE_{status.name} = {status.value}" for status in Status),
         meanings="\n".join(
             f'    case STRIDEWISE_{status.name}: return "{text}";' for status, text in _MEANINGS.items()

@@ -1,4 +1,4 @@
-"""The saved model's file, as docs/reference/saved-format.md defines it. Every later release must read version 1."""
+"""The saved model's file, as docs/reference/saved-format.md defines it. Every later release must read every version."""
 
 import contextlib
 import enum
@@ -11,9 +11,10 @@ from typing import Any, BinaryIO, NamedTuple
 
 from stridewise.errors import ArgumentError, Error, FileError, FormatError, MissingFileError, UnsupportedError
 
-FORMAT, VERSION = "stridewise", 1
+FORMAT, VERSION = "stridewise", 2
 MAX_HEADER, MAX_PART = 8 << 20, 256 << 20  # bytes; a part is code, or the description of the steps, once inflated
 MAX_TENSORS, MAX_PORTS, MAX_PROGRAMS, MAX_BATCH_SIZES = 65_536, 1024, 256, 64
+MAX_RANK = 32  # of an input or an output
 _LENGTH, _CRC = 8, 4  # bytes at the file's start, and at its end
 _START = b'{"__metadata__":{"format":"stridewise"'  # of every header
 _LOOKALIKES = {
@@ -25,7 +26,7 @@ _LOOKALIKES = {
 class Status(enum.IntEnum):
     """What the entry points return."""
 
-    OK, ARGUMENT, UNREADABLE, DAMAGED, NO_TARGET, NO_MEMORY, BAD_INDEX, ZERO_DIVISOR, ASSERTION = range(9)
+    OK, ARGUMENT, UNREADABLE, DAMAGED, NO_TARGET, NO_MEMORY, BAD_INDEX, ZERO_DIVISOR, ASSERTION, SHAPE = range(10)
 
 
 STATUS_BITS = 8  # above them, `run_timed` gives the number of the assertion that has failed

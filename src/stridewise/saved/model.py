@@ -1,6 +1,7 @@
 """`load`: a saved model as a function of NumPy arrays. This module must stay quick to import."""
 
 import ctypes
+import itertools
 import mmap
 import operator
 import os
@@ -14,19 +15,23 @@ import numpy as np
 
 from stridewise import errors
 from stridewise.saved.cores import default_threads
-from stridewise.saved.format import STATUS_BITS, SavedFile, Status
+from stridewise.saved.format import MAX_RANK, STATUS_BITS, SavedFile, Status
 
 Shape = tuple[int, ...]
 _WORD = ctypes.c_int64
-_PARAMETERS = {"usable": 0, "start": 5, "run_timed": 6, "destroy": 1}
+_MOST_REMEMBERED = 256  # shapes of calls, with those of their outputs
 
 
 class Port(NamedTuple):
-    """An input or an output. It has a shape for each stored program."""
+    """An input or an output. It has a shape for each stored program, or one with a name for each open size."""
 
     name: str
     dtype: np.dtype
-    shapes: tuple[Shape, ...]
+    shapes: tuple[tuple[Any, ...], ...]
+
+    @property
+    def shape(self) -> tuple[int | str, ...]:
+        return self.shapes[0]
 
 
 def _function(address: int, parameters: int) -> Any:
@@ -53,8 +58,15 @@ class _Code:
         if start == -1:
             raise errors.AllocationError(f"cannot allocate {size:,} bytes for a saved model's code")
         self.handle = array("q", [0])
-        self.usable, self.start, self.run, destroy = (
-            _function(start + entry["entries"][name], count) for name, count in _PARAMETERS.items()
+
+        def function(name: str, parameters: int) -> Any:
+            return _function(start + entry["entries"][name], parameters) if name in entry["entries"] else None
+
+        self.usable, self.start, destroy = function("usable", 0), function("start", 5), function("destroy", 1)
+        self.run, self.shapes, self.run_sized = (
+            function("run_timed", 6),
+            function("shapes", 3),
+            function("run_sized", 5),
         )
         weakref.finalize(self, _free, destroy, self.handle, libc, start, size).atexit = False
         ctypes.memmove(start, code, size)
@@ -72,11 +84,16 @@ def _free(destroy: Any, handle: "array[int]", libc: ctypes.CDLL, start: int, siz
     libc.munmap(_WORD(start), _WORD(size))
 
 
+def _shown(description: Mapping[str, Any]) -> list[Any]:
+    """The shapes that a user need know of."""
+    return [description["open"]] if description.get("open") else description["programs"]
+
+
 def ports_of(description: Mapping[str, Any], side: str) -> tuple[Port, ...]:
     """The "inputs" or the "outputs" of a file, whatever processor it is for."""
     ports = []
     for index, port in enumerate(description[side]):
-        shapes = [tuple(program[side][index]) for program in description["programs"]]
+        shapes = [tuple(program[side][index]) for program in _shown(description)]
         if sizes := description["batch_sizes"]:
             shapes = [(size, *shape) for shape in shapes for size in sizes]
         ports.append(Port(port["name"], np.dtype(port["dtype"]), tuple(shapes)))
@@ -92,7 +109,7 @@ def signatures(description: Mapping[str, Any], side: str) -> list[str]:
             for port, shape in zip(description[side], program[side], strict=True)
         )
         or "nothing"
-        for program in description["programs"]
+        for program in _shown(description)
     ]
 
 
@@ -101,7 +118,8 @@ class Model:
 
     Attributes:
         inputs, outputs: A `Port` for each.
-        batch_sizes: The pieces that any batch is served in; None if the model takes only its stored shapes.
+        batch_sizes: The pieces that any batch is served in, or None.
+        metadata: What the source says about itself: an ONNX file's `metadata_props`.
         target: The instruction set in use.
         threads: The most that one call uses.
     """
@@ -125,13 +143,15 @@ class Model:
         self._description = description
         self.inputs, self.outputs = ports_of(description, "inputs"), ports_of(description, "outputs")
         self.batch_sizes: Shape | None = tuple(description["batch_sizes"] or ()) or None
+        self.metadata: dict[str, str] = description.get("metadata", {})
+        self._is_open = bool(description.get("open"))
         self._dtypes = [port.dtype for port in self.inputs]
-        self._programs = {
+        self._programs: dict[Any, tuple[Any, ...]] = {
             tuple(map(tuple, program["inputs"])): (
                 index,
                 [(tuple(shape), port.dtype) for shape, port in zip(program["outputs"], self.outputs, strict=True)],
             )
-            for index, program in enumerate(description["programs"])
+            for index, program in enumerate([] if self._is_open else description["programs"])
         }
 
     def __repr__(self) -> str:
@@ -172,21 +192,58 @@ class Model:
             shapes = [shape[1:] if shape and shape[:1] == batch else None for shape in shapes]  # type: ignore[misc]
         program = self._programs.get(tuple(shapes))
         if program is None:
-            got = ", ".join(str(list(x.shape)) for x in inputs)
-            raise errors.ShapeError(f"the model has no program for {got}; it takes {self._takes()}")
+            program = self._program_for([x.shape for x in inputs])
         try:
             outputs = [np.empty(batch + shape, dtype) for shape, dtype in program[1]]
         except MemoryError as error:
             raise errors.AllocationError(f"cannot allocate the model's output: {error}") from None
         addresses = array("Q", [x.ctypes.data for x in inputs + outputs])
         first, code = addresses.buffer_info()[0], self._code
-        if status := code.run(code.handle[0], program[0], *batch or (1,), first, first + 8 * len(inputs), stamps):
+        if self._is_open:
+            status = code.run_sized(code.handle[0], program[2].buffer_info()[0], first, first + 8 * len(inputs), stamps)
+        else:
+            status = code.run(code.handle[0], program[0], *batch or (1,), first, first + 8 * len(inputs), stamps)
+        if status:
             raise self._error(
                 status,
                 f"{self.path} has been overwritten since it was loaded, and a call that meets an infinity or a NaN "
                 "has to read its weights again. Load it anew, and replace a file in use only by renaming another",
             )
         return outputs
+
+    def program_number(self, inputs: Sequence[Any]) -> int:
+        """For `explain`: which program serves inputs of these shapes."""
+        shapes = [tuple(x.shape) for x in inputs]
+        key = tuple(shape[bool(self.batch_sizes) :] for shape in shapes)
+        return int((self._programs.get(key) or self._program_for(shapes))[0])
+
+    def _program_for(self, shapes: list[Shape]) -> tuple[Any, ...]:
+        """Ask the file's own code. With its answer comes the array of the sizes that a run takes."""
+        got = ", ".join(str(list(shape)) for shape in shapes)
+        if not self._is_open or any(len(a) != len(port.shape) for a, port in zip(shapes, self.inputs, strict=True)):
+            raise errors.ShapeError(f"the model has no program for {got}; it takes {self._takes()}")
+        sizes, found = (
+            array("q", [*itertools.chain(*shapes), 0]),
+            array("q", bytes(8 + 8 * (1 + MAX_RANK) * len(self.outputs))),
+        )
+        status = self._code.shapes(self._code.handle[0], sizes.buffer_info()[0], found.buffer_info()[0])
+        if status == Status.SHAPE:
+            pairs = (
+                pair
+                for port, shape in zip(self.inputs, shapes, strict=True)
+                for pair in zip(port.shape, shape, strict=True)
+            )
+            named = ", ".join(dict.fromkeys(f"{name}={size}" for name, size in pairs if isinstance(name, str)))
+            rule = ctypes.string_at(found[0]).decode()
+            raise errors.ShapeError(f"the model cannot take {got} ({named}): it needs {rule}. It takes {self._takes()}")
+        if status:
+            raise self._error(status, f"{self.path} is damaged")
+        words = iter(found)
+        program = next(words), [(tuple(itertools.islice(words, next(words))), y.dtype) for y in self.outputs], sizes
+        if len(self._programs) >= _MOST_REMEMBERED:
+            self._programs = {}
+        self._programs[tuple(shapes)] = program
+        return program
 
     def _takes(self) -> str:
         return "; or ".join(signatures(self._description, "inputs"))

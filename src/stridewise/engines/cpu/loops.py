@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from stridewise.codegen import Address, Fixed, Index, Int, Kernel, Pointer, Type
 from stridewise.engines.arrays import Array, Axis
+from stridewise.layout.symbolic import Size, is_open, typical
 
 
 class Nest(NamedTuple):
@@ -14,9 +15,13 @@ class Nest(NamedTuple):
     outer: tuple[Axis, ...]
 
 
+def fixed_among(stride: Int, fixed: Sequence[int]) -> Int:
+    return Fixed(stride) if not is_open(stride) and stride in fixed else stride
+
+
 def axis_arguments(axis: Axis, fixed: Sequence[int] = (0,)) -> Axis:
     """Strides among `fixed` are compiled in, since they decide how an array is read."""
-    strides: tuple[Int, ...] = tuple([Fixed(stride) if stride in fixed else stride for stride in axis.strides])
+    strides: tuple[Int, ...] = tuple([fixed_among(stride, fixed) for stride in axis.strides])
     return Axis(axis.size, strides)
 
 
@@ -37,6 +42,15 @@ def outer_pointers(k: Kernel, nest: Nest, types: Sequence[Type], flat: Index) ->
     return pointers
 
 
+def fitting(extent: Size, most: int, *smaller: int) -> int:
+    """How much of `extent` a tile of at most `most` takes. An open one gets a case for it, the `smaller`, and 1."""
+    if not is_open(extent):
+        return min(extent, most)
+    return next((size for size in (most, *smaller) if 1 < size <= most and extent >= size), 1)
+
+
 def fitting_lanes(extent: int, lanes: int) -> int:
     """The vector length for a run of `extent`. A last vector that would stick out is moved back, and overlaps."""
+    if is_open(extent):
+        return fitting(extent, fitting_lanes(max(typical(extent), 8), lanes), 4)
     return 3 if extent == 3 and lanes > 3 else min(lanes, 1 << max(extent, 1).bit_length() - 1)

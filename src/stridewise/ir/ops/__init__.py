@@ -7,7 +7,7 @@ use is a file of its own with no entry here, such as `scans.py`.
 from stridewise.ir.ops.attention import Attention, AttentionGrad
 from stridewise.ir.ops.base import Fused, Op, Pointwise
 from stridewise.ir.ops.conv import Conv, ConvDgrad, Convolution, ConvWgrad, Linear
-from stridewise.ir.ops.count import Count
+from stridewise.ir.ops.count import Count, Number
 from stridewise.ir.ops.gather import Gather, Scatter
 from stridewise.ir.ops.gradients import AvgPoolGrad, MaxPoolGrad, ResampleGrad, SpatialGrad
 from stridewise.ir.ops.matmul import MatMul
@@ -39,6 +39,7 @@ __all__ = [
     "MaxPool",
     "MaxPoolGrad",
     "Normalize",
+    "Number",
     "Op",
     "Pad",
     "Permute",

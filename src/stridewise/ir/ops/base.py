@@ -14,6 +14,12 @@ from stridewise.ir.arrays import Arrays, on_arrays
 from stridewise.ir.formula import IDENTITY, Formula
 from stridewise.ir.types import DType, Shape, TensorType
 from stridewise.layout import Layout
+from stridewise.layout.symbolic import (
+    at_least_one,
+    known,
+    same,
+    when_large,
+)
 
 NEIGHBOURS = ("prologue", "mean")  # what may join a `Fused`, by the name of its field
 
@@ -53,17 +59,19 @@ class Op:
 
 def ordered_like(source: Layout, shape: Shape) -> Layout:
     """A dense layout whose dimensions lie in the same order as those of `source`, of the same rank."""
-    order = sorted(range(len(shape)), key=lambda d: (source.strides[d] if source.shape[d] > 1 else 1 << 62, -d))
+    order = sorted(
+        range(len(shape)), key=lambda d: (1 << 62 if known(source.shape[d] <= 1) else when_large(source.strides[d]), -d)
+    )
     strides, step = [0] * len(shape), 1
     for dimension in order:
         strides[dimension] = step
-        step *= max(shape[dimension], 1)
+        step *= at_least_one(shape[dimension])
     return Layout(shape, tuple(strides))
 
 
 def is_channels_inner(source: Layout) -> bool:
     """Whether neighbouring channels are neighbours in memory."""
-    return source.ndim > 1 and source.shape[1] > 1 and source.strides[1] == 1
+    return source.ndim > 1 and not known(source.shape[1] <= 1) and known(source.strides[1] == 1)
 
 
 @dataclass(frozen=True)
@@ -87,8 +95,10 @@ class Pointwise(Op):
         full = [
             source
             for source in inputs
-            if source.shape == shape
-            and all(stride or size == 1 for size, stride in zip(shape, source.strides, strict=True))
+            if same(source.shape, shape)
+            and all(
+                not known(stride == 0) or known(size == 1) for size, stride in zip(shape, source.strides, strict=True)
+            )
         ]
         if not full:
             return layout.elementwise(*inputs)

@@ -15,6 +15,7 @@ from stridewise.ir.formula import BYTE_RANGES
 from stridewise.ir.ops.base import Op
 from stridewise.ir.types import FLOATS, DType, Shape, TensorType
 from stridewise.layout import Layout
+from stridewise.layout.symbolic import must
 
 
 def _product_type(
@@ -96,13 +97,13 @@ class Conv(Convolution):
         x, w, *bias = inputs
         name = f"conv{self.rank}d"
         self._check(name, x.shape, w.shape)
-        if x.shape[1] != w.shape[1] * self.groups:
+        if not must(x.shape[1] == w.shape[1] * self.groups):
             raise ShapeError(
                 f"{name}: weight {list(w.shape)} expects {w.shape[1] * self.groups} input channels, "
                 f"but input {list(x.shape)} has {x.shape[1]}"
             )
         size = self.output_size(x.shape[2:], w.shape[2:])
-        if min(size) < 1:
+        if not all(must(extent >= 1) for extent in size):
             raise ShapeError(f"{name}: weight {list(w.shape)} is larger than input {list(x.shape)} with its padding")
         shape = (x.shape[0], w.shape[0], *size)
         if self.zero_point:
@@ -129,7 +130,7 @@ class ConvDgrad(Convolution):
                 f"{name}: weight {list(w.shape)} expects {w.shape[0]} input channels, "
                 f"but input {list(dy.shape)} has {dy.shape[1]}"
             )
-        if len(self.size) != self.rank or min(self.size) < 0:
+        if len(self.size) != self.rank or not all(must(extent >= 0) for extent in self.size):
             raise ShapeError(f"{name}: input {list(dy.shape)} gives an output of size {list(self.size)}")
         channels = w.shape[1] * self.groups
         return _product_type(name, dy, w, bias, (dy.shape[0], channels, *self.size), channels)

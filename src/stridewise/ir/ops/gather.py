@@ -16,6 +16,10 @@ from stridewise.ir.arrays import FROM_NUMPY, NUMPY, Arrays
 from stridewise.ir.ops.base import Op
 from stridewise.ir.ops.reduce import neutral
 from stridewise.ir.types import DType, Shape, TensorType
+from stridewise.layout.symbolic import (
+    has_elements,
+    must,
+)
 
 
 def _positions(name: str, table: Shape, indices: Sequence[TensorType], *others: Shape) -> Shape:
@@ -24,7 +28,7 @@ def _positions(name: str, table: Shape, indices: Sequence[TensorType], *others: 
             raise DTypeError(f"{name}: expected int64 or int32 indices, but got {index.dtype}")
         assert len(index.shape) == len(table) - len(indices)
     shape = tuple(layout.broadcast_shapes(table[len(indices) :], *(index.shape for index in indices), *others))
-    if 0 in table[: len(indices)] and 0 not in shape:
+    if not must(has_elements(table[: len(indices)]) >= has_elements(shape)):
         raise IndexRangeError(f"{name}: index out of range in self: the table is empty")
     return shape
 

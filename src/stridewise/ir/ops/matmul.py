@@ -7,6 +7,7 @@ from stridewise import layout
 from stridewise.errors import DTypeError, ShapeError
 from stridewise.ir.ops.base import Op
 from stridewise.ir.types import FLOATS, Shape, TensorType
+from stridewise.layout.symbolic import must
 
 
 def batch_shape(name: str, *operands: TensorType) -> Shape:
@@ -33,7 +34,7 @@ class MatMul(Op):
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         a, b = inputs
         batch = batch_shape("matmul", a, b)
-        if a.shape[-1] != b.shape[-2]:
+        if not must(a.shape[-1] == b.shape[-2]):
             raise ShapeError(f"matmul: {list(a.shape)} and {list(b.shape)} cannot be multiplied")
         return (TensorType((*batch, a.shape[-2], b.shape[-1]), a.dtype),)
 

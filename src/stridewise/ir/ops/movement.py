@@ -12,6 +12,10 @@ from stridewise.ir.ops.base import Op, is_channels_inner, ordered_like
 from stridewise.ir.ops.views import Slice
 from stridewise.ir.types import Shape, TensorType
 from stridewise.layout import Layout
+from stridewise.layout.symbolic import (
+    must_equal,
+    typical,
+)
 
 
 class _Shaped(Protocol):
@@ -30,13 +34,14 @@ class Cat(Op):
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         shapes = [tensor.shape for tensor in inputs]
-        if len({(shape[: self.dim], shape[self.dim + 1 :]) for shape in shapes}) != 1:
+        first, *others = (shape[: self.dim] + shape[self.dim + 1 :] for shape in shapes)
+        if not all(must_equal(first, other) for other in others):
             raise ShapeError(f"cat: shapes {[list(shape) for shape in shapes]} may differ only in dimension {self.dim}")
         shape = (*shapes[0][: self.dim], sum(shape[self.dim] for shape in shapes), *shapes[0][self.dim + 1 :])
         return (TensorType(shape, inputs[0].dtype),)
 
     def preferred_layout(self, inputs: Sequence[Layout], shape: Shape) -> Layout:
-        return ordered_like(next(filter(is_channels_inner, inputs), max(inputs, key=lambda x: x.numel)), shape)
+        return ordered_like(next(filter(is_channels_inner, inputs), max(inputs, key=lambda x: typical(x.numel))), shape)
 
     def pieces(self, parts: Sequence[Part]) -> Iterator[tuple[Part, Slice]]:
         """Each input, with the slice of the result that it fills."""

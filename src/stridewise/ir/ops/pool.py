@@ -8,6 +8,10 @@ from stridewise.errors import ShapeError
 from stridewise.ir.ops.base import Op, is_channels_inner
 from stridewise.ir.types import DType, Shape, TensorType
 from stridewise.layout import Layout
+from stridewise.layout.symbolic import (
+    has_elements,
+    must,
+)
 
 
 @dataclass(frozen=True)
@@ -25,9 +29,9 @@ class Window:
             raise ShapeError(f"pooling: {self} needs positive sizes, and padding of at most half the window")
         room = extent + 2 * self.padding - self.dilation * (self.taps - 1) - 1
         count = (room + (self.stride - 1) * self.ceil_mode) // self.stride + 1
-        if self.ceil_mode and (count - 1) * self.stride >= extent + self.padding:
-            count -= 1  # a window may not start in the trailing padding
-        if count < 1:
+        if self.ceil_mode:  # a window may not start in the trailing padding
+            count -= (count - 1) * self.stride >= extent + self.padding
+        if not must(count >= 1):
             raise ShapeError(f"pooling: {self} is larger than an input of size {extent}")
         return count
 
@@ -39,7 +43,7 @@ class Adaptive:
     count: int
 
     def outputs(self, extent: int) -> int:
-        if self.count < 0:
+        if not must(self.count >= 0):
             raise ShapeError(f"pooling: output size {self.count} must not be negative")
         return self.count
 
@@ -60,7 +64,7 @@ class Pool(Spatial):
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         shape = inputs[0].shape
-        if len(shape) != len(self.axes) + 2 or 0 in shape[2:]:
+        if len(shape) != len(self.axes) + 2 or not must(has_elements(shape[2:]) == 1):
             raise ShapeError(
                 f"{self.kind}: expected {len(self.axes)} spatial sizes above zero, but input is {list(shape)}"
             )

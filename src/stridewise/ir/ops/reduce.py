@@ -11,6 +11,7 @@ from stridewise.ir.arrays import Arrays
 from stridewise.ir.ops.base import Op, Pointwise, ordered_like
 from stridewise.ir.types import FLOATS, DType, Shape, TensorType
 from stridewise.layout import Layout
+from stridewise.layout.symbolic import typical
 
 
 def neutral(how: str, dtype: DType) -> float:
@@ -35,7 +36,7 @@ class Reduce(Op):
         )
 
     def preferred_layout(self, inputs: Sequence[Layout], shape: Shape) -> Layout:
-        largest = max(inputs, key=lambda source: (source.ndim, source.numel))
+        largest = max(inputs, key=lambda source: (source.ndim, typical(source.numel)))
         return ordered_like(largest, shape)
 
     def evaluate(self, *inputs: np.ndarray) -> Arrays:

@@ -11,6 +11,7 @@ from stridewise.ir.arrays import Arrays
 from stridewise.ir.ops.base import Op
 from stridewise.ir.types import Shape, TensorType
 from stridewise.layout import Layout
+from stridewise.layout.symbolic import must
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,8 @@ class Slice(View):
 
     def view(self, source: Layout) -> tuple[Layout, int]:
         shape, strides = list(source.shape), list(source.strides)
-        if self.count and not 0 <= self.start <= self.start + (self.count - 1) * self.step < shape[self.dim]:
+        last = self.start + (self.count - 1) * self.step
+        if not must((self.count == 0) | (self.start >= 0) & (self.start <= last) & (last < shape[self.dim])):
             raise ShapeError(f"slice: {self} lies outside shape {shape}")
         offset = self.start * strides[self.dim]
         shape[self.dim], strides[self.dim] = self.count, strides[self.dim] * self.step
@@ -115,4 +117,4 @@ class AsStrided(View):
         reach = sum((size - 1) * stride for size, stride in zip(self.result.shape, self.result.strides, strict=True))
         if self.result.numel and not 0 <= self.offset <= self.offset + reach < math.prod(source.shape):
             raise ShapeError(f"as_strided: {self.result} at offset {self.offset} lies outside {self.source}")
-        return (self.result, self.offset) if layout.canonical(source) == layout.canonical(self.source) else None
+        return (self.result, self.offset) if layout.canonical(source).is_same(layout.canonical(self.source)) else None

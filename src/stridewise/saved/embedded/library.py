@@ -1,8 +1,9 @@
 """Puts one architecture's kernels, images and runtime into a module."""
 
 import functools
+import itertools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,34 +14,27 @@ from stridewise.codegen.loader import C_FUNCTIONS, undefined_symbols
 from stridewise.codegen.module import Module
 from stridewise.codegen.routine import source_of
 from stridewise.errors import CodegenError
-from stridewise.native import driver, pool
-from stridewise.native.arena import ALIGNMENT, aligned
+from stridewise.layout.space import Guard, Kind
+from stridewise.native import driver
 from stridewise.native.image import WORD, Image
 from stridewise.saved.embedded import assertions, processor, reading, runtime
-from stridewise.saved.embedded.runtime import Base
 
-
-class Linked(NamedTuple):
-    """An image whose bases are numbered as `runtime.Base`, and the bytes of its arena."""
-
-    image: Image
-    arena: int
+_TOO_LARGE = "tensors of fewer than 2**62 bytes"
 
 
 class Pack(NamedTuple):
-    linked: Linked
+    image: Image  # whose bases are numbered as `runtime.Base`, as are those of the pieces
     size: int  # of the constants that it makes
 
 
 class Piece(NamedTuple):
     batch: int
-    linked: Linked
-    spare: Linked | None
+    image: Image
 
 
 class Program(NamedTuple):
     pieces: Sequence[Piece]
-    sample_sizes: Sequence[int]
+    guards: Sequence[Guard]
 
 
 class Build(NamedTuple):
@@ -49,7 +43,6 @@ class Build(NamedTuple):
     target: Target
     programs: Sequence[Program]
     pack: Pack
-    spare_pack: Pack | None
 
 
 def architecture_of(target: Target) -> str:
@@ -106,40 +99,23 @@ class Library:
     def _list(self, items: Sequence[int]) -> int:
         return self._words([len(items), *items])
 
-    def _table(self, linked: Linked | None) -> int:
-        """Every pointer becomes one that the driver sets at each call, so a copy of the words is ready to run."""
-        if linked is None:
-            return 0
-        image, module = linked.image, self._module
-        fixed = [*(module.symbols[symbol] for symbol in image.kernels), *map(module.add_data, image.tables)]
-        words, relocations = array("q", image.words), [len(image.relocations)]
-        for word, slot in image.relocations:
-            if slot < len(fixed):
-                relocations += word, Base.CODE, words[word] + fixed[slot]
-            else:
-                relocations += word, Base.TABLE if slot == len(fixed) else slot - len(fixed) - 1, words[word]
-            words[word] = 0
-        lines = range(driver.HEADER, driver.HEADER + words[driver.LAUNCHES] * driver.LINE, driver.LINE)
-        shares = [min(words[n + driver.ITEMS], words[n + driver.MOST_THREADS] or pool.MAX_THREADS) for n in lines]
-        words[driver.SCRATCH_SIZE] = image.scratch
-        words[driver.COUNTERS] = aligned(len(image.words)) // WORD
-        words[driver.COUNTER_STRIDE] = aligned(WORD * len(lines)) // WORD
-        places = fixed[0], self._words(words), len(image.words), self._words(relocations)
-        return self._words([*_room(linked), *places, max([1, *shares])])
+    def _image(self, image: Image, number: int) -> int:
+        module = self._module
+        places = [*(module.symbols[symbol] for symbol in image.kernels), *map(module.add_data, image.tables)]
+        return self._words([number, places[0], self._words(image.placed(places)), len(image.words)])
 
-    def _program(self, program: Program) -> int:
+    def _program(self, program: Program, numbers: Iterator[int]) -> int:
         pieces = sorted(program.pieces, key=lambda piece: -piece.batch)
-        records = [self._words([piece.batch, self._table(piece.linked), self._table(piece.spare)]) for piece in pieces]
-        return self._words([self._list(records), self._words(program.sample_sizes)])
+        records = [self._words([piece.batch, self._image(piece.image, next(numbers))]) for piece in pieces]
+        texts = [(_TOO_LARGE, True), *((str(guard), guard.kind is Kind.RULE) for guard in program.guards)]
+        guards = [word for text, is_rule in texts for word in (self._module.add_data(f"{text}\0".encode(), 1), is_rule)]
+        return self._words([self._list(records), self._words(guards)])
 
     def _build(self, build: Build) -> int:
-        pieces = [piece for program in build.programs for piece in program.pieces]
-        rooms = [_room(linked) for piece in pieces for linked in (piece.linked, piece.spare) if linked]
-        features = processor.mask_of(TARGETS[build.target.name].machine.features)
-        record = [*map(max, zip(*rooms, strict=True)), features, self._list(list(map(self._program, build.programs)))]
-        for pack in (build.pack, build.spare_pack):
-            record += (self._table(pack.linked), pack.size) if pack else (0, 0)
-        return self._words(record)
+        numbers, features = itertools.count(), processor.mask_of(TARGETS[build.target.name].machine.features)
+        programs = self._list([self._program(program, numbers) for program in build.programs])
+        pack = self._image(build.pack.image, next(numbers))
+        return self._words([features, programs, next(numbers), pack, build.pack.size])
 
     def finish(self, builds: Sequence[Build], inputs: int, outputs: int, batched: bool) -> Module:
         """Compile what the cache lacks, and lay out the records that `runtime` describes."""
@@ -156,9 +132,3 @@ class Library:
         targets = self._list(list(map(self._build, builds)))
         module.symbols[runtime.ROOT] = self._words([targets, inputs, outputs, batched])
         return module
-
-
-def _room(linked: Linked) -> tuple[int, int]:
-    image = linked.image
-    counters = aligned(WORD * array("q", image.words)[driver.LAUNCHES])
-    return ALIGNMENT + aligned(len(image.words)) + linked.arena, counters + image.scratch

@@ -1,12 +1,12 @@
 """Creates, runs and destroys a model. docs/reference/saved-format.md fixes the entry points; all else may change.
 
 It follows the records that `library` lays out, in which a pointer is an offset from `ORIGIN`. It takes no lock that a
-fork could leave held: idle workspaces and the spare weights are each handed over by one atomic exchange.
+fork could leave held: an idle workspace is handed over by one atomic exchange.
 """
 
 from stridewise.codegen import I32, I64, Value
 from stridewise.codegen.routine import Routine, Words
-from stridewise.native import driver, pool
+from stridewise.native import driver, pool, sizing
 from stridewise.native.arena import ALIGNMENT
 from stridewise.native.image import Faults
 from stridewise.saved.embedded import processor, reading
@@ -20,47 +20,51 @@ SEAL = "seal"  # in a C object, `format.seal_of` the file that was written with 
 class Base:
     """The addresses that an image's pointers start from. The inputs and then the outputs follow these."""
 
-    CODE, TABLE, ARENA, KEPT, SPARE, SOURCE, PORTS = range(7)
+    ARENA, KEPT, SOURCE, PORTS = range(4)
 
 
-# The records. A list is a count and then its items. ROOM is bytes of workspace, and each thread adds ROOM_EACH.
+# The records. A list is a count and then its items.
 class Root:
     TARGETS, INPUTS, OUTPUTS, BATCHED = range(4)
 
 
 class Build:
-    """What one target runs. A pack is an image that fills so many bytes with constants; the spare one may be 0."""
+    """What one target runs. The pack is an image that fills so many bytes with constants."""
 
-    ROOM, ROOM_EACH, FEATURES, PROGRAMS, PACK, KEPT_SIZE, SPARE_PACK, SPARE_SIZE = range(8)
+    FEATURES, PROGRAMS, IMAGES, PACK, KEPT_SIZE = range(5)
 
 
 class Program:
-    """One set of shapes: its pieces, the largest first, and the bytes of one sample of each input and output."""
+    """Its pieces, the largest first, and for each guard its text and whether it is a rule of the model's.
 
-    PIECES, SAMPLE_SIZES = range(2)
+    The results of a piece's image are the bytes of one sample of each port, and then each output's rank and sizes.
+    """
+
+    PIECES, GUARDS = range(2)
 
 
 class Piece:
-    """The spare image does without Winograd, and repeats a call that has met an infinity or a NaN."""
-
-    BATCH, IMAGE, SPARE_IMAGE = range(3)
+    BATCH, IMAGE = range(2)
 
 
-class Table:
-    """An image, as its driver's table. A workspace holds a line that names it, a copy, counters, scratch, the arena."""
+class Image:
+    """`NUMBER` says which table of a workspace is the copy of its words."""
 
-    ROOM, ROOM_EACH, DRIVER, WORDS, WORDS_SIZE, RELOCATIONS, MOST_THREADS = range(7)
+    NUMBER, DRIVER, WORDS, WORDS_SIZE = range(4)
 
 
-_BUILD, _THREADS, _DESCRIPTOR, _START, _KEPT, _SPARE = range(6)  # a model
+_BUILD, _THREADS, _KEPT = range(3)  # a model
 _IDLE, _MOST_IDLE = 8, 64
 _POOL = _IDLE + _MOST_IDLE
 _MODEL_SIZE = I64.size * (_POOL + pool.SIZE)
+# A workspace serves one call at a time. Its memory is the threads' scratch, and then the arena.
+_MEMORY, _CAPACITY, _SMALL_CALLS, _TABLES = range(4)
+_WORTH_RETURNING, _PATIENCE = 32 << 20, 64  # memory goes back after so many calls in a row have needed little of it
 
 _LARGEST_PAGE = 64 << 10
 _READ_WRITE, _PRIVATE_ANONYMOUS, _MADV_HUGEPAGE, _O_CLOEXEC = 3, 0x22, 14, 0x80000
 _FAULT = {name: driver.FAULTS + index for index, name in enumerate(Faults._fields)}
-OK, ARGUMENT, UNREADABLE, DAMAGED, NO_TARGET, NO_MEMORY, BAD_INDEX, ZERO_DIVISOR, ASSERTION = map(int, Status)
+OK, ARGUMENT, UNREADABLE, DAMAGED, NO_TARGET, NO_MEMORY, BAD_INDEX, ZERO_DIVISOR, ASSERTION, SHAPE = map(int, Status)
 
 
 def _follow(k: Routine, offset: Value) -> Words:
@@ -93,10 +97,6 @@ def _release(k: Routine, address: Value, size: Value) -> None:
         k.c_int("munmap", address, _rounded(size + 1, _LARGEST_PAGE))
 
 
-def _room(model: Words, record: Words) -> Value:
-    return record[Build.ROOM] + model[_THREADS] * record[Build.ROOM_EACH]
-
-
 def _status_of(k: Routine, table: Words) -> Value:
     """Of an image that has run. An assertion comes first, since it may be there to guard an index or a divisor."""
     status = k.select(table[_FAULT["zero_divisor"]].ne(0), ZERO_DIVISOR, OK)
@@ -105,44 +105,96 @@ def _status_of(k: Routine, table: Words) -> Value:
     return k.select(failed.ne(0), (failed - 1) << STATUS_BITS | ASSERTION, status)
 
 
-def _launch(k: Routine, handle: Value, offset: Value, addresses: Value, workspace: Value, timed: Value) -> None:
-    """Run an image, and return its table."""
-    model, image, bases = Words(handle), _follow(k, offset), Words(addresses)
-    table, threads = Words(workspace + ALIGNMENT), k.min(model[_THREADS], image[Table.MOST_THREADS])
-    with k.when(Words(workspace)[0].ne(offset)):
-        Words(workspace)[0] = offset
-        k.c_long("memcpy", table, _follow(k, image[Table.WORDS]), image[Table.WORDS_SIZE])
-        table[driver.THREADS], table[driver.RELOCATIONS] = threads, _follow(k, image[Table.RELOCATIONS]).address
-    scratch = (table + table[driver.COUNTERS] + threads * table[driver.COUNTER_STRIDE]).address
-    bases[Base.CODE], bases[Base.TABLE] = k.address_of(ORIGIN), table.address
-    bases[Base.ARENA] = scratch + threads * table[driver.SCRATCH_SIZE]
-    table[driver.TICKET], table[driver.BASES] = driver.PREPARE, addresses
-    table[driver.SCRATCH], table[driver.TIMED] = scratch, timed
-    function = _follow(k, image[Table.DRIVER]).address
-    k.invoke(function, table)
-    k.invoke(pool.run_on_threads, model + _POOL, function, table, threads)
+def _borrow(k: Routine, handle: Value) -> None:
+    """Returns a workspace, or 0."""
+    model = Words(handle)
+    with k.loop(_MOST_IDLE) as index:
+        workspace = model.swap(_IDLE + index, 0)
+        k.give(workspace, when=workspace.ne(0))
+    k.give(k.c_long("calloc", _TABLES + Words(model[_BUILD])[Build.IMAGES], I64.size))
+
+
+def _discard(k: Routine, handle: Value, address: Value) -> None:
+    k.give(OK, when=address.eq(0))
+    workspace = Words(address)
+    k.invoke(_release, workspace[_MEMORY], workspace[_CAPACITY])
+    with k.loop(Words(Words(handle)[_BUILD])[Build.IMAGES]) as number:
+        k.c_long("free", workspace[_TABLES + number])
+    k.c_long("free", workspace)
+
+
+def _give_back(k: Routine, handle: Value, workspace: Value) -> None:
+    with k.loop(_MOST_IDLE) as index:
+        k.give(OK, when=Words(handle).replace(_IDLE + index, 0, workspace))
+    k.invoke(_discard, handle, workspace)
+
+
+def _reserve(k: Routine, address: Value, size: Value) -> None:
+    """Returns a workspace's memory with at least this size, or 0. Only what a call touches takes any room."""
+    workspace = Words(address)
+    is_small = (workspace[_CAPACITY] > _WORTH_RETURNING) & (size < workspace[_CAPACITY] >> 4)
+    workspace[_SMALL_CALLS] = k.select(is_small, workspace[_SMALL_CALLS] + 1, 0)
+    with k.when((size >= workspace[_CAPACITY]) | (workspace[_SMALL_CALLS] > _PATIENCE)):
+        k.invoke(_release, workspace[_MEMORY], workspace[_CAPACITY])
+        workspace[_MEMORY], workspace[_CAPACITY] = 0, 0
+        for wanted in (size + k.min(size, 1 << 30) + 1, size + 1):  # with room to grow, if there is any
+            with k.when(workspace[_MEMORY].eq(0)):
+                workspace[_MEMORY] = k.invoke(_allocate, wanted)
+                workspace[_CAPACITY] = k.select(workspace[_MEMORY].eq(0), 0, wanted)
+    k.give(workspace[_MEMORY])
+
+
+def _sized(k: Routine, handle: Value, address: Value, offset: Value, sizes: Value) -> None:
+    """Returns a workspace's table for an image, or 0. It is set for `sizes`, or with 0 for the image's own."""
+    image, tables = _follow(k, offset), Words(address) + _TABLES
+    words, number = _follow(k, image[Image.WORDS]), image[Image.NUMBER]
+    with k.when(tables[number].eq(0)):
+        size = I64.size * (words[driver.COUNTERS] + Words(handle)[_THREADS] * words[driver.COUNTER_STRIDE])
+        tables[number] = k.c_long("aligned_alloc", ALIGNMENT, size)
+        k.give(0, when=tables[number].eq(0))
+        k.c_long("memcpy", tables[number], words, image[Image.WORDS_SIZE])
+        Words(tables[number])[driver.ORIGIN] = k.address_of(ORIGIN)
+    table = Words(tables[number])
+    table[driver.TICKET] = driver.RESIZE
+    table[driver.BASES] = k.select(sizes.eq(0), (words + words[driver.GIVEN] + 1).address, sizes)
+    k.invoke(_follow(k, image[Image.DRIVER]).address, table)
     k.give(table.address)
 
 
-def _pack(k: Routine, handle: Value, spare: Value) -> None:
-    """Read the weights, and make the main or the spare constants of them. Returns a status."""
+def _launch(k: Routine, handle: Value, workspace: Value, offset: Value, addresses: Value, stamps: Value) -> None:
+    """Run an image that has been `_sized`, and return a status."""
+    model, image, bases = Words(handle), _follow(k, offset), Words(addresses)
+    table = Words(Words(workspace)[_TABLES + image[Image.NUMBER]])
+    threads = k.min(model[_THREADS], table[driver.USEFUL_THREADS])
+    k.give(NO_MEMORY, when=table[driver.SCRATCH_SIZE] > 1 << 48)
+    scratch = threads * table[driver.SCRATCH_SIZE]
+    memory = k.invoke(_reserve, workspace, scratch + table[driver.ARENA_SIZE])
+    k.give(NO_MEMORY, when=memory.eq(0))
+    bases[Base.ARENA], bases[Base.KEPT] = memory + scratch, model[_KEPT]
+    table[driver.TICKET], table[driver.BASES] = driver.PREPARE, addresses
+    table[driver.SCRATCH], table[driver.TIMED], table[driver.THREADS] = memory, stamps, threads
+    function = _follow(k, image[Image.DRIVER]).address
+    k.invoke(function, table)
+    k.invoke(pool.run_on_threads, model + _POOL, function, table, threads)
+    with k.when(stamps.ne(0)):
+        Words(stamps)[0] = table[driver.STARTED]
+        with k.loop(table[driver.LAUNCHES]) as launch:
+            Words(stamps)[1 + launch] = table[driver.HEADER + launch * driver.LINE + driver.FINISHED]
+    k.give(_status_of(k, table))
+
+
+def _pack(k: Routine, handle: Value, descriptor: Value, offset: Value) -> None:
+    """Read the weights, and make the constants of them. Returns a status."""
     model, bases, source = Words(handle), k.local(Base.PORTS), k.local(3)
-    build = Words(model[_BUILD]) + spare * (Build.SPARE_PACK - Build.PACK)
-    size, room = build[Build.KEPT_SIZE], _room(model, _follow(k, build[Build.PACK]))
-    kept, workspace = k.invoke(_allocate, size), k.invoke(_allocate, room)
-    source[reading.DESCRIPTOR], source[reading.START] = model[_DESCRIPTOR], model[_START]
-    source[reading.STATUS] = NO_MEMORY
-    with k.when(kept.ne(0) & workspace.ne(0)):
-        source[reading.STATUS] = OK
-        bases[Base.KEPT], bases[Base.SOURCE] = model[_KEPT], source.address
-        bases[Base.KEPT + spare] = kept
-        table = Words(k.invoke(_launch, model, build[Build.PACK], bases, workspace, 0))
-        with k.when(source[reading.STATUS].eq(OK)):
-            source[reading.STATUS] = _status_of(k, table)
-    k.invoke(_release, workspace, room)
-    with k.when(source[reading.STATUS].eq(OK)):
-        k.give(OK, when=model.replace(_KEPT + spare, 0, kept))  # or another call has been quicker
-    k.invoke(_release, kept, size)
+    build, workspace = Words(model[_BUILD]), k.invoke(_borrow, model)
+    model[_KEPT], bases[Base.SOURCE] = k.invoke(_allocate, build[Build.KEPT_SIZE]), source.address
+    source[reading.DESCRIPTOR], source[reading.START], source[reading.STATUS] = descriptor, offset, NO_MEMORY
+    with k.when(model[_KEPT].ne(0) & workspace.ne(0)):
+        with k.when(k.invoke(_sized, model, workspace, build[Build.PACK], 0).ne(0)):
+            source[reading.STATUS] = OK
+            status = k.invoke(_launch, model, workspace, build[Build.PACK], bases, 0)
+            source[reading.STATUS] = k.select(source[reading.STATUS].eq(OK), status, source[reading.STATUS])
+    k.invoke(_discard, model, workspace)
     k.give(source[reading.STATUS])
 
 
@@ -156,21 +208,18 @@ def usable(k: Routine) -> None:
 
 
 def start(k: Routine, descriptor: Value, offset: Value, target: Value, threads: Value, result: Value) -> None:
-    """Make a model of a usable target, from the tensors at `offset` in a file. The descriptor is the model's now."""
+    """Make a model of a usable target, from the tensors at `offset` in a file. It closes the descriptor."""
     model = Words(k.invoke(_allocate, _MODEL_SIZE))
     with k.when(model.address.eq(0)):
         k.c_int("close", descriptor)
         k.give(NO_MEMORY)
     build = _follow(k, _follow(k, _root(k)[Root.TARGETS])[1 + target])
     model[_BUILD], model[_THREADS] = build.address, k.min(threads, pool.MAX_THREADS)
-    model[_DESCRIPTOR], model[_START] = descriptor, offset
-    status = k.invoke(_pack, model, 0)
+    status = k.invoke(_pack, model, descriptor, offset)
+    k.c_int("close", descriptor)
     with k.when(status.ne(OK)):
         k.invoke(destroy, model)
         k.give(status)
-    with k.when(build[Build.SPARE_PACK].eq(0)):
-        k.c_int("close", descriptor)
-        model[_DESCRIPTOR] = -1
     Words(result)[0] = model.address
 
 
@@ -204,29 +253,24 @@ def destroy(k: Routine, handle: Value) -> None:
     build = Words(model[_BUILD])
     k.invoke(pool.stop, model + _POOL)
     with k.loop(_MOST_IDLE) as index:
-        k.invoke(_release, model[_IDLE + index], _room(model, build))
+        k.invoke(_discard, model, model[_IDLE + index])
     k.invoke(_release, model[_KEPT], build[Build.KEPT_SIZE])
-    k.invoke(_release, model[_SPARE], build[Build.SPARE_SIZE])
-    with k.when(model[_DESCRIPTOR] >= 0):
-        k.c_int("close", model[_DESCRIPTOR])
     k.invoke(_release, model, _MODEL_SIZE)
 
 
-def _run_piece(k: Routine, handle: Value, record: Value, addresses: Value, workspace: Value, stamps: Value) -> None:
-    model, piece, bases = Words(handle), Words(record), Words(addresses)
-    bases[Base.KEPT] = model[_KEPT]
-    table = Words(k.invoke(_launch, model, piece[Piece.IMAGE], bases, workspace, stamps))
-    with k.when(stamps.ne(0)):
-        Words(stamps)[0] = table[driver.STARTED]
-        with k.loop(table[driver.LAUNCHES]) as launch:
-            Words(stamps)[1 + launch] = table[driver.HEADER + launch * driver.LINE + driver.FINISHED]
-    with k.when(table[_FAULT["non_finite"]].ne(0) & piece[Piece.SPARE_IMAGE].ne(0)):
-        with k.when(model.peek(_SPARE).eq(0)):
-            status = k.invoke(_pack, model, 1)
-            k.give(status, when=status.ne(OK))
-        bases[Base.SPARE] = model.peek(_SPARE)
-        k.invoke(_launch, model, piece[Piece.SPARE_IMAGE], bases, workspace, 0)
-    k.give(_status_of(k, table))
+def _results(table: Words) -> Words:
+    return table + table[driver.RESULTS] + 1
+
+
+def _point_at_ports(k: Routine, addresses: Value, inputs: Value, outputs: Value, sizes: Value, batch: Value) -> None:
+    """Returns a status: only a tensor of no bytes may be null."""
+    root, ports = _root(k), Words(addresses) + Base.PORTS
+    with k.loop(root[Root.INPUTS] + root[Root.OUTPUTS]) as port:
+        is_input = port < root[Root.INPUTS]
+        given = Words(k.select(is_input, inputs, outputs))
+        k.give(ARGUMENT, when=given.address.eq(0))
+        ports[port] = address = given[k.select(is_input, port, port - root[Root.INPUTS])]
+        k.give(ARGUMENT, when=address.eq(0) & batch.ne(0) & Words(sizes)[port].ne(0))
 
 
 def _run_padded(
@@ -246,67 +290,56 @@ def _run_padded(
     with k.loop(inputs) as port, k.loop(whole) as sample:
         size = sizes[port]
         k.c_long("memcpy", staged[port] + sample * size, given[port] + k.min(sample, batch - 1) * size, size)
-    status = k.invoke(_run_piece, handle, record, bases, workspace, 0)
+    status = k.invoke(_launch, handle, workspace, Words(record)[Piece.IMAGE], bases, 0)
     with k.loop(inputs, ports) as port:
         k.c_long("memcpy", given[port], staged[port], batch * sizes[port])
     k.c_long("free", memory)
     k.give(status)
 
 
-def _borrow(k: Routine, handle: Value) -> None:
-    model = Words(handle)
-    with k.loop(_MOST_IDLE) as index:
-        workspace = model.swap(_IDLE + index, 0)
-        k.give(workspace, when=workspace.ne(0))
-    k.give(k.invoke(_allocate, _room(model, Words(model[_BUILD]))))
-
-
-def _give_back(k: Routine, handle: Value, workspace: Value) -> None:
-    model = Words(handle)
-    with k.loop(_MOST_IDLE) as index:
-        k.give(OK, when=model.replace(_IDLE + index, 0, workspace))
-    k.invoke(_release, workspace, _room(model, Words(model[_BUILD])))
+def _run_pieces(
+    k: Routine,
+    handle: Value,
+    workspace: Value,
+    offset: Value,
+    batch: Value,
+    inputs: Value,
+    outputs: Value,
+    stamps: Value,
+) -> None:
+    root, pieces, bases = _root(k), _follow(k, offset), k.local(Base.PORTS + MAX_PORTS)
+    left, ports = k.var(batch), bases + Base.PORTS
+    with k.loop(pieces[0]) as turn:
+        piece = _follow(k, pieces[1 + turn])
+        table, size = Words(k.invoke(_sized, handle, workspace, piece[Piece.IMAGE], 0)), piece[Piece.BATCH]
+        k.give(NO_MEMORY, when=table.address.eq(0))
+        sizes = _results(table)
+        with k.when(turn.eq(0)):
+            k.give(ARGUMENT, when=k.invoke(_point_at_ports, bases, inputs, outputs, sizes, batch).ne(OK))
+        with k.forever() as leave_if:
+            leave_if(left.value < size)
+            status = k.invoke(_launch, handle, workspace, piece[Piece.IMAGE], bases, stamps)
+            k.give(status, when=status.ne(OK))
+            left.value -= size
+            with k.loop(root[Root.INPUTS] + root[Root.OUTPUTS]) as port:
+                ports[port] += size * sizes[port]
+        k.give(OK, when=left.value.eq(0))
+        with k.when((turn + 1).eq(pieces[0])):
+            k.give(k.invoke(_run_padded, handle, piece, bases, workspace, sizes, left.value))
 
 
 def run_timed(
     k: Routine, handle: Value, index: Value, batch: Value, inputs: Value, outputs: Value, stamps: Value
 ) -> None:
     """`run`. Unless `stamps` is 0, it gets the clock at the last whole piece's start, and at the end of each launch."""
-    root, model = _root(k), Words(handle)
-    k.give(ARGUMENT, when=handle.eq(0) | (batch < 0) | (root[Root.BATCHED].eq(0) & batch.ne(1)))
-    programs = _follow(k, Words(model[_BUILD])[Build.PROGRAMS])
+    k.give(ARGUMENT, when=handle.eq(0) | (batch < 0) | (_root(k)[Root.BATCHED].eq(0) & batch.ne(1)))
+    programs = _follow(k, Words(Words(handle)[_BUILD])[Build.PROGRAMS])
     k.give(ARGUMENT, when=~index.within(programs[0]))
-    program = _follow(k, programs[1 + index])
-    pieces, sizes = _follow(k, program[Program.PIECES]), _follow(k, program[Program.SAMPLE_SIZES])
-    bases, count = k.local(Base.PORTS + MAX_PORTS), root[Root.INPUTS] + root[Root.OUTPUTS]
-    ports = bases + Base.PORTS
-    with k.loop(count) as port:
-        is_input = port < root[Root.INPUTS]
-        given = Words(k.select(is_input, inputs, outputs))
-        k.give(ARGUMENT, when=given.address.eq(0))
-        ports[port] = address = given[k.select(is_input, port, port - root[Root.INPUTS])]
-        k.give(ARGUMENT, when=address.eq(0) & (batch * sizes[port]).ne(0))
-
-    workspace = k.invoke(_borrow, model)
+    workspace, pieces = k.invoke(_borrow, handle), _follow(k, programs[1 + index])[Program.PIECES]
     k.give(NO_MEMORY, when=workspace.eq(0))
-    left, status, turn = k.var(batch), k.var(OK), k.var(1)
-    with k.forever() as leave_if:
-        leave_if((left.value <= 0) | status.value.ne(OK))
-        piece = _follow(k, pieces[turn.value])
-        size = piece[Piece.BATCH]
-        fits = size <= left.value
-        with k.when(fits):
-            status.value = k.invoke(_run_piece, model, piece, bases, workspace, stamps)
-            left.value -= size
-            with k.loop(count) as port:
-                ports[port] += size * sizes[port]
-        with k.when(~fits):
-            with k.when(turn.value.eq(pieces[0])):
-                status.value = k.invoke(_run_padded, model, piece, bases, workspace, sizes, left.value)
-                left.value = 0
-            turn.value += 1
-    k.invoke(_give_back, model, workspace)
-    k.give(status.value)
+    status = k.invoke(_run_pieces, handle, workspace, pieces, batch, inputs, outputs, stamps)
+    k.invoke(_give_back, handle, workspace)
+    k.give(status)
 
 
 def run(k: Routine, handle: Value, index: Value, batch: Value, inputs: Value, outputs: Value) -> None:
@@ -314,9 +347,61 @@ def run(k: Routine, handle: Value, index: Value, batch: Value, inputs: Value, ou
     k.give(k.invoke(run_timed, handle, index, batch, inputs, outputs, 0) & (1 << STATUS_BITS) - 1)
 
 
-ENTRIES = (usable, start, run_timed, destroy)  # what `saved.model` calls
-C_ENTRIES = (create, run, destroy)
+_PROGRAM, _IMAGE, _TABLE, _RULE, _FOUND = range(5)  # what `_choose` finds
+
+
+def _choose(k: Routine, handle: Value, workspace: Value, sizes: Value, result: Value) -> None:
+    """Find the first program whose guards hold; or else the text of a rule that fails, or failing that a choice."""
+    programs, found = _follow(k, Words(Words(handle)[_BUILD])[Build.PROGRAMS]), Words(result)
+    k.give(NO_MEMORY, when=workspace.eq(0))
+    is_rule = k.var(-1)
+    with k.loop(programs[0]) as index:
+        program = _follow(k, programs[1 + index])
+        image = _follow(k, _follow(k, program[Program.PIECES])[1])[Piece.IMAGE]
+        table = Words(k.invoke(_sized, handle, workspace, image, sizes))
+        k.give(NO_MEMORY, when=table.address.eq(0))
+        found[_PROGRAM], found[_IMAGE], found[_TABLE] = index, image, table.address
+        k.give(OK, when=table[driver.VERDICT].eq(sizing.HOLDS))
+        guard = _follow(k, program[Program.GUARDS]) + 2 * k.max(table[driver.VERDICT], 0)  # the first is for overflow
+        with k.when(guard[1] > is_rule.value):
+            found[_RULE], is_rule.value = _follow(k, guard[0]).address, guard[1]
+    k.give(SHAPE)
+
+
+def shapes(k: Routine, handle: Value, sizes: Value, result: Value) -> None:
+    """`sizes` are those of all inputs in turn. `result` gets the program's number, then each output's rank and sizes.
+
+    If the status is `SHAPE`, it gets the address of the text of the rule that the sizes break.
+    """
+    root, found = _root(k), k.local(_FOUND)
+    k.give(ARGUMENT, when=handle.eq(0) | sizes.eq(0) | result.eq(0) | root[Root.BATCHED].ne(0))
+    workspace = k.invoke(_borrow, handle)
+    status = k.invoke(_choose, handle, workspace, sizes, found)
+    Words(result)[0] = k.select(status.eq(OK), found[_PROGRAM], found[_RULE])
+    with k.when(status.eq(OK)):
+        table, ports = Words(found[_TABLE]), root[Root.INPUTS] + root[Root.OUTPUTS]
+        k.c_long("memcpy", result + I64.size, _results(table) + ports, I64.size * (_results(table)[-1] - ports))
+    k.invoke(_give_back, handle, workspace)
+    k.give(status)
+
+
+def run_sized(k: Routine, handle: Value, sizes: Value, inputs: Value, outputs: Value, stamps: Value) -> None:
+    """`run_timed` for inputs of these sizes, and outputs of those that `shapes` gives."""
+    found, bases = k.local(_FOUND), k.local(Base.PORTS + MAX_PORTS)
+    k.give(ARGUMENT, when=handle.eq(0) | sizes.eq(0) | _root(k)[Root.BATCHED].ne(0))
+    workspace = k.invoke(_borrow, handle)
+    status = k.var(k.invoke(_choose, handle, workspace, sizes, found))
+    with k.when(status.value.eq(OK)):
+        status.value = k.invoke(_point_at_ports, bases, inputs, outputs, _results(Words(found[_TABLE])), 1)
+    with k.when(status.value.eq(OK)):
+        status.value = k.invoke(_launch, handle, workspace, found[_IMAGE], bases, stamps)
+    k.invoke(_give_back, handle, workspace)
+    k.give(status.value)
+
+
+ENTRIES = (usable, start, run_timed, shapes, run_sized, destroy)  # what `saved.model` calls
+C_ENTRIES = (create, run, shapes, run_sized, destroy)
 ROUTINES = (
-    *(*ENTRIES, create, run, _allocate, _release, _launch, _pack, _run_piece, _run_padded, _borrow, _give_back),
-    *(*processor.ROUTINES, *pool.ROUTINES),
+    *(*ENTRIES, create, run, _allocate, _release, _borrow, _discard, _give_back, _reserve, _sized, _launch, _pack),
+    *(_point_at_ports, _run_padded, _run_pieces, _choose, *processor.ROUTINES, *pool.ROUTINES),
 )

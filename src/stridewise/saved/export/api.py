@@ -15,9 +15,10 @@ from stridewise.saved import c_files, format
 from stridewise.saved.cores import default_threads
 from stridewise.saved.embedded.library import architecture_of
 from stridewise.saved.export.examples import Example, in_order_of, is_tensor
+from stridewise.saved.export.open_sizes import Inputs, refuse_pins, with_shapes
 from stridewise.saved.export.samples import check_independent
 from stridewise.saved.export.sources import Source, Stored, source_of
-from stridewise.saved.export.writing import check_batched, save
+from stridewise.saved.export.writing import Program, Writer, check_batched
 from stridewise.saved.model import thread_count
 
 
@@ -49,8 +50,6 @@ def _targets(given: Any) -> list[str]:
 
 def _examples(given: Any, source: Source, batch_sizes: list[int] | None) -> list[Example]:
     """One for each set of shapes."""
-    if given is None and isinstance(source, Stored):
-        given = source.example({}, batch_sizes[0] if batch_sizes else None)
     if is_tensor(given):
         given = (given,)
     listed = given if isinstance(given, list) else [given]
@@ -78,10 +77,8 @@ def _settings(example: Example) -> Any:
     return [x.dtype for x in example.types], example.settings
 
 
-def _pieces(source: Source, example: Example, batch_sizes: list[int] | None) -> list[Traced]:
+def _pieces(source: Source, example: Example, batch_sizes: list[int]) -> dict[int, Traced]:
     """One program's graphs. Two batches of several samples are needed to see that the samples are independent."""
-    if not batch_sizes:
-        return [source.trace(example)]
     pieces = {batch: source.trace(example.resized(batch)) for batch in batch_sizes}
     for batch in (2, 3):
         if batch not in pieces and sum(size > 1 for size in pieces) < 2:
@@ -93,7 +90,24 @@ def _pieces(source: Source, example: Example, batch_sizes: list[int] | None) -> 
                 pass
     check_batched(pieces)
     check_independent(pieces)
-    return [pieces[batch] for batch in batch_sizes]
+    return {batch: pieces[batch] for batch in batch_sizes}
+
+
+def _programs(writer: Writer, source: Source, inputs: Inputs, like: Example, examples: list[Example]) -> list[Program]:
+    """All that it takes to serve `inputs`. `like` gives the dtypes and the settings."""
+    if any(repr(_settings(example)) != repr(_settings(like)) for example in examples):
+        raise ArgumentError("export: with open sizes, the examples may differ only in their shapes")
+    sizes = list(map(inputs.sizes_of, examples))
+    coverage = inputs.coverage(sizes, lambda shapes: source.trace(with_shapes(like, shapes)), writer.program)
+    refuse_pins(coverage.programs[0][0])
+    coverage.complete()
+    return [program for _, program in coverage.programs]
+
+
+def _fixed(writer: Writer, source: Source, example: Example) -> Program:
+    traced = source.trace(example)
+    shapes = [x.shape for x in traced.graph.inputs if not x.constant]
+    return writer.program(traced, Inputs(traced.inputs, shapes).fixed())
 
 
 def export(
@@ -101,6 +115,7 @@ def export(
     example_inputs: Any,
     path: str | os.PathLike[str],
     *,
+    dynamic_shapes: Any = None,
     batch_sizes: Iterable[int] | None = None,
     targets: str | Iterable[str] | None = None,
     policy: Policy | None = None,
@@ -112,7 +127,9 @@ def export(
     Args:
         source: A module, a function, an `ExportedProgram`, or the path of a .pt2 or an .onnx file.
         example_inputs: A tuple of tensors or arrays, or a dictionary by name; only shapes and dtypes matter. A list of
-            these gives a program for each. None if the source states every shape.
+            these gives a program for each. With None, the sizes that a stored source leaves open stay so.
+        dynamic_shapes: Which sizes stay open; the examples then say which shapes are typical. For a torch source it is
+            what `torch.export` takes. For an ONNX file it has ranges by name, such as {"length": (1, 512)}.
         batch_sizes: Declares that dimension 0 of every input and output counts independent samples, which is
             checked. The loaded model then serves any batch, in pieces of these sizes.
         targets: Names as in `STRIDEWISE_TARGET`, or "x86_64" or "aarch64" for all of theirs. By default, all of this
@@ -133,5 +150,18 @@ def export(
     if c_name is not None:
         c_files.check(path, c_name, {architecture_of(TARGETS[name]) for name in names})
     model = source_of(source)
-    programs = [_pieces(model, example, sizes) for example in _examples(example_inputs, model, sizes)]
-    save(programs, path, names, sizes, policy or Policy(), threads, c_name)
+    writer = Writer(names, policy or Policy(), threads)
+    if sizes and dynamic_shapes is not None:
+        raise ArgumentError("export: batch_sizes is for fixed shapes; with dynamic_shapes, open the batch instead")
+    if example_inputs is None and isinstance(model, Stored) and not sizes:
+        examples, like = [], model.read(model.unsized())
+    else:
+        if example_inputs is None and isinstance(model, Stored) and sizes:
+            example_inputs = model.example({}, sizes[0])
+        like, *_ = examples = _examples(example_inputs, model, sizes)
+    if examples and dynamic_shapes is None:
+        fixed = [writer.batched(_pieces(model, x, sizes)) if sizes else _fixed(writer, model, x) for x in examples]
+        writer.write(fixed, path, c_name)
+    else:
+        inputs = model.opened(like, dynamic_shapes)
+        writer.write(_programs(writer, model, inputs, like, examples), path, c_name, inputs.declared())

@@ -8,17 +8,17 @@ from stridewise.engines.arrays import ceil_div
 from stridewise.engines.procedure import Launch, Operand, Ref, Table, temps_of
 from stridewise.ir.arrays import as_bytes
 from stridewise.linking import constants
-from stridewise.linking.link import Located, Location
+from stridewise.linking.link import Located, Location, Sizes
 from stridewise.linking.steps import Placed, Role, Step
 from stridewise.native.arena import Lifetime, aligned, pack
 from stridewise.native.image import WORD, Image
 from stridewise.saved.embedded import reading
-from stridewise.saved.embedded.library import Linked, Pack
+from stridewise.saved.embedded.library import Pack
 from stridewise.saved.embedded.runtime import Base
 from stridewise.saved.export.weights import Weight
 
 Name = Hashable  # of a constant. Equal names mean equal bytes, whichever program they come from
-Linker = Callable[[Sequence[Located]], Image]
+Linker = Callable[[Sequence[Located], Sizes], Image]
 _SOURCE = "source"
 
 
@@ -67,11 +67,9 @@ def names_of(steps: Sequence[Step], weights: Sequence[Weight | None]) -> dict[Ha
 
 
 class Constants:
-    """What programs read from one base address. The spare programs' constants leave out what the `main` ones have."""
+    """What programs read from one base address."""
 
-    def __init__(self, main: "Constants | None" = None) -> None:
-        self._base = Base.SPARE if main else Base.KEPT
-        self._given: Mapping[Name, Location] = main._kept if main else {}
+    def __init__(self) -> None:
         self._makers: dict[Name, _Maker] = {}
         self._kept: dict[Name, Location] = {}
         self._size = 0
@@ -82,10 +80,10 @@ class Constants:
         """Where one program will find each key, a constant storage or a kept `(step, temp)`."""
         names = self._learn(steps, weights)
         for name in (names[key] for key in keys):
-            if name not in self._given and name not in self._kept:
-                self._kept[name] = self._base, self._size
+            if name not in self._kept:
+                self._kept[name] = Base.KEPT, self._size
                 self._size += aligned(self._makers[name].makes[name])
-        return [self._given.get(names[key]) or self._kept[names[key]] for key in keys]
+        return [self._kept[names[key]] for key in keys]
 
     def _learn(self, steps: Sequence[Step], weights: Sequence[Weight | None]) -> dict[Hashable, Name]:
         jobs = list(constants.jobs_of(steps))
@@ -118,7 +116,7 @@ class Constants:
 
     def _in_order(self) -> Iterator[_Maker]:
         """Depth first, and weight by weight, so that each is packed while it is in the cache and is then let go."""
-        done = set(self._given)
+        done = set[Name]()
         pending = sorted(self._kept, key=lambda name: self._makers[name].rank)[::-1]
         while pending:
             maker = self._makers[pending[-1]]
@@ -137,12 +135,10 @@ class Constants:
             lives |= {name: lives[name]._replace(last=now) for name in maker.reads if name in lives}
             lives |= {name: Lifetime(size, now, now) for name, size in maker.makes.items() if name not in self._kept}
         offsets, arena = pack(lives)
-        # What is made again lies in the arena, for other calls may be reading the copy that was given.
-        places = {**self._given, **self._kept, _SOURCE: (Base.SOURCE, 0)}
+        places = {**self._kept, _SOURCE: (Base.SOURCE, 0)}
         places |= {name: (Base.ARENA, offset) for name, offset in offsets.items()}
         launches = [
             Located(launch, functools.partial(_locate, places, maker)) for maker in makers for launch in maker.launches
         ]
-        return Pack(
-            Linked(link([_touch(self._base, self._size), _touch(Base.ARENA, arena), *launches]), arena), self._size
-        )
+        touches = [_touch(Base.KEPT, self._size), _touch(Base.ARENA, arena)]
+        return Pack(link(touches + launches, Sizes(arena=arena)), self._size)

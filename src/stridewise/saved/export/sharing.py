@@ -7,11 +7,15 @@ the budget is spent.
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from stridewise.engines import Native, Problem
 from stridewise.engines.procedure import Operand
+from stridewise.layout.symbolic import (
+    space_of,
+    typical,
+)
 from stridewise.linking import constants
 from stridewise.linking.steps import Placed, Step
 from stridewise.planning.choice import Choice
@@ -30,9 +34,7 @@ class _Packing:
 
 
 def _with_choice(planned: Planned, choice: Choice) -> Planned:
-    problem, candidate, old = planned.problem, choice.candidate, planned.step
-    identity = problem.op, problem.inputs, problem.outputs, candidate.engine, tuple(candidate.knobs.items())
-    return replace(planned, choice=choice, step=Step(candidate.procedure, old.inputs, old.outputs, identity))
+    return Planned.of(planned.labels, planned.problem, choice, planned.step.inputs, planned.step.outputs)
 
 
 def _packing(step: Step, weight: Placed, names: Mapping[Hashable, Name]) -> _Packing:
@@ -49,7 +51,7 @@ def _packing(step: Step, weight: Placed, names: Mapping[Hashable, Name]) -> _Pac
 
 
 def _size(placed: Placed) -> int:
-    return placed.layout.numel * placed.dtype.size
+    return typical(placed.layout.numel) * placed.dtype.size
 
 
 @dataclass
@@ -70,11 +72,11 @@ class _Use:
     @functools.cached_property
     def options(self) -> dict[_Packing, tuple[float, Planned]]:
         """For each packing, the share of the schedule's time that its best candidate loses, and that candidate."""
-        first = self.planned.choice
+        first, usual = self.planned.choice, replace(self.planned, problem=typical(self.planned.problem))
         found: dict[_Packing, tuple[float, Planned]] = {}
-        for choice in self.ranked(self.planned.problem):
+        for choice in self.ranked(usual.problem):
             if not found or not choice.candidate.general:
-                other = _with_choice(self.planned, choice)
+                other = _with_choice(usual, choice)
                 if choice.seconds is not None and first.seconds is not None:
                     lost = choice.seconds - first.seconds
                 else:
@@ -91,16 +93,17 @@ def _loss(uses: Sequence[_Use], *allowed: _Packing) -> float:
     return sum(use.best(allowed)[0] for use in uses)
 
 
-def share(schedules: Mapping[Schedule, Sequence[Weight | None]], ranked: Ranking) -> None:
-    """Change the candidates of the schedules, each of which comes with its weights."""
+def share(schedules: Mapping[Schedule, Sequence[Weight | None]], ranked: Ranking, rare: Collection[Schedule]) -> None:
+    """Change the candidates of the schedules, each of which comes with its weights. The `rare` have no say."""
     layers: dict[Hashable, list[_Use]] = {}
     for schedule, weights in schedules.items():
         names = names_of([planned.step for planned in schedule.planned], weights)
         each_call = {n: p for n, p in enumerate(schedule.planned) if not constants.is_constant(p.step)}
         seconds = sum(p.choice.seconds or p.choice.candidate.cost for p in each_call.values()) or math.inf
+        seconds = math.inf if schedule in rare else seconds
         for index, planned in each_call.items():
             given = [placed for placed in planned.step.inputs[: planned.problem.arity] if placed.storage.constant]
-            if given and planned.problem.flops:
+            if given and typical(planned.problem.flops) and not space_of(max(given, key=_size)):
                 weight = max(given, key=_size)
                 layer: Hashable = names[weight.storage], weight.offset, weight.layout
                 layers.setdefault(layer, []).append(_Use(schedule, index, weight, names, seconds, ranked))
@@ -121,4 +124,5 @@ def share(schedules: Mapping[Schedule, Sequence[Weight | None]], ranked: Ranking
             budget -= second.size
     for layer, packings in allowed.items():
         for use in layers[layer]:
-            use.schedule.planned[use.index] = use.best(packings)[1]
+            if use.best(packings)[1].choice.candidate is not use.planned.choice.candidate:
+                use.schedule.planned[use.index] = _with_choice(use.planned, use.best(packings)[1].choice)

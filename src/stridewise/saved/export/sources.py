@@ -9,12 +9,17 @@ from stridewise.errors import ArgumentError, ArgumentTypeError, DTypeError
 from stridewise.ir.traced import Traced
 from stridewise.ir.types import DType, TensorType
 from stridewise.saved.export.examples import Example, Given, is_tensor, type_of
+from stridewise.saved.export.open_sizes import Inputs, Range
 
 
 class Source(Protocol):
     def read(self, given: Given) -> Example: ...
 
-    def trace(self, example: Example) -> Traced: ...
+    def opened(self, example: Example, dynamic_shapes: Any) -> Inputs:
+        """Which sizes of the example's tensors are open, and within what ranges."""
+
+    def trace(self, example: Example) -> Traced:
+        """The example's shapes may have open sizes."""
 
 
 class Declared(NamedTuple):
@@ -70,6 +75,36 @@ class Stored:
         if unused:
             raise ArgumentError(f"export: the model has no open dimension {min(unused)!r}; it takes {self._takes()}")
         return tuple(types)
+
+    def opened(self, example: Example, dynamic_shapes: Any) -> Inputs:
+        """What the model leaves open stays so. `dynamic_shapes` has ranges by name, or as `INPUT:DIMENSION`."""
+        if not isinstance(dynamic_shapes, Mapping | None):
+            raise ArgumentTypeError("export: dynamic_shapes must be ranges by name, such as {'length': (1, 512)}")
+        ranges = {key: Range.of(key, given) for key, given in (dynamic_shapes or {}).items()}
+        ports = [port for port in self.inputs if port.name not in (example.settings or ())]
+        unused, shapes = set(ranges), []
+
+        def opened(port: str, dim: int, size: int | str | None) -> int | Range:
+            if isinstance(size, int):
+                return size
+            keys = [key for key in (f"{port}:{dim}", size) if key in ranges]
+            unused.difference_update(keys)
+            return (ranges[keys[0]] if keys else Range())._replace(name=size)
+
+        for (name, _, declared), x in zip(ports, example.types, strict=True):
+            shapes.append([opened(name, *size) for size in enumerate(declared or [None] * len(x.shape))])
+        if unused:
+            raise ArgumentError(f"export: the model has no open dimension {min(unused)!r}; it takes {self._takes()}")
+        return Inputs([port.name for port in ports], shapes)
+
+    def unsized(self) -> Given:
+        """An example in which only the ranks and the dtypes count."""
+        for name, _, shape in self.inputs:
+            if shape is None:
+                raise ArgumentError(f"export: the model does not state the rank of {name!r}, so give example inputs")
+        return tuple(
+            TensorType(tuple(n if isinstance(n, int) else 1 for n in x.shape or ()), x.dtype) for x in self.inputs
+        )
 
     def by_position(self, given: Given) -> tuple[Any, ...]:
         names = [declared.name for declared in self.inputs]

@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from stridewise import __version__, layout
 from stridewise.codegen import TARGETS, Target, host_target
@@ -14,11 +14,16 @@ from stridewise.ir.passes.pipeline import optimized
 from stridewise.ir.passes.simplify import live
 from stridewise.ir.traced import Traced
 from stridewise.ir.types import DType
+from stridewise.layout.space import Space
+from stridewise.layout.symbolic import (
+    substituted,
+)
 from stridewise.planning.policy import Policy
 from stridewise.saved import c_files, format
 from stridewise.saved.embedded import runtime
 from stridewise.saved.embedded.library import Library, architecture_of
 from stridewise.saved.export import plans
+from stridewise.saved.export.plans import Plans
 from stridewise.saved.export.weights import Weights
 
 
@@ -30,6 +35,8 @@ def _ports(traced: Traced) -> dict[str, list[tuple[str, Value]]]:
             f"export: the model has {len(inputs)} tensors as inputs and {len(outputs)} as outputs; "
             f"it needs an output, and may have {format.MAX_PORTS} in all"
         )
+    if (rank := max(x.ndim for x in inputs + outputs)) > format.MAX_RANK:
+        raise UnsupportedError(f"export: an input or output has {rank} dimensions; the limit is {format.MAX_RANK}")
     return {
         "inputs": list(zip(traced.inputs, inputs, strict=True)),
         "outputs": list(zip(traced.outputs, outputs, strict=True)),
@@ -57,9 +64,16 @@ def check_batched(pieces: Mapping[int, Traced]) -> None:
                     )
 
 
+def _at_example(size: Any) -> int:
+    return size.example
+
+
 def _shapes(traced: Traced, batched: bool) -> dict[str, list[tuple[int, ...]]]:
     """Of the inputs and outputs; in a batched model, of one sample."""
-    return {side: [value.shape[batched:] for _, value in ports] for side, ports in _ports(traced).items()}
+    return {
+        side: [substituted(value.shape[batched:], _at_example) for _, value in ports]
+        for side, ports in _ports(traced).items()
+    }
 
 
 def _interface(programs: Sequence[Sequence[Traced]], batch_sizes: Sequence[int] | None) -> dict[str, Any]:
@@ -76,6 +90,15 @@ def _interface(programs: Sequence[Sequence[Traced]], batch_sizes: Sequence[int] 
             raise ShapeError(f"export: the examples may differ only in shapes, but one gives {a} and another {b}")
     shapes = [_shapes(pieces[0], bool(batch_sizes)) for pieces in programs]
     return {**first, "batch_sizes": batch_sizes and list(batch_sizes), "programs": shapes}
+
+
+def _open_sizes(traced: Traced, space: Space, declared: Sequence[Any]) -> dict[str, Any]:
+    """The shapes, of which the outputs' are as the first program has them, and the ranges of the open sizes."""
+    sizes = {given.name: given for given in space.given if given.low < given.high}
+    shapes = {side: [substituted(x.shape, repr) for _, x in ports] for side, ports in _ports(traced).items()}
+    named = dict.fromkeys(size for shape in declared for size in shape if size in sizes)
+    ranges = {name: {field: getattr(sizes[name], field) for field in ("low", "high", "typical")} for name in named}
+    return {"inputs": declared, "outputs": shapes["outputs"], "sizes": ranges}
 
 
 def _without_bfloat16_ports(graph: Graph) -> Graph:
@@ -97,65 +120,84 @@ def _without_bfloat16_ports(graph: Graph) -> Graph:
     return result
 
 
-def _fused(traced: Traced, batch: int, weights: Weights, messages: Sequence[str]) -> plans.Fused:
-    graph = optimized(_without_bfloat16_ports(traced.graph))
-    _, needed = live(graph)
-    constants = [value for value in graph.inputs if value.constant]
-    stored = [weights.add(traced.weights[v], v.dtype) if v in needed else None for v in constants]
-    return plans.Fused(graph, stored, batch, list(map(messages.index, traced.assertions)))
-
-
 def _planned_for(name: str) -> Target:
     """Only this process's own target can be tuned."""
     here = host_target()
     return here if here is not None and here.name == name else TARGETS[name]
 
 
-def save(
-    programs: Sequence[Sequence[Traced]],
-    path: str,
-    targets: Sequence[str],
-    batch_sizes: Sequence[int] | None,
-    policy: Policy,
-    threads: int,
-    c_name: str | None,
-) -> None:
-    """Each program has a graph for each of `batch_sizes`, or just one. The arguments are `export`'s, checked."""
-    description = {"stridewise": __version__, **_interface(programs, batch_sizes), "threads": threads}
-    weights = Weights()
-    messages = list(dict.fromkeys(text for pieces in programs for traced in pieces for text in traced.assertions))
-    fused = [
-        [_fused(traced, batch, weights, messages) for traced, batch in zip(pieces, batch_sizes or (1,), strict=True)]
-        for pieces in programs
-    ]
-    tensors = weights.lay_out()
+class Program(NamedTuple):
+    """A graph for one example, or for each of `batch_sizes`."""
 
-    by_architecture: dict[str, list[Target]] = {}
-    for name in filter(targets.__contains__, TARGETS):
-        by_architecture.setdefault(architecture_of(TARGETS[name]), []).append(_planned_for(name))
-    modules, steps, parts, entries = {}, {}, {}, {}
-    for architecture, members in by_architecture.items():
-        library, builds = Library(architecture), []
-        for target in members:
-            built, steps[target.name] = plans.build(fused, target, library, policy, threads)
-            builds.append(built)
-        counts = len(programs[0][0].inputs), len(programs[0][0].outputs)
-        modules[architecture] = module = library.finish(builds, *counts, batched=bool(batch_sizes))
-        parts[f"code.{architecture}"], imports = module.flat()
-        entries[architecture] = {
-            "targets": [target.name for target in members],
-            "entries": {entry.__name__: module.symbols[symbol_of(entry)] for entry in runtime.ENTRIES},
-            "imports": imports,
+    pieces: Sequence[Traced]
+    plans: Sequence[Plans]
+
+
+class Writer:
+    """Plans programs, and writes those that it is given. The arguments are `export`'s, checked."""
+
+    def __init__(self, targets: Sequence[str], policy: Policy, threads: int) -> None:
+        self._targets = [_planned_for(name) for name in TARGETS if name in targets]
+        self._policy, self._threads = policy, threads
+        self._weights, self._messages = Weights(), dict[str, int]()
+
+    def _plans(self, traced: Traced, space: Space | None, batch: int) -> Plans:
+        graph = optimized(_without_bfloat16_ports(traced.graph))
+        schedules = {t.name: plans.schedule_of(graph, self._policy, self._threads, t) for t in self._targets}
+        _, needed = live(graph)
+        constants = [value for value in graph.inputs if value.constant]
+        stored = [self._weights.add(traced.weights[v], v.dtype) if v in needed else None for v in constants]
+        numbers = [self._messages.setdefault(text, len(self._messages)) for text in traced.assertions]
+        return Plans(graph, space, schedules, stored, batch, numbers)
+
+    def program(self, traced: Traced, space: Space) -> Program:
+        """Its guards are complete once this returns."""
+        return Program([traced], [self._plans(traced, space, 1)])
+
+    def batched(self, pieces: Mapping[int, Traced]) -> Program:
+        return Program([*pieces.values()], [self._plans(traced, None, batch) for batch, traced in pieces.items()])
+
+    def write(
+        self, programs: Sequence[Program], path: str, c_name: str | None = None, declared: Sequence[Any] | None = None
+    ) -> None:
+        """`declared` has the inputs' shapes, with a name for each open size, if there is any."""
+        (first, *_), space = programs[0].pieces, programs[0].plans[0].space
+        batch_sizes = None if space else [piece.batch for piece in programs[0].plans]
+        description = {
+            "stridewise": __version__,
+            **_interface([program.pieces for program in programs], batch_sizes),
+            "open": _open_sizes(first, space, declared) if space and declared else None,
+            "metadata": dict(first.metadata),
+            "threads": self._threads,
         }
-    parts["steps"] = json.dumps(steps, separators=(",", ":")).encode()
+        tensors, messages = self._weights.lay_out(), list(self._messages)
+        policy, threads, planned = self._policy, self._threads, [program.plans for program in programs]
+        by_architecture: dict[str, list[Target]] = {}
+        for target in self._targets:
+            by_architecture.setdefault(architecture_of(target), []).append(target)
+        modules, steps, parts, entries = {}, {}, {}, {}
+        for architecture, members in by_architecture.items():
+            library, builds = Library(architecture), []
+            for target in members:
+                built, steps[target.name] = plans.build(planned, target, library, policy, threads)
+                builds.append(built)
+            counts = len(first.inputs), len(first.outputs)
+            modules[architecture] = module = library.finish(builds, *counts, batched=bool(batch_sizes))
+            parts[f"code.{architecture}"], imports = module.flat()
+            entries[architecture] = {
+                "targets": [target.name for target in members],
+                "entries": {entry.__name__: module.symbols[symbol_of(entry)] for entry in runtime.ENTRIES},
+                "imports": imports,
+            }
+        parts["steps"] = json.dumps(steps, separators=(",", ":")).encode()
 
-    checks = {}
-    for name, part in parts.items():
-        tensors[name], checks[name] = format.compressed(part)
-    description |= {"architectures": entries, "parts": checks, "assertions": messages}
-    files = {path: format.serialized(description, tensors)}
-    format.check_writable(path)  # again, for compiling may have taken minutes
-    if c_name is not None:
-        c_files.check(path, c_name, modules)
-        files |= c_files.contents(path, c_name, description, modules, format.seal_of(files[path]))
-    format.write_atomically(files)
+        checks = {}
+        for name, part in parts.items():
+            tensors[name], checks[name] = format.compressed(part)
+        description |= {"architectures": entries, "parts": checks, "assertions": messages}
+        files = {path: format.serialized(description, tensors)}
+        format.check_writable(path)  # again, for compiling may have taken minutes
+        if c_name is not None:
+            c_files.check(path, c_name, modules)
+            files |= c_files.contents(path, c_name, description, modules, format.seal_of(files[path]))
+        format.write_atomically(files)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stridewise import layout
-from stridewise.codegen import Fixed, Index, Int, Kernel, Pointer, Target, Type, Value
+from stridewise.codegen import Index, Int, Kernel, Pointer, Target, Type, Value
 from stridewise.engines.arrays import Array, axes_of, broadcast_strides, ceil_div
 from stridewise.engines.cpu import loops
 from stridewise.engines.cpu.builder import Builder
@@ -13,6 +13,7 @@ from stridewise.engines.cpu.elementwise.pointwise import add_copy, add_fill, cop
 from stridewise.engines.cpu.product.microkernel import Arithmetic, Tile, tile_cycles
 from stridewise.ir.ops import Slice
 from stridewise.ir.types import DType, Shape
+from stridewise.layout.symbolic import is_open, known, minimum, same
 
 _WORTH_PACKING = 8  # passes over a head
 
@@ -46,7 +47,7 @@ def batch_of(arrays: Sequence[Array], shape: Shape) -> Batch:
     """Arrays whose leading dimensions broadcast to `shape`. Strides of 0 and 1 decide how a matrix is read."""
     full = [broadcast_strides(array, (*shape, 1, 1)) for array in arrays]
     leading = [array.at(0, shape, strides[:-2]) for array, strides in zip(arrays, full, strict=True)]
-    inner = [[Fixed(stride) if stride in (0, 1) else stride for stride in strides[-2:]] for strides in full]
+    inner = [[loops.fixed_among(stride, (0, 1)) for stride in strides[-2:]] for strides in full]
     nest = loops.nest_of(leading, axes_of(leading, shape, len(arrays) - 1))
     return Batch(nest, tuple((down, across) for down, across in inner))
 
@@ -58,9 +59,11 @@ def blocks_at(k: Kernel, batch: Batch, types: Sequence[Type], position: Index) -
 
 def unexpanded(array: Array, rank: int | None = None) -> Array:
     """With size 1 in each dimension along which it repeats, or in each such of the first `rank`."""
-    repeats = {dim for dim, stride in enumerate(array.strides[:rank]) if stride == 0}
+    repeats = {dim for dim, stride in enumerate(array.strides[:rank]) if known(stride == 0)}
     return array.at(
-        0, [min(size, 1) if dim in repeats else size for dim, size in enumerate(array.shape)], array.strides
+        0,
+        [(1 if is_open(size) else min(size, 1)) if dim in repeats else size for dim, size in enumerate(array.shape)],
+        array.strides,
     )
 
 
@@ -80,7 +83,7 @@ def packed_heads(b: Builder, array: Array, passes: int) -> Array:
     The rows of a head in a joint projection lie kilobytes apart, where no prefetcher follows them and they share a few
     sets of the caches. A copy pays for itself after a few passes.
     """
-    if array.strides[-2:] == (array.shape[-1], 1) or (passes < _WORTH_PACKING and not b.problem.dynamic):
+    if same(array.strides[-2:], (array.shape[-1], 1)) or passes < _WORTH_PACKING:
         return in_dtype(b, array, array.dtype.accumulator)
     return _dense_copy(b, array, array.dtype.accumulator)
 
@@ -93,8 +96,8 @@ def transposed_copy(b: Builder, array: Array, multiple: int) -> Array:
     *batch, rows, columns = array.shape
     dense = layout.contiguous((*batch, columns, ceil_div(rows, multiple) * multiple))
     result = b.temp(layout.transpose(dense, -2, -1), array.dtype, array.constant)
-    if rows:  # whatever the length, so that a new one needs no new kernel
-        add_fill(b, result.viewed(Slice(-2, result.shape[-2] - 1, 1)), 0)
+    if not known(rows == 0):  # whatever the length, so that a new one needs no new kernel
+        add_fill(b, result.viewed(Slice(-2, result.shape[-2] - 1, minimum(rows, 1))), 0)
     add_copy(b, array, result.viewed(Slice(-2, 0, rows)))
     return result
 
@@ -104,7 +107,9 @@ def in_pairs(b: Builder, array: Array, dim: int) -> Array:
     array = unexpanded(array, array.layout.ndim - 2)
     if dim == -2:
         array = transposed_copy(b, array, 2)
-    elif array.strides[-1] != 1 or any(n > 1 and s % 2 for n, s in zip(array.shape[:-1], array.strides, strict=False)):
+    elif not known(array.strides[-1] == 1) or not all(
+        known(n <= 1) or known(s % 2 == 0) for n, s in zip(array.shape[:-1], array.strides, strict=False)
+    ):
         array = copied(b, array, layout.contiguous(array.shape))
     shape, strides = list(array.shape), [stride // 2 for stride in array.strides]
     shape[dim], strides[dim] = shape[dim] // 2, 1

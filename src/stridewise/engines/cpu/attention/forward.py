@@ -35,6 +35,10 @@ from stridewise.engines.cpu.product.microkernel import Arithmetic
 from stridewise.engines.protocol import Candidate, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Attention
+from stridewise.layout.symbolic import (
+    pinned,
+    typical,
+)
 
 _PREFETCHED_LINES = 4  # a head of 64 floats
 
@@ -160,14 +164,15 @@ def _add_attention(b: Builder, kilobytes: int, pairs: bool) -> None:
     assert isinstance(op, Attention)
     tiling, (*batch, queries, width), keys = Tiling.of(q.dtype, b.target, pairs), y.shape, k.shape[-2]
     if pairs:
+        pinned(q.shape[-1])  # it is even
         factors = [in_pairs(b, q, -1), in_pairs(b, k, -1), in_pairs(b, v, -2)]
     else:
-        factors = [q, *(packed_heads(b, x, tiling.parts(queries)) for x in (k, v))]
+        factors = [q, *(packed_heads(b, x, typical(tiling.parts(queries))) for x in (k, v))]
     arrays, depth = [*factors, *(along_queries(b, x, tiling) for x in operands), *statistics, y], factors[0].shape[-1]
     block, hidden = key_block(keys, tiling, kilobytes << 10), 0.0 if op.safe else math.nan
     arguments = ForwardArguments(batch_of(arrays, tuple(batch)), queries, keys, depth, width, block, op.scale, hidden)
     types, scoring = tuple(array.type for array in arrays), Scoring(op.causal, op.modifier)
-    kernel = AttentionForward(tiling, tiling.rows_for(width), types, scoring, op.statistics)
+    kernel = AttentionForward(tiling, tiling.rows_for(typical(width)), types, scoring, op.statistics)
     b.launch(kernel, arguments, math.prod(batch) * tiling.parts(queries), tiling.scratch(depth, block, width, 1))
 
 

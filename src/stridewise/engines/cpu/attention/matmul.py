@@ -15,6 +15,7 @@ from stridewise.engines.protocol import Candidate, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.formula import Formula
 from stridewise.ir.ops import MatMul
+from stridewise.layout.symbolic import known, maximum, minimum
 
 _DEPTH = 128  # rows of a panel, which stays in L1
 _TILES = 64  # that share one packing of it
@@ -73,13 +74,13 @@ def _add_product(b: Builder) -> None:
     (left, right, *operands), op = b.inputs, b.problem.epilogue
     others, shape, depth = [*operands, *b.outputs], b.outputs[0].shape, left.shape[-1]
     *batch, rows, columns = shape
-    if rows > 1 and b.outputs[0].strides[-2] == 1:  # vectors lie along what the result has innermost
+    if not known(rows == 1) and known(b.outputs[0].strides[-2] == 1):  # vectors lie along what the result has innermost
         left, right = _transposed(right, right.shape), _transposed(left, left.shape)
         others, rows, columns = [_transposed(array, shape) for array in others], columns, rows
     tiling = Tiling.of(left.dtype, b.target)
     arrays = [in_dtype(b, left, left.dtype.accumulator), right, *others]
     panels = math.prod(batch) * tiling.parts(columns)
-    limit = min(_TILES * tiling.rows, max(ceil_div(rows * panels, 2 * b.threads), 8 * tiling.rows))
+    limit = minimum(_TILES * tiling.rows, maximum(ceil_div(rows * panels, 2 * b.threads), 8 * tiling.rows))
     row_block, depth_block = even_block(rows, limit, tiling.rows), even_block(depth, _DEPTH)
     arguments = ProductArguments(batch_of(arrays, tuple(batch)), rows, columns, depth, row_block, depth_block)
     kernel = BatchedProduct(tiling, tuple(array.type for array in arrays), op.formula)

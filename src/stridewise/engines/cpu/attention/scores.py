@@ -10,6 +10,7 @@ from stridewise.engines.cpu.attention.blocks import Block, Tiling, transposed_co
 from stridewise.engines.cpu.builder import Builder, even_block
 from stridewise.engines.cpu.formulas import evaluate
 from stridewise.ir.formula import Formula
+from stridewise.layout.symbolic import known
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Scoring:
 def along_queries(b: Builder, operand: Array, tiling: Tiling) -> Array:
     """An operand of the scores, such that whole vectors of queries can be read."""
     operand = unexpanded(operand)
-    if len(operand.shape) < 2 or operand.shape[-2] == 1:
+    if len(operand.shape) < 2 or known(operand.shape[-2] == 1):
         return operand
     return transposed_copy(b, operand, tiling.lanes)
 

@@ -21,6 +21,7 @@ from stridewise.engines.protocol import Problem
 from stridewise.ir.formula import Formula
 from stridewise.ir.ops import Conv, ConvDgrad
 from stridewise.ir.types import FLOATS, DType
+from stridewise.layout.symbolic import known
 
 _SCANNED = 1 << 16  # weights in an item
 _CHAINS = 4
@@ -135,7 +136,7 @@ def _may_read_padding(problem: Problem) -> bool:
     op = problem.anchor
     if isinstance(op, ConvDgrad):
         return max(problem.inputs[1].shape[2:]) > 1 or max(op.stride) > 1
-    return isinstance(op, Conv) and any(map(any, op.padding))
+    return isinstance(op, Conv) and not all(known(before + after == 0) for before, after in op.padding)
 
 
 def add_border(b: Builder, part: int, packed: Array, dtype: DType, width: int | None = None) -> None:

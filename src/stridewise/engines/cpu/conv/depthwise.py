@@ -7,6 +7,8 @@ Groups that fit a vector are as many depthwise passes as a group has channels. B
 within their group, so that each meets every input of the group, and no lane multiplies a zero.
 """
 
+import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -49,19 +51,27 @@ from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Conv, ConvDgrad, Permute, Pointwise, Slice
 from stridewise.ir.types import FLOATS
+from stridewise.layout.symbolic import (
+    greatest,
+    maximum,
+    space_of,
+)
 
-_MAX_EDGES = 5  # kinds of tile; with more, padding the input is cheaper than their code
-_NARROW_MARGIN = 4  # the smallest tile spans it, so it never gives too many kinds
+_MAX_EDGES = 5  # kinds of tile; with more, testing the columns is cheaper than their code
 _MAX_ROW_TAPS = 256  # a filter row is unrolled
 _ITEM_CYCLES = 12_000
 _GATHERED_GROUP = 8  # for so many passes a tile's pixels are copied side by side, or they might share a few sets of L1
 
 
 class Edge(NamedTuple):
-    """Which input columns of a tile, counted from its first pixel's first tap, are inside x; both ends included."""
+    """Which input columns of a tile, counted from its first pixel's first tap, are inside x; both ends included.
+
+    If `tested`, those always are, and the others are tested at run time.
+    """
 
     low: int
     high: int
+    tested: bool = False
 
 
 class DepthwiseArguments(NamedTuple):
@@ -117,13 +127,14 @@ class Depthwise:
         for index, edge in enumerate(self.edges):
             with k.loop(k.max(part * block, a.bounds[index]), k.min((part + 1) * block, a.bounds[index + 1])) as tile:
                 first = k.min(tile * self.pixels, a.walk.axes[last].outputs - self.pixels)
-                offset = (first * self.step + a.walk.axes[last].origin) * a.walk.axes[last].x_stride
+                left = first * self.step + a.walk.axes[last].origin
+                offset = left * a.walk.axes[last].x_stride
                 corner = row + first * a.walk.axes[last].row_stride
                 rows = [Near(corner, r * a.walk.axes[last].row_stride) for r in range(self.pixels)]
                 with k.loop(0, channels, self.lanes) as start:
                     channel = k.min(start, channels - self.lanes) if channels % self.lanes else start
                     self._prefetch(k, a, table, lines, offset, corner, start)
-                    sums = self._sums(k, a, table, lines, offset, channel, start, edge)
+                    sums = self._sums(k, a, table, lines, left, channel, start, edge)
                     finish = self.epilogue.together(k, a.epilogue, channel, self.lanes)
                     size = even_block(self.pixels, CHAINS) if self.epilogue.is_heavy else 1
                     results = [finish(sums[r : r + size], rows[r : r + size]) for r in range(0, self.pixels, size)]
@@ -205,12 +216,12 @@ class Depthwise:
         a: DepthwiseArguments,
         table: Pointer,
         lines: Index,
-        offset: Value,
+        left: Value,
         channel: Index,
         start: Index,
         edge: Edge,
     ) -> list[Value]:
-        """For the vector of channels from `channel`, whose weights are packed at `start`."""
+        """For the vector of channels from `channel`, whose weights are packed at `start`. Pixels start at `left`."""
         arithmetic, stride, per_word = self.arithmetic, a.walk.axes[-1].x_stride, self.arithmetic.per_word
         first_sum, padding = k.constant(0, arithmetic.total, self.lanes), None
         if (starts := a.starts) is not None:
@@ -221,7 +232,11 @@ class Depthwise:
         held = even_block(self.taps, k.target.registers - self.pixels - per_word)  # weights in registers at a time
 
         reads = {r * self.step + tap * self.gap for r in range(self.pixels) for tap in range(self.taps)}
-        columns = sorted(column for column in reads if edge.low <= column <= edge.high)
+        columns = sorted(column for column in reads if edge.tested or edge.low <= column <= edge.high)
+        offset = left * stride
+
+        def is_inside(column: int) -> Any:
+            return edge.low <= column <= edge.high or (edge.tested and (left + column).within(a.walk.axes[-1].extent))
 
         def line_at(line: Index) -> Pointer:
             return (table + 2 * line).load_pointer(self.element) + offset + channel
@@ -230,9 +245,15 @@ class Depthwise:
         if self.group >= _GATHERED_GROUP:
             gathered = k.stack(arithmetic.word, a.lines * len(columns) * self.lanes)
             with k.loop(lines) as line:
-                for index, place in enumerate(places.values()):
-                    (gathered + (line * len(columns) + index) * self.lanes).store(self._words([line_at(line) + place]))
+                for index, (column, place) in enumerate(places.items()):
+                    with _when(k, is_inside(column)):
+                        words = self._words([line_at(line) + place])
+                        (gathered + (line * len(columns) + index) * self.lanes).store(words)
             places = {column: index * self.lanes for index, column in enumerate(columns)}
+
+        def add(value: Value, uses: Sequence[tuple[int, int, int]], weights: dict[int, Value]) -> None:
+            for _, r, tap in uses:
+                sums[r].value = arithmetic.multiply_add(sums[r].value, value, weights[tap])
 
         def add_lines(line: Index, count: int, turn: Index) -> None:
             if self.group >= _GATHERED_GROUP:
@@ -247,11 +268,13 @@ class Depthwise:
                 loaded = {tap: (weights + tap * self.lanes).load(self.lanes) for tap in taps}
                 uses = sorted((r * self.step + tap * self.gap, r, tap) for r in range(self.pixels) for tap in taps)
                 for column, group in itertools.groupby(uses, key=lambda use: use[0]):
-                    inside = column in places
-                    value = self._words([source + places[column] for source in sources]) if inside else padding
-                    if value is not None:
-                        for _, r, tap in group:
-                            sums[r].value = arithmetic.multiply_add(sums[r].value, value, loaded[tap])
+                    inside, users = is_inside(column), list(group)
+                    if inside is not False:
+                        with _when(k, inside):
+                            add(self._words([source + places[column] for source in sources]), users, loaded)
+                    if inside is not True and padding is not None:
+                        with _when(k, inside is False or ~inside):
+                            add(padding, users, loaded)
 
         rest = lines % per_word if isinstance(lines, int) else 0
         turned = [lane - lane % self.group + (lane + 1) % self.group for lane in range(self.lanes)]
@@ -266,19 +289,27 @@ class Depthwise:
         return [total.value.to(self.epilogue.compute) for total in sums]
 
 
+def _when(k: Kernel, condition: Value | bool) -> Any:
+    return contextlib.nullcontext() if condition is True else k.when(condition)
+
+
 def _edges(sweep: Sweep, pixels: int) -> list[tuple[int, Edge]]:
     """Each kind of tile along a row, with the number of its first tile."""
     reach = (sweep.taps - 1) * sweep.gap
     whole = Edge(min(reach, 0), (pixels - 1) * sweep.step + max(reach, 0))
+    before, after = map(greatest, sweep.margins)
+    tested = [(0, Edge(whole.low + before, whole.high - after, tested=True))]
+    if space_of(sweep):
+        return tested
     tiles = ceil_div(sweep.outputs, pixels)
-    near = max(sweep.margins) // (pixels * sweep.step) + 3  # only so many at each end can touch the padding
+    near = max(before, after) // (pixels * sweep.step) + 3  # only so many at each end can touch the padding
     kinds: list[tuple[int, Edge]] = []
     for tile in sorted({*range(min(near, tiles)), *range(max(tiles - near, 0), tiles)}):
         start = sweep.origin + min(tile * pixels, sweep.outputs - pixels) * sweep.step
         edge = Edge(max(whole.low, -start), min(whole.high, sweep.extent - 1 - start))
         if not kinds or kinds[-1][1] != edge:
             kinds.append((tile, edge))
-    return kinds
+    return kinds if len(kinds) <= _MAX_EDGES else tested
 
 
 def _repeated(b: Builder, x: Array, times: int) -> Array:
@@ -359,19 +390,13 @@ def add_depthwise(b: Builder, pixels: int, pairs: bool = False) -> None:
     x = _repeated(b, x, form.outputs) if form.outputs > form.inputs else x
     epilogue, matrices = bind_epilogue(b, 1, bias)
     epilogue = replace(epilogue, flush=arithmetic.flushes)
-    margins = [max(sweeps[-1].margins[side] for sweeps in form.parts) for side in (0, 1)]
-    if any(len(_edges(sweeps[-1], min(pixels, sweeps[-1].outputs))) > _MAX_EDGES for sweeps in form.parts):
-        x = packing.padded(b, x, [*[(0, 0)] * (len(x.shape) - 3), (margins[0], margins[1])], x.dtype, zero)
-        parts = [(*s[:-1], s[-1]._replace(origin=s[-1].origin + margins[0], extent=x.shape[-1])) for s in form.parts]
-        form = form._replace(parts=parts)
     x = with_inner_channels(b, x)
     lanes, spans = loops.fitting_lanes(channels, b.target.lanes(arithmetic.word)), arithmetic.per_word > 1
-    zeros = packing.padding(b, max(x.shape[-1] - 1, 0) * x.strides[-1] + channels, x.dtype, zero) if spans else None
-    for part, sweeps in enumerate(form.parts):
-        packed, row, last = _packed(b, taps_of(w, sweeps), lanes, arithmetic), sweeps[-1], len(sweeps) - 1
-        if spans or max(margins) > _NARROW_MARGIN:  # otherwise the kernel leaves the padding out
-            add_border(b, part, packed, arithmetic.weight)
-        count = min(pixels, row.outputs)
+    zeros = packing.padding(b, maximum(x.shape[-1] - 1, 0) * x.strides[-1] + channels, x.dtype, zero) if spans else None
+
+    def add_part(sweeps: Sequence[Sweep], packed: Array, starts: Ref | None) -> None:
+        row, last = sweeps[-1], len(sweeps) - 1
+        count = loops.fitting(row.outputs, pixels, 4)
         kinds, tiles = _edges(row, count), ceil_div(row.outputs, count)
         block = even_block(tiles, _ITEM_CYCLES * lanes // (count * channels * (form.inputs * tap_count(sweeps) + 4)))
         items = form.rows(sweeps[:-1]) * ceil_div(tiles, block)
@@ -380,7 +405,7 @@ def add_depthwise(b: Builder, pixels: int, pairs: bool = False) -> None:
             walk=with_fixed_steps(walk_of(x, sweeps, form)),
             w=packed.ref,
             zeros=zeros,
-            starts=zero and packing.first_sums(b, taps_of(w, sweeps), zero, arithmetic.pixel, 1).ref,
+            starts=starts,
             channels=Fixed(channels),
             lines=Fixed(tap_count(sweeps[:-1])) if spans or form.inputs > 1 else None,
             words=math.prod(packed.shape[1:-1]),
@@ -395,13 +420,20 @@ def add_depthwise(b: Builder, pixels: int, pairs: bool = False) -> None:
         kernel = Depthwise(x.type, arithmetic, *schedule, epilogue, bound_of(tap_count(sweeps), x.dtype), form.inputs)
         b.launch(kernel, arguments, items, 2 * I64.size * max(tap_count(sweeps[:-1]), 1))
 
+    for part, sweeps in enumerate(form.parts):
+        packed = _packed(b, taps_of(w, sweeps), lanes, arithmetic)
+        if spans:  # otherwise the kernel leaves the padding out
+            add_border(b, part, packed, arithmetic.weight)
+        starts = zero and packing.first_sums(b, taps_of(w, sweeps), zero, arithmetic.pixel, 1).ref
+        b.in_cases(functools.partial(add_part, sweeps, packed, starts), [sweep.outputs for sweep in sweeps])
+
 
 def _cost(problem: Problem, form: Form, arithmetic: Arithmetic, pixels: int) -> float:
     dtype, cycles = problem.inputs[0].dtype.accumulator, 0.0
     vectors = ceil_div(form.groups * form.outputs * dtype.size, target_of(problem).vector_bytes)
     for *outer, row in form.parts:
         count = min(pixels, row.outputs)
-        tiles = row.outputs / count + 0.5 if problem.dynamic else ceil_div(row.outputs, count)
+        tiles = ceil_div(row.outputs, count)
         loads = row.taps + min((count - 1) * row.step + row.taps, count * row.taps)
         line = max(max(count, 8) * row.taps, 1.2 * loads) / 2 + 2
         turning = count / 2 * (form.inputs > 1)
@@ -439,7 +471,9 @@ class DepthwiseEngine(CpuEngine):
         choices, offers = (8, 7, 6, 4) if target.registers < 32 else (14, 8, 7, 4), []
         for pairs in Arithmetic.pair_choices(dtype, target) if form.inputs == 1 else (False,):
             arithmetic = Arithmetic.of(dtype, target, pairs)
-            for pixels in dict.fromkeys(min(pixels, width) for pixels in choices):
+            for pixels in dict.fromkeys(
+                pixels if problem.dynamic and width < 4 else min(pixels, width) for pixels in choices
+            ):
                 knobs, cost = {"pixels": pixels, "pairs": pairs}, _cost(problem, form, arithmetic, pixels)
                 offers.append(candidate(problem, add_depthwise, knobs, cost=cost, notes=arithmetic.notes))
         return offers

@@ -11,8 +11,8 @@ from dataclasses import replace
 from stridewise import layout
 from stridewise.codegen import I64, Fixed, Target, Type
 from stridewise.engines.arrays import Array, ceil_div
-from stridewise.engines.cpu import costs
-from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
+from stridewise.engines.cpu import costs, loops
+from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, rounded_root, target_of
 from stridewise.engines.cpu.conv.border import add_border
 from stridewise.engines.cpu.conv.direct_kernel import MOST_TILES, Blocking, Direct, DirectArguments, Slabs
 from stridewise.engines.cpu.elementwise.epilogue import bind_epilogue, matrix_layout, matrix_strides, with_fixed_strides
@@ -38,6 +38,7 @@ from stridewise.engines.protocol import Candidate, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Conv, Slice
 from stridewise.ir.types import DType
+from stridewise.layout.symbolic import known, maximum, minimum, same, select, typical
 
 _ITEM_CYCLES = 30_000
 _L1_BYTES = 32 << 10
@@ -52,29 +53,25 @@ def _blocking(
     A block of rows stays in L2 while panels stream past it; if all panels fit there too, a strip stays in L1.
     """
     threads, l2 = b.threads, b.target.l2_bytes
-    weights, pixels = panels * panel_bytes, max(count * row_bytes, 1)
+    weights, pixels = panels * panel_bytes, maximum(count * row_bytes, 1)
     # Threads that split the columns each read every pixel, and those that split the rows each read every weight.
     # A pixel counts four times: it comes from another core's cache, where a weight is prefetched.
-    parts = min(threads, panels, max(round(math.sqrt(threads * weights / (4 * pixels))), 1))
+    parts = minimum(threads, panels, maximum(rounded_root(threads * weights // pixels), 1))
     parts = 1 if staged else parts  # each part would stage the same rows
     shares = ceil_div(threads, parts)
     limit = max(l2 // 2 // max(row_bytes, 1), 4 * rows)
-    small = weights <= l2 // 2
+    small, tiles = weights <= l2 // 2, int(_ITEM_CYCLES / tile_time)  # so many make an item
     if small:
-        limit = min(limit, int(_ITEM_CYCLES / (tile_time * ceil_div(panels, parts)) + 1) * rows)
-    blocks = ceil_div(ceil_div(count, min(limit, MOST_TILES * rows)), shares) * shares
+        limit = minimum(limit, (tiles // ceil_div(panels, parts) + 1) * rows)
+    blocks = ceil_div(ceil_div(count, minimum(limit, MOST_TILES * rows)), shares) * shares
     block = ceil_div(ceil_div(count, blocks), rows) * rows
     per_part = ceil_div(panels, parts)
-    run = (
-        per_part
-        if staged or (small and blocks >= 8 * shares)
-        else even_block(per_part, int(_ITEM_CYCLES / (tile_time * block / rows)))
-    )
+    run = select(staged or (small and blocks >= 8 * shares), per_part, even_block(per_part, tiles * rows // block))
     runs = ceil_div(per_part, run)
     weights_stream = b.target.slab_bytes > _L1_BYTES  # or else they stay in L1, and the pixels stream past them
     strip = even_block(block, _L1_BYTES * 3 // 8 // max(row_bytes, 1), rows) if small and weights_stream else block
-    is_warm = small and count > 64 * rows
-    sparsity = Lookahead.sparsity(1) if b.problem.dynamic else 0 if is_warm else Lookahead.sparsity(strip // rows)
+    is_warm = small and typical(count) > 64 * rows
+    sparsity = 0 if is_warm else Lookahead.sparsity(max(typical(strip) // rows, 1))
     blocking = Blocking(count, block, ceil_div(count, block), strip, panels, run, runs, Fixed(sparsity))
     return blocking, ceil_div(panels, run * runs) * blocking.row_blocks * runs
 
@@ -95,7 +92,7 @@ def _without_skipped_rows(x: Array, form: Form) -> tuple[Array, Form]:
     """Before x is transposed: a stride over one tap never reads most of its rows."""
     sweeps = list(form.parts[0])
     for axis, sweep in enumerate(sweeps[:-1]):
-        if sweep.taps == 1 < sweep.step and not any(sweep.margins):
+        if sweep.taps == 1 < sweep.step and not sweep.is_padded:
             x = x.viewed(Slice(2 + axis, sweep.origin, sweep.outputs, sweep.step))
             sweeps[axis] = sweep._replace(extent=sweep.outputs, origin=0, step=1)
     return x, form._replace(parts=[tuple(sweeps)])
@@ -103,14 +100,14 @@ def _without_skipped_rows(x: Array, form: Form) -> tuple[Array, Form]:
 
 def _needed_share(problem: Problem, sweeps: Sequence[Sweep]) -> float:
     """The share of the taps that tiles multiply: whole rows in the padding are skipped, where that is worth a test."""
-    if problem.dynamic or problem.flops < _WORTH_SPECIALISING:
+    if problem.flops < _WORTH_SPECIALISING:
         return 1.0
     share = math.prod(sweep.inside_share for sweep in sweeps[:-1])
     return share if share < 0.96 else 1.0
 
 
 def _is_dense_walk(sweep: Sweep) -> bool:
-    return sweep.taps == 1 and sweep.outputs == sweep.extent and (sweep.origin, sweep.step, sweep.spacing) == (0, 1, 1)
+    return same((sweep.taps, sweep.outputs, sweep.origin, sweep.step, sweep.spacing), (1, sweep.extent, 0, 1, 1))
 
 
 def _walk(x: Array, sweeps: Sequence[Sweep], form: Form, rows: int, merged: bool) -> tuple[Walk, int, int]:
@@ -119,24 +116,23 @@ def _walk(x: Array, sweeps: Sequence[Sweep], form: Form, rows: int, merged: bool
     if strides:
         return Walk(x.ref, None, None, None, ()), 1, strides[0]
     last = sweeps[-1]
-    return walk_of(x, sweeps, form), rows if merged and last.outputs >= 4 * rows else 1, last.step * x.strides[-1]
+    spans = merged and typical(last.outputs) >= 4 * rows and last.outputs >= rows
+    return walk_of(x, sweeps, form), rows if spans else 1, last.step * x.strides[-1]
 
 
-def _may_stage(b: Builder, width: int) -> bool:
+def _may_stage(b: Builder) -> bool:
     """Whether rows are read once each, and are so many that the threads need not share them by columns."""
-    problem, form = b.problem, form_of(b.problem)
+    form = form_of(b.problem)
     sweeps, *others = form.parts
     if others or form.groups > 1 or not form.inputs or not all(map(_is_dense_walk, sweeps)):
         return False
-    if problem.dynamic:  # the kernel must not follow the number of rows
-        return form.outputs <= 2 * width
-    return 2 * form.rows(sweeps) >= b.threads * form.outputs
+    return 2 * typical(form.rows(sweeps)) >= b.threads * form.outputs
 
 
-def _pixels(b: Builder, form: Form, x: Array, dtype: DType, width: int) -> tuple[Array, Staging | None, Stage | None]:
+def _pixels(b: Builder, form: Form, x: Array, dtype: DType) -> tuple[Array, Staging | None, Stage | None]:
     """x after any prologue, in that dtype and with adjacent channels. Of a staged one only the strides count."""
     formula = staging.formula_of(b, zero_point(b), dtype)
-    if formula and _may_stage(b, width) and (staged := staging.bind(b, *formula, form.channel)):
+    if formula and _may_stage(b) and (staged := staging.bind(b, *formula, form.channel)):
         spaced = layout.channels_last((x.shape[0], staging.row_stride(form.inputs, dtype), *x.shape[2:]))
         return x.at(0, x.shape, spaced.strides), *staged
     if formula and b.problem.neighbours:
@@ -151,15 +147,16 @@ def add_direct(b: Builder, rows: int, vectors: int, merge: bool, pairs: bool = F
     (x, w, bias), zero = operands(b, form), zero_point(b)
     arithmetic = Arithmetic.of(x.dtype, b.target, pairs)
     word, width = arithmetic.word, vectors * b.target.lanes(arithmetic.word)
-    if len(form.parts) == 1 and x.strides[1] != 1:
+    if len(form.parts) == 1 and not known(x.strides[1] == 1):
         x, form = _without_skipped_rows(x, form)
-    x, stager, stage = (x, None, None) if merge else _pixels(b, form, x, arithmetic.pixel, width)
+    x, stager, stage = (x, None, None) if merge else _pixels(b, form, x, arithmetic.pixel)
     epilogue, matrices = bind_epilogue(b, form.channel, bias)
     epilogue = replace(epilogue, flush=arithmetic.flushes)
-    special = b.problem.flops >= _WORTH_SPECIALISING or b.problem.dynamic
+    special = b.typical.flops >= _WORTH_SPECIALISING or b.problem.dynamic
     group_panels = ceil_div(form.outputs, width)
     matrices = with_fixed_strides(matrices) if special else matrices
-    for part, sweeps in enumerate(form.parts):
+
+    def add_part(part: int, x: Array, sweeps: Sequence[Sweep]) -> None:
         panels, starts = packing.word_panels(b, taps_of(w, sweeps), width, arithmetic, merge), None
         add_border(b, part, panels, arithmetic.weight, width if arithmetic.per_word == 1 else None)
         if zero is not None and arithmetic.pixel.size == 1:
@@ -168,40 +165,49 @@ def add_direct(b: Builder, rows: int, vectors: int, merge: bool, pairs: bool = F
         depth = whole + (short > 0)
         if merge:
             x, sweeps = packing.merged(b, x, sweeps, arithmetic.pixel, zero)
-        taps, height = tap_count(sweeps), min(rows, form.rows(sweeps))
-        walk, span, x_rows = _walk(x, sweeps, form, height, merge)
-        rank, padded = len(walk.axes), any(any(sweep.margins) for sweep in sweeps)
-        entries = form.rows(sweeps[:-1]) * ceil_div(sweeps[-1].outputs, span)
-        touched = span * depth * math.prod(min(sweep.taps, sweep.step) for sweep in sweeps) * word.size
-        tile_time, panel_bytes = (taps * depth + 8) * tile_cycles(height, vectors), taps * depth * width * word.size
-        blocking, items = _blocking(
-            b, entries, height // span, form.groups * group_panels, touched, panel_bytes, tile_time, bool(stage)
-        )
-        slabs, total = _slabs(b, arithmetic, taps, depth, width)
-        arguments = DirectArguments(
-            walk=walk,
-            x_rows=Fixed(0) if rank and span == 1 else Fixed(x_rows) if special else x_rows,
-            x_group=form.inputs if form.groups > 1 else None,
-            tap_count=taps if rank else Fixed(1),
-            zeros=packing.padding(b, x.shape[1], arithmetic.pixel, zero) if padded else None,
-            panels=panels.ref,
-            starts=starts,
-            depth=Fixed(whole) if special and whole < 32 else whole,
-            depth_rest=Fixed(whole % arithmetic.unroll(b.target)),
-            short=Fixed(short),
-            columns=form.outputs,
-            group_panels=group_panels if form.groups > 1 else None,
-            blocking=blocking,
-            slabs=slabs,
-            stage=stage,
-            epilogue=matrices,
-            has_whole=form.outputs >= width,
-            skips_padding=padded and _needed_share(b.problem, sweeps) < 1,
-            scattered=rank > 0 and len(form.parts) > 1,
-        )
-        kernel = Direct(arithmetic, height, width, form.outputs % width, rank, span, epilogue, total, stager)
-        table = blocking.row_block * (taps + 1) * I64.size if rank else 0
-        b.launch(kernel, arguments, items, blocking.strip * x.strides[-1] * arithmetic.pixel.size if stage else table)
+
+        def add_rows() -> None:
+            taps, height = tap_count(sweeps), loops.fitting(form.rows(sweeps), rows, 3)
+            walk, span, x_rows = _walk(x, sweeps, form, height, merge)
+            rank, padded = len(walk.axes), any(sweep.is_padded for sweep in sweeps)
+            entries = form.rows(sweeps[:-1]) * ceil_div(sweeps[-1].outputs, span)
+            touched = span * depth * math.prod(min(sweep.taps, sweep.step) for sweep in sweeps) * word.size
+            tile_time, panel_bytes = (taps * depth + 8) * tile_cycles(height, vectors), taps * depth * width * word.size
+            blocking, items = _blocking(
+                b, entries, height // span, form.groups * group_panels, touched, panel_bytes, tile_time, bool(stage)
+            )
+            slabs, total = _slabs(b, arithmetic, taps, depth, width)
+            arguments = DirectArguments(
+                walk=walk,
+                x_rows=Fixed(0) if rank and span == 1 else Fixed(x_rows) if special else x_rows,
+                x_group=form.inputs if form.groups > 1 else None,
+                tap_count=taps if rank else Fixed(1),
+                zeros=packing.padding(b, x.shape[1], arithmetic.pixel, zero) if padded else None,
+                panels=panels.ref,
+                starts=starts,
+                depth=Fixed(whole) if special and whole < 32 else whole,
+                depth_rest=Fixed(whole % arithmetic.unroll(b.target)),
+                short=Fixed(short),
+                columns=form.outputs,
+                group_panels=group_panels if form.groups > 1 else None,
+                blocking=blocking,
+                slabs=slabs,
+                stage=stage,
+                epilogue=matrices,
+                has_whole=form.outputs >= width,
+                skips_padding=padded and _needed_share(b.typical, typical(sweeps)) < 1,
+                scattered=rank > 0 and len(form.parts) > 1,
+            )
+            kernel = Direct(arithmetic, height, width, form.outputs % width, rank, span, epilogue, total, stager)
+            table = blocking.row_block * (taps + 1) * I64.size if rank else 0
+            b.launch(
+                kernel, arguments, items, blocking.strip * x.strides[-1] * arithmetic.pixel.size if stage else table
+            )
+
+        b.in_cases(add_rows, [sweep.outputs for sweep in sweeps])
+
+    for part, sweeps in enumerate(form.parts):
+        add_part(part, x, sweeps)
 
 
 def _tiles(target: Target, form: Form, arithmetic: Arithmetic, lanes: int) -> list[tuple[int, int]]:
@@ -222,7 +228,7 @@ def _cost(problem: Problem, form: Form, arithmetic: Arithmetic, rows: int, vecto
         taps, count = tap_count(sweeps), form.rows(sweeps)
         runs = taps // sweeps[-1].taps if merge else taps
         words = runs * ceil_div(form.inputs * (sweeps[-1].taps if merge else 1), arithmetic.per_word)
-        # Where shapes change, the tile must not follow them, or each would bring new kernels.
+        # Open sizes leave any remainder.
         tiles = (count + 3) / rows if problem.dynamic else ceil_div(count, rows)
         needed = words if merge else words * _needed_share(problem, sweeps)
         cycles += form.groups * tiles * per_word * (needed + runs + 4) + 3 * count * runs

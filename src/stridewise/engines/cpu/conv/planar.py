@@ -62,12 +62,14 @@ def _flat_sweep(space: Shape) -> tuple[Sweep, ...]:
 def _planar_form(problem: Problem) -> Form:
     """With one part. A 1×1 convolution of dense images has one spatial dimension."""
     x, w, y = (spec.layout for spec in (*problem.inputs[:2], problem.outputs[0]))
+    if problem.dynamic:
+        raise Declined("it needs fixed sizes")
     if problem.inputs[0].dtype not in (DType.float32, DType.float64):
         raise Declined("it needs float32 or float64")
     if isinstance(problem.anchor, ConvDgrad):
         if not _is_outer_product(problem):
             raise Declined("it takes a transposed convolution only of single pixels")
-        return Form(1, 1, x.shape[1], x.shape[0], [_flat_sweep(w.shape[1:])], 1)
+        return Form(1, 1, x.shape[1], x.shape[0], [_flat_sweep(w.shape[1:])], 1, (math.prod(w.shape[1:]),))
     if x.strides[-1] != 1 or x.shape[-1] == 1 or any(_pixel_stride(spec.layout) != 1 for spec in problem.outputs):
         raise Declined("it needs a planar input and result")
     form = form_of(problem)

@@ -1,27 +1,43 @@
-"""Consecutive numbers, from a table."""
+"""Consecutive numbers, and a single one that arrives as an argument."""
 
-import numpy as np
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from stridewise import layout
-from stridewise.engines.arrays import Array
-from stridewise.engines.cpu.builder import Builder, CpuEngine
-from stridewise.engines.cpu.elementwise.pointwise import add_map
-from stridewise.engines.procedure import Ref, Table
+from stridewise.codegen import Address, Int, Kernel, Type
+from stridewise.engines.arrays import TYPES, ceil_div
+from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine
 from stridewise.engines.registry import register
-from stridewise.ir.formula import Formula
-from stridewise.ir.ops import Count, Pointwise
-from stridewise.ir.types import DType
+from stridewise.ir.ops import Count, Number
+
+
+class CountArguments(NamedTuple):
+    start: Address | None
+    number: Any  # an int or a float, which is the start if there is no tensor of it
+    result: Address
+    stride: Int
+    size: Int
+
+
+@dataclass(frozen=True)
+class Counting:
+    element: Type
+    compute: Type
+
+    def emit(self, k: Kernel) -> None:
+        a = k.read(CountArguments)
+        first = (a.number if (start := a.start) is None else start.cast(self.element).load()).to(self.compute)
+        with k.loop(k.item * ITEM_ELEMENTS, k.min((k.item + 1) * ITEM_ELEMENTS, a.size)) as step:
+            (a.result.cast(self.element) + step * a.stride).store(first + step.to(self.compute))
 
 
 @register
 class CountEngine(CpuEngine):
     name = "cpu.count"
-    ops = (Count,)
+    ops = (Count, Number)
 
     def add_launches(self, b: Builder) -> None:
-        (start,), (result,) = b.inputs, b.outputs
-        steps = Array(
-            Ref(Table(np.arange(result.shape[0], dtype=np.int64))), layout.contiguous(result.shape), DType.int64
-        )
-        add = Pointwise(Formula.trace(lambda a, step: a + step, 2), (result.dtype,), result.dtype.accumulator)
-        add_map(b, add, [start, steps], [result])
+        op, (result,) = b.problem.op, b.outputs
+        start, number = (None, op.value) if isinstance(op, Number) else (b.inputs[0].ref, None)
+        size = result.layout.numel
+        arguments = CountArguments(start, number, result.ref, sum(result.strides), size)
+        b.launch(Counting(result.type, TYPES[result.dtype.accumulator]), arguments, ceil_div(size, ITEM_ELEMENTS))

@@ -14,10 +14,12 @@ from stridewise.engines.arrays import TYPES, Array, broadcast_strides
 from stridewise.engines.cpu.builder import Builder
 from stridewise.engines.cpu.elementwise.pointwise import copied, copied_out
 from stridewise.engines.cpu.formulas import evaluate, is_heavy
+from stridewise.engines.cpu.loops import fixed_among
 from stridewise.ir.formula import Formula
 from stridewise.ir.ops import Pointwise
 from stridewise.ir.types import Shape
 from stridewise.layout import Layout
+from stridewise.layout.symbolic import is_open, known, when_large
 
 CHAINS = 3  # vectors that go through a long formula together; more would spill on 16 registers
 
@@ -44,14 +46,14 @@ def matrix_strides(array: Array, shape: Shape, channel: int) -> tuple[int, int] 
     others = [
         (size, stride)
         for dim, (size, stride) in enumerate(zip(shape, strides, strict=True))
-        if dim != channel and size > 1
+        if dim != channel and not known(size <= 1)
     ]
     row = step = others[-1][1] if others else 0
     for size, stride in reversed(others):
-        if stride != step:
+        if not known(stride == step):
             return None
         step *= size
-    return row, strides[channel] if shape[channel] > 1 else 1
+    return row, 1 if known(shape[channel] <= 1) else strides[channel]
 
 
 def matrix_layout(shape: Shape, channel: int) -> Layout:
@@ -62,7 +64,7 @@ def matrix_layout(shape: Shape, channel: int) -> Layout:
 def as_matrix(b: Builder, array: Array, channel: int, written: bool = False) -> Rows:
     """The array, or a stand-in with adjacent columns."""
     strides = matrix_strides(array, array.shape, channel)
-    if strides is not None and strides[1] == 1:
+    if strides is not None and known(strides[1] == 1):
         return Rows(array.ref, strides[0])
     stand_in = (copied_out if written else copied)(b, array, matrix_layout(array.shape, channel))
     return Rows(stand_in.ref, array.shape[channel])
@@ -169,15 +171,15 @@ def bind_arrays(
     matrices = []
     for array in operands:
         strides = matrix_strides(array, shape, channel)
-        if strides is None or strides[1] > 1:
-            steady = strides is not None and strides[0] == 0
+        if strides is None or when_large(strides[1]) > 1 or is_open(strides[1]):
+            steady = strides is not None and known(strides[0] == 0)
             array = copied(
                 b,
                 array._replace(constant=array.constant and steady),
                 layout.contiguous(array.shape) if steady else matrix_layout(shape, channel),
             )
             strides = (0 if steady else shape[channel], 1)
-        matrices.append(Matrix(array.ref, strides[0] or Fixed(0), Fixed(strides[1])))
+        matrices.append(Matrix(array.ref, fixed_among(strides[0], (0,)), Fixed(strides[1])))
     matrices += [Matrix(*as_matrix(b, array, channel, written=True), Fixed(1)) for array in outputs]
     types = tuple(array.type for array in (*operands, *outputs))
     return Epilogue(TYPES[op.compute], types, op.formula), tuple(matrices)

@@ -3,16 +3,19 @@
 The second also sums the distances from the first's mean, which corrects its rounding: a constant row gives exact zeros.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from stridewise.codegen import F64, I32, Index, Int, Kernel, Pointer, Real, Type, Value
 from stridewise.engines.arrays import ceil_div
+from stridewise.engines.cpu import loops
 from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, even_block
 from stridewise.engines.cpu.elementwise.epilogue import Epilogue, Matrices, Rows, as_matrix, bind_epilogue
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Normalize
+from stridewise.layout.symbolic import known, maximum, typical
 
 _CHUNK_VECTORS = 32  # terms for one accumulator
 _SHORT_ROWS = 4  # that go together, or each would wait for its own sums and square root
@@ -112,15 +115,16 @@ class NormalizeEngine(CpuEngine):
         assert isinstance(op, Normalize)
         last = len(b.inputs[0].shape) - 1
         columns = b.inputs[0].shape[last]
-        rows = b.outputs[-1].layout.numel // b.outputs[-1].shape[last]
+        rows = math.prod(b.outputs[-1].shape[:last])
         x, element = as_matrix(b, b.inputs[0], last), b.inputs[0].type
         epilogue, matrices = bind_epilogue(b, last)
         vector = b.target.lanes(element)
-        height = _SHORT_ROWS if columns <= vector * _CHUNK_VECTORS else 1
-        lanes = min(vector * _SHORT_ROWS // height, 1 << max(columns, 1).bit_length() - 1)
-        block = even_block(rows, ITEM_ELEMENTS // max(columns, 1), height)
+        height = _SHORT_ROWS if typical(columns) <= vector * _CHUNK_VECTORS else 1
+        lanes = loops.fitting_lanes(columns, vector * _SHORT_ROWS // height)
+        lanes = 1 << lanes.bit_length() - 1
+        block = even_block(rows, ITEM_ELEMENTS // maximum(columns, 1), height)
         statistics = tuple(as_matrix(b, y, last, written=True) for y in b.outputs[-2:] if op.statistics)
         arguments = LayerNormArguments(x, rows, columns, block, float(op.eps), statistics, matrices)
-        ragged = columns % lanes != 0
-        kernel = LayerNorm(element, lanes, height, ragged, columns > lanes * _CHUNK_VECTORS, epilogue)
+        ragged, long = not known(columns % lanes == 0), not known(columns <= lanes * _CHUNK_VECTORS)
+        kernel = LayerNorm(element, lanes, height, ragged, long, epilogue)
         b.launch(kernel, arguments, ceil_div(rows, block))

@@ -16,6 +16,7 @@ from stridewise.ir.formula import IDENTITY, Formula
 from stridewise.ir.ops import Pointwise
 from stridewise.ir.types import DType
 from stridewise.layout import Layout
+from stridewise.layout.symbolic import is_open, known, typical, when_large
 
 # A plain copy of a narrow type moves its bits, and converts nothing.
 _BITS = {DType.bfloat16: DType.int16, DType.float16: DType.int16, DType.int8: DType.int8, DType.uint8: DType.int8}
@@ -109,30 +110,33 @@ class Map:
 
 def _pairs(axes: Sequence[Axis], columns: Axis, arity: int) -> Axis | None:
     """The axis along which the results lie in pairs, if vectors of pairs can be parted and interleaved again."""
-    if not axes or columns.size != 2 or axes[-1].size < 8 or max(axes[-1].strides) > 2:
+    if not axes or not known(columns.size == 2) or max(map(when_large, axes[-1].strides)) > 2 or axes[-1].size < 8:
         return None
     return axes[-1] if set(zip(axes[-1].strides[arity:], columns.strides[arity:], strict=True)) == {(2, 1)} else None
 
 
 def _rows(axes: Sequence[Axis], columns: Axis) -> Axis | None:
     """The innermost axis that makes a unit of work worth finding, which takes divisions; or else the innermost."""
-    whole_lines = columns.size >= 16  # or skipping an axis would come back to the same lines
-    worthy = (axis for axis in reversed(axes) if whole_lines and axis.size * columns.size >= _UNIT_ELEMENTS)
+    width = typical(columns.size)
+    whole_lines = width >= 16  # or skipping an axis would come back to the same lines
+    worthy = (axis for axis in reversed(axes) if whole_lines and typical(axis.size) * width >= _UNIT_ELEMENTS)
     return next(worthy, axes[-1] if axes else None)
 
 
 def add_map(b: Builder, op: Pointwise, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
     """outputs = op(inputs). No output may overlap an input."""
+    b.in_cases(lambda: _add_map(b, op, inputs, outputs), outputs[0].shape)
+
+
+def _add_map(b: Builder, op: Pointwise, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
     if op.formula == IDENTITY and inputs[0].dtype is outputs[0].dtype and (bits := _BITS.get(inputs[0].dtype)):
         op = Pointwise(IDENTITY, (bits,), bits)
         inputs, outputs = [inputs[0]._replace(dtype=bits)], [outputs[0]._replace(dtype=bits)]
     arrays, shape, arity = [*inputs, *outputs], outputs[0].shape, len(inputs)
-    if 0 in shape:
-        return
     axes = axes_of(arrays, shape, leader=arity)
     columns = axes.pop() if axes else Axis(1, (1,) * len(arrays))
-    crossing = [index for index, stride in enumerate(columns.strides[:arity]) if stride > 1]
-    along = next((axis for axis in axes if any(axis.strides[index] == 1 for index in crossing)), None)
+    crossing = [index for index, stride in enumerate(columns.strides[:arity]) if when_large(stride) > 1]
+    along = next((axis for axis in axes if any(known(axis.strides[index] == 1) for index in crossing)), None)
     paired = _pairs(axes, columns, arity) if along is None else None
     rows = along or paired or _rows(axes, columns) or Axis(1, (0,) * len(arrays))
     outer = [axis for axis in axes if axis is not rows]
@@ -140,20 +144,22 @@ def add_map(b: Builder, op: Pointwise, inputs: Sequence[Array], outputs: Sequenc
     compute, heavy = TYPES[op.compute], is_heavy(op.formula)
     vector = b.target.lanes(compute)
     side = min(vector, 8)
-    transposes = along is not None and rows.size >= side and not heavy
-    packed = set(zip(rows.strides[arity:], columns.strides[arity:], strict=True)) == {(columns.size, 1)}
+    transposes = along is not None and not heavy and bool(rows.size >= side)
+    packed = not is_open(columns.size) and set(zip(rows.strides[arity:], columns.strides[arity:], strict=True)) == {
+        (columns.size, 1)
+    }
     narrow = (transposes and packed and columns.size < side) or paired is not None
     if narrow:
         lanes, height = columns.size, max(side, loops.fitting_lanes(rows.size, 32 // outputs[0].dtype.size))
     elif transposes and columns.size >= side:
         lanes = height = side
-    elif any(stride > 1 for stride in columns.strides):
+    elif any(when_large(stride) > 1 for stride in columns.strides):
         lanes, height = loops.fitting_lanes(columns.size, 4), 1
     else:  # several vectors at a time give a long formula independent chains, and a short one less loop overhead
         lanes, height = loops.fitting_lanes(columns.size, vector * (2 if heavy else 4)), 1
 
     # A transpose goes by blocks that are short enough for the lines it reads to stay in L1 until they are used up.
-    column_block = even_block(columns.size, 64 if along and along.size > 4 else ITEM_ELEMENTS, lanes)
+    column_block = even_block(columns.size, 64 if along and typical(along.size) > 4 else ITEM_ELEMENTS, lanes)
     row_block = even_block(rows.size, ITEM_ELEMENTS // column_block, height)
     row_blocks, column_blocks = ceil_div(rows.size, row_block), ceil_div(columns.size, column_block)
     units = math.prod(axis.size for axis in outer) * row_blocks * column_blocks
@@ -191,7 +197,7 @@ def copied_out(b: Builder, destination: Array, dense: Layout) -> Array:
 
 def with_inner_channels(b: Builder, source: Array, dtype: DType | None = None) -> Array:
     """The array itself if its channels are adjacent and it has that dtype; else a channels-last copy."""
-    if (source.strides[1] == 1 or source.shape[1] == 1) and dtype in (None, source.dtype):
+    if (known(source.strides[1] == 1) or known(source.shape[1] == 1)) and dtype in (None, source.dtype):
         return source
     return copied(b, source, layout.channels_last(source.shape), dtype)
 

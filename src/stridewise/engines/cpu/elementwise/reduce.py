@@ -21,6 +21,7 @@ from stridewise.ir.ops import Pointwise, Reduce
 from stridewise.ir.ops.reduce import neutral
 from stridewise.ir.types import DType
 from stridewise.layout import Layout, broadcast_shapes
+from stridewise.layout.symbolic import Size, greatest, is_open, known, maximum, minimum, typical
 
 _TERMS = 256  # for one accumulator
 _AHEAD = 24  # terms
@@ -126,37 +127,58 @@ def add_reduce(
     b: Builder, how: str, op: Pointwise, inputs: Sequence[Array], outputs: Sequence[Array], divisor: int | None = None
 ) -> None:
     """Reduce each result of `op` over the dimensions in which the outputs have size 1, and divide by `divisor`."""
+    b.in_cases(lambda: _add_reduce(b, how, op, inputs, outputs, divisor), outputs[0].shape)
+
+
+def _chunks(terms: Size, limit: int, multiple: int) -> tuple[Size, Size]:
+    """Their size and number. Open terms have one chunk or few, so that the launches to follow are known."""
+    if not is_open(terms):
+        chunk = even_block(terms, limit, multiple)
+        return chunk, max(ceil_div(terms, chunk), 1)
+    if typical(terms) <= limit or greatest(terms) <= _TERMS:
+        return terms, 1
+    chunk = even_block(terms, maximum(limit, ceil_div(terms, _TERMS) + multiple), multiple)
+    return chunk, minimum(maximum(ceil_div(terms, chunk), 1), _TERMS)
+
+
+def _add_reduce(
+    b: Builder, how: str, op: Pointwise, inputs: Sequence[Array], outputs: Sequence[Array], divisor: int | None
+) -> None:
     shape = broadcast_shapes(*(array.shape for array in inputs))
     arity, compute = len(inputs), TYPES[op.compute]
+    sized = [typical(array.layout) for array in inputs]
     leader = max(
-        range(arity), key=lambda i: math.prod(n for n, s in zip(inputs[i].shape, inputs[i].strides, strict=True) if s)
+        range(arity), key=lambda i: math.prod(n for n, s in zip(sized[i].shape, sized[i].strides, strict=True) if s)
     )
     axes = axes_of([*inputs, *outputs], shape, leader)
     none = Axis(1, (0,) * (arity + len(outputs)))
-    reduced = [axis for axis in axes if axis.strides[arity] == 0]
-    terms = next((axis for axis in reduced if axis.size == 0), reduced[-1] if reduced else none)
+
+    def is_kept(axis: Axis) -> bool:
+        return not known(axis.strides[arity] == 0)
+
+    reduced = [axis for axis in axes if not is_kept(axis)]
+    terms = next((axis for axis in reduced if known(axis.size == 0)), reduced[-1] if reduced else none)
     along = bool(axes) and terms is axes[-1]
-    outer = [axis for axis in axes if axis is not terms and (terms.size or axis.strides[arity])]
+    outer = [axis for axis in axes if axis is not terms and (not known(terms.size == 0) or is_kept(axis))]
     columns = outer.pop() if outer and not along else none
 
     vectors = max(1, min(4, b.target.registers // (2 * (arity + len(outputs)))))
-    run = terms.size // 2 if along else columns.size
+    run = max(typical(terms.size) // 2, 8 * is_open(terms.size)) if along else columns.size
     lanes = loops.fitting_lanes(run, b.target.lanes(compute) * vectors)
-    if along and terms.size < 256:
+    if along and typical(terms.size) < 256:
         lanes = min(lanes, b.target.lanes(compute))  # the scalar tail would outweigh the gain
-    chunk = even_block(terms.size, _TERMS * lanes, lanes) if along else even_block(terms.size, _TERMS)
-    chunks = max(ceil_div(terms.size, chunk), 1)
+    chunk, chunks = _chunks(terms.size, *((_TERMS * lanes, lanes) if along else (_TERMS, 1)))
 
     results = list(outputs)
-    final = chunks == 1 and all(axis.strides[arity] for axis in (*outer, *[columns] * (columns is not none)))
-    is_short = final and divisor is None and terms.size <= _SHORT * (lanes if along else 1)
+    final = known(chunks == 1) and all(map(is_kept, (*outer, *[columns] * (columns is not none))))
+    is_short = final and divisor is None and known(terms.size <= _SHORT * (lanes if along else 1))
     partial = DType.float64 if how in ("sum", "prod") and compute is F32 and not is_short else op.compute
     if not final:  # partial results, dense in the order (outer axes, chunk, column)
         sizes = [*(axis.size for axis in outer), chunks, columns.size]
         dense = [math.prod(sizes[index + 1 :]) for index in range(len(sizes))]
         results = [b.temp(Layout(sizes, dense), partial, y.constant) for y in outputs]
         spread = [*outer, none, columns]
-        kept = [size if axis.strides[arity] else 1 for size, axis in zip(sizes, spread, strict=True)]
+        kept = [size if is_kept(axis) else 1 for size, axis in zip(sizes, spread, strict=True)]
         outputs = [y.at(0, kept, (axis.strides[index] for axis in spread)) for index, y in enumerate(outputs, arity)]
         *outer, terms, columns = (
             Axis(axis.size, (*axis.strides[:arity], *[stride] * len(results)))
@@ -165,13 +187,13 @@ def add_reduce(
 
     blocks = 1 if along else ceil_div(columns.size, lanes)
     units = math.prod(axis.size for axis in outer) * chunks * blocks
-    per_item = even_block(units, ITEM_ELEMENTS // (chunk * (1 if along else lanes)))
+    per_item = even_block(units, ITEM_ELEMENTS // maximum(chunk * (1 if along else lanes), 1))
     arguments = ReductionArguments(
         loops.nest_of([*inputs, *results], outer),
         loops.axis_arguments(terms, (0, 1) if along else (0,)),
         loops.axis_arguments(columns, (0, 1)),
         *(chunk, chunks, blocks, units, per_item),
-        float(divisor) if final and divisor is not None else None,
+        divisor * 1.0 if final and divisor is not None else None,
     )
     types = tuple(array.type for array in (*inputs, *results))
     kernel = Reduction(how, compute, TYPES[partial], lanes, along, types, op.formula)

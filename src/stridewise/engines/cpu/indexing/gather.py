@@ -13,6 +13,7 @@ from stridewise.engines.cpu.indexing.lookup import Lookup, offset_of
 from stridewise.engines.registry import register
 from stridewise.ir.formula import Formula
 from stridewise.ir.ops import Gather
+from stridewise.layout.symbolic import known
 
 
 class GatherArguments(NamedTuple):
@@ -68,8 +69,8 @@ class GatherEngine(CpuEngine):
         arrays = [table.at(0, table.shape[count:], table.strides[count:]), *others, *b.outputs]
         axes = axes_of(arrays, b.outputs[0].shape, len(b.inputs))
         *outer, rows, columns = [Axis(1, (0,) * len(arrays))] * (2 - len(axes)) + axes
-        compute, steady = TYPES[epilogue.compute], not any(columns.strides[1 : 1 + count])
-        by_vectors = steady and max(columns.strides) <= 1
+        compute, steady = TYPES[epilogue.compute], all(known(s == 0) for s in columns.strides[1 : 1 + count])
+        by_vectors = steady and all(known(stride <= 1) for stride in columns.strides)
         lanes = loops.fitting_lanes(columns.size, 2 * b.target.lanes(compute)) if by_vectors else 1
         column_block = even_block(columns.size, ITEM_ELEMENTS, lanes)
         row_block = even_block(rows.size, ITEM_ELEMENTS // column_block)

@@ -11,6 +11,7 @@ from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, ev
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Slice
 from stridewise.ir.ops.scans import RunningSum
+from stridewise.layout.symbolic import same
 
 
 class RunningSumArguments(NamedTuple):
@@ -53,7 +54,7 @@ class RunningSumEngine(CpuEngine):
         terms = Axis(x.shape[op.dim], (x.strides[op.dim], y.strides[op.dim]))
         firsts = [array.viewed(Slice(op.dim, 0, 1)) for array in (x, y)]
         *outer, columns = axes_of(firsts, firsts[0].shape, 1) or [Axis(1, (0, 0))]
-        lanes = loops.fitting_lanes(columns.size, 16 if columns.strides == (1, 1) else 1)
+        lanes = loops.fitting_lanes(columns.size, 16 if same(columns.strides, (1, 1)) else 1)
         units = math.prod(axis.size for axis in outer) * ceil_div(columns.size, lanes)
         per_item = even_block(units, ITEM_ELEMENTS // (terms.size * lanes))
         across = loops.axis_arguments(columns, (0, 1))

@@ -13,13 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from stridewise.codegen import Address, Fixed, Int
-from stridewise.engines.arrays import Array
+from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu.builder import Builder
 from stridewise.engines.procedure import Ref, Table
 from stridewise.engines.protocol import Problem
 from stridewise.ir.ops import Conv, ConvDgrad, Linear, Op
 from stridewise.ir.types import FLOATS
 from stridewise.layout import Layout
+from stridewise.layout.symbolic import is_open, known, maximum, pinned
 
 PRODUCTS = (Conv, ConvDgrad, Linear)
 
@@ -43,7 +44,11 @@ class Sweep(NamedTuple):
         """How far it reads before the start of x and after the end."""
         reach = (max(self.taps, 1) - 1) * self.gap
         last = self.origin + (self.outputs - 1) * self.step + max(reach, 0)
-        return max(-self.origin - min(reach, 0), 0), max(last + 1 - self.extent, 0)
+        return maximum(-self.origin - min(reach, 0), 0), maximum(last + 1 - self.extent, 0)
+
+    @property
+    def is_padded(self) -> bool:
+        return not all(known(margin == 0) for margin in self.margins)
 
     @property
     def inside_share(self) -> float:
@@ -65,6 +70,7 @@ class Form(NamedTuple):
     outputs: int
     parts: list[tuple[Sweep, ...]]
     channel: int  # which dimension of the result the channels are
+    space: tuple[int, ...]  # the result's other sizes, but for the batch
 
     def rows(self, sweeps: Sequence[Sweep]) -> int:
         return self.batch * math.prod(sweep.outputs for sweep in sweeps)
@@ -75,25 +81,26 @@ def tap_count(sweeps: Sequence[Sweep]) -> int:
 
 
 def _residues(size: int, extent: int, taps: int, stride: int, pad: int, dilation: int) -> Iterator[Sweep]:
-    common = math.gcd(stride, dilation)
-    for first in range(min(stride, size)):
+    common, pad = math.gcd(stride, dilation), pinned(pad)
+    for first in range(stride if is_open(size) else min(stride, size)):
         used = [tap for tap in range(taps) if (first + pad - tap * dilation) % stride == 0]
         start = used[0] if used else 0
-        origin, outputs = (first + pad - start * dilation) // stride, len(range(first, size, stride))
+        origin, outputs = (first + pad - start * dilation) // stride, ceil_div(size - first, stride)
         yield Sweep(outputs, extent, len(used), origin, 1, -dilation // common, first, stride, start, stride // common)
 
 
 def form_of(problem: Problem) -> Form:
-    op, x, w, y = problem.anchor, problem.inputs[0].shape, problem.inputs[1].shape, problem.outputs[0].shape
+    op, x, w, y = problem.anchor, problem.inputs[0].shape, pinned(problem.inputs[1].shape), problem.outputs[0].shape
     if isinstance(op, Linear):
-        return Form(1, 1, w[1], w[0], [tuple(Sweep(size, size, 1) for size in x[:-1] or (1,))], len(y) - 1)
+        space = x[:-1] or (1,)
+        return Form(1, 1, w[1], w[0], [tuple(Sweep(size, size, 1) for size in space)], len(y) - 1, space)
     assert isinstance(op, Conv | ConvDgrad)
     axes = list(zip(y[2:], x[2:], w[2:], op.stride, (before for before, _ in op.padding), op.dilation, strict=True))
     if isinstance(op, ConvDgrad):
         parts = list(itertools.product(*(_residues(*axis) for axis in axes)))
-        return Form(x[0], op.groups, w[0] // op.groups, w[1], parts, 1)
+        return Form(x[0], op.groups, w[0] // op.groups, w[1], parts, 1, y[2:])
     sweeps = tuple(Sweep(size, extent, taps, -pad, stride, gap) for size, extent, taps, stride, pad, gap in axes)
-    return Form(x[0], op.groups, w[1], w[0] // op.groups, [sweeps], 1)
+    return Form(x[0], op.groups, w[1], w[0] // op.groups, [sweeps], 1, y[2:])
 
 
 def channels_second(array: Array) -> Array:
@@ -162,11 +169,7 @@ class Walk(NamedTuple):
 
 
 def walk_of(x: Array, sweeps: Sequence[Sweep], form: Form) -> Walk:
-    sizes = [
-        max(part[axis].first + (part[axis].outputs - 1) * part[axis].spacing for part in form.parts) + 1
-        for axis in range(len(sweeps))
-    ]
-    first, axes = 0, []
+    sizes, first, axes = form.space, 0, []
     for axis, s in enumerate(sweeps):
         rows = math.prod(sizes[axis + 1 :])
         first += s.first * rows

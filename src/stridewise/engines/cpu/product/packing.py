@@ -17,6 +17,7 @@ from stridewise.ir.formula import Formula
 from stridewise.ir.ops import Permute, Pointwise, Slice
 from stridewise.ir.types import DType
 from stridewise.layout import Layout
+from stridewise.layout.symbolic import is_open, known
 
 # Pixels. Those of 8 bits come with `zero`, their zero point; floats come with None.
 
@@ -52,7 +53,7 @@ def _like(b: Builder, x: Array, zero: Array | None, dense: Layout, dtype: DType)
 
 def pixels(b: Builder, x: Array, dtype: DType, zero: Array | None = None) -> Array:
     """x in that dtype, with adjacent channels: itself, if it is so already."""
-    if x.dtype is dtype and (x.strides[1] == 1 or x.shape[1] == 1):
+    if x.dtype is dtype and (known(x.strides[1] == 1) or known(x.shape[1] == 1)):
         return x
     copy = _like(b, x, zero, layout.channels_last(x.shape), dtype)
     _stage(b, x, zero, copy)
@@ -63,7 +64,7 @@ def padded(b: Builder, x: Array, margins: Sequence[tuple[int, int]], dtype: DTyp
     """x, dense and channels last, with that much padding before and after each spatial dimension."""
     shape = (*x.shape[:2], *(size + sum(margin) for size, margin in zip(x.shape[2:], margins, strict=True)))
     dense = layout.channels_last(shape)
-    if x.dtype is dtype and layout.canonical(x.layout) == layout.canonical(dense):
+    if x.dtype is dtype and layout.canonical(x.layout).is_same(layout.canonical(dense)):
         return x._replace(layout=dense)
     inner = copy = _like(b, x, zero, dense, dtype)
     for dim, (before, after) in enumerate(margins, 2):
@@ -85,9 +86,9 @@ def merged(
 
 def padding(b: Builder, count: int, dtype: DType, zero: Array | None = None) -> Ref:
     """So many elements of what padding stands for."""
-    if zero is None or dtype is DType.int16:
+    if (zero is None or dtype is DType.int16) and not is_open(count):
         return Ref(Table(np.zeros(count * dtype.size + 1, np.uint8)))
-    row = b.temp(layout.contiguous((count + 1,)), dtype, zero.constant)
+    row = b.temp(layout.contiguous((count + 1,)), dtype, zero is not None and zero.constant)
     _fill_padding(b, row, zero)
     return row.ref
 

@@ -19,6 +19,7 @@ from stridewise.engines.cpu.product import packing
 from stridewise.ir.formula import Formula
 from stridewise.ir.ops import Fused, Pointwise
 from stridewise.ir.types import DType
+from stridewise.layout.symbolic import known
 
 _ALIASING_BYTES = 1024  # rows that lie a multiple of this apart meet in a few sets of L1
 
@@ -79,9 +80,9 @@ def row_stride(channels: int, dtype: DType) -> int:
 def _source(array: Array, shape: Sequence[int], channel: int) -> Source | None:
     outer, *strides = broadcast_strides(array, shape)
     found = matrix_strides(array.at(0, (1, *shape[1:]), (0, *strides)), (1, *shape[1:]), channel)
-    if found is None or found[1] > 1:
+    if found is None or not known(found[1] <= 1):
         return None
-    return Source(array.ref, outer or Fixed(0), found[0] or Fixed(0), Fixed(found[1]))
+    return Source(array.ref, loops.fixed_among(outer, (0,)), loops.fixed_among(found[0], (0,)), Fixed(found[1]))
 
 
 def bind(b: Builder, op: Pointwise, arrays: Sequence[Array], channel: int) -> tuple[Staging, Stage] | None:

@@ -31,7 +31,7 @@ def gradient_form(problem: Problem) -> Form:
     assert isinstance(op, ConvWgrad)
     axes = zip(dy[2:], x[2:], op.taps, op.stride, op.padding, op.dilation, strict=True)
     sweeps = tuple(Sweep(size, extent, taps, -pad, step, gap) for size, extent, taps, step, (pad, _), gap in axes)
-    return Form(x[0], op.groups, x[1] // op.groups, dy[1] // op.groups, [sweeps], 1)
+    return Form(x[0], op.groups, x[1] // op.groups, dy[1] // op.groups, [sweeps], 1, dy[2:])
 
 
 def require_floats(problem: Problem) -> None:

@@ -1,6 +1,8 @@
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import stridewise as sw
 from tests.distributed.ranks import on_ranks
@@ -70,14 +72,20 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing():
     train(model, optimizer, range(2))
     good, before = through_a_file(optimizer.state_dict()), buffers(optimizer)
     narrow = {name: tensor[:1] for name, tensor in good["state"][4].items()}
+    (group,) = good["param_groups"]
+    theirs = {
+        name.replace(f"rank_{dist.get_rank()}", f"rank_{1 - dist.get_rank()}"): x
+        for name, x in good["state"][4].items()
+    }
     cases = [
         (torch.optim.SGD(model.parameters()).state_dict(), "DGC state_dict"),
-        (good | {"dgc": good["dgc"] | {"version": 2}}, "version 2"),
+        (None, "DGC state_dict"),
+        (good | {"param_groups": [group | {"dgc": group["dgc"] | {"version": 3}}]}, "version 3"),
         (good | {"dgc": {"version": 1}}, "damaged"),
-        (good | {"dgc": good["dgc"] | {"rank": 1 - dist.get_rank()}}, "residuals of rank"),
+        (good | {"state": good["state"] | {4: theirs}}, "holds only momentum_buffer.rank_"),
         (good | {"state": good["state"] | {4: narrow}}, "parameter 4"),
         (good | {"state": good["state"] | {8: {}}}, "8 parameters"),
-        (good | {"param_groups": []}, "groups"),
+        (good | {"param_groups": [group, group | {"params": []}]}, "groups"),
     ]
     for state, message in cases:
         with pytest.raises(sw.errors.FormatError, match=message):
@@ -85,3 +93,70 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing():
     assert torch.equal(buffers(optimizer), before) and optimizer.steps == 2
     with pytest.raises(sw.errors.FormatError, match="would be lost"):
         sw.distributed.DGCMomentum(distributed(), dense_below=10**6).load_state_dict(good)
+
+
+def stateful(model, owner):
+    """What `dcp` saves and loads by the objects' own methods."""
+    return {"model": model, "dgc": owner}, lambda: None
+
+
+def by_name(model, optimizer, **options):
+    """The same through torch's `get_state_dict`, with what to call after loading."""
+    options = StateDictOptions(**options)
+    state = dict(zip(("model", "optim"), get_state_dict(model, optimizer, options=options), strict=True))
+    return state, lambda: set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optim"], options=options
+    )
+
+
+def flattened(model, optimizer):
+    return by_name(model, optimizer, flatten_optimizer_state_dict=True, cpu_offload=True)
+
+
+ROUTES = [(with_optimizer, by_name), (with_optimizer, flattened), (with_optimizer, stateful), (with_hook, stateful)]
+
+
+@on_ranks(2)
+def test_torchs_distributed_checkpoint_resumes_exactly(tmp_path):
+    for number, (make, route) in enumerate(ROUTES):
+        unsaved, _, optimizer = start(make, torch.bfloat16)
+        train(unsaved, optimizer, range(7))
+        model, owner, optimizer = start(make, torch.bfloat16)
+        for step in range(7):
+            if step in (0, 2, 5):
+                dcp.save(route(model, owner)[0], checkpoint_id=tmp_path / f"{number}-{step}")
+            train(model, optimizer, [step])
+        assert torch.equal(weights(model), weights(unsaved))
+        for step in (0, 2, 5):
+            resumed, resumed_owner, resumed_optimizer = start(make, torch.bfloat16)
+            state, finish = route(resumed, resumed_owner)
+            dcp.load(state, checkpoint_id=tmp_path / f"{number}-{step}")
+            finish()
+            train(resumed, resumed_optimizer, range(step, 7))
+            assert torch.equal(weights(resumed), weights(model)) and torch.equal(buffers(resumed_owner), buffers(owner))
+            assert (resumed_owner.steps, resumed_owner.traffic) == (7, owner.traffic)
+
+
+@on_ranks(3)
+def test_torchs_distributed_checkpoint_in_another_world_size(tmp_path):
+    pair, everyone = dist.new_group([0, 1]), dist.group.WORLD
+    for number, (make, route) in enumerate(ROUTES):
+        for before, after in ((everyone, pair), (pair, everyone), (everyone, everyone)):
+            path, mean = tmp_path / f"{number}-{before is pair}-{after is pair}", [None]
+            if before is everyone or dist.get_rank() < 2:
+                model, owner = make(ddp_options={"process_group": before}, momentum=0.9)
+                train(model, owner if make is with_optimizer else torch.optim.SGD(model.parameters()), range(3))
+                dcp.save(route(model, owner)[0], checkpoint_id=path, process_group=before)
+                dist.all_reduce(total := buffers(owner), group=before)
+                mean = [total / before.size()]
+            dist.broadcast_object_list(mean)
+            if after is everyone or dist.get_rank() < 2:
+                resumed, resumed_owner = make(ddp_options={"process_group": after})
+                state, finish = route(resumed, resumed_owner)
+                if before is not after:
+                    with pytest.raises(dcp.CheckpointException, match=f"Missing key.*_of_{after.size()}"):
+                        dcp.load(state, checkpoint_id=path, process_group=after)
+                dcp.load(state, checkpoint_id=path, process_group=after, planner=sw.distributed.DGCLoadPlanner())
+                finish()
+                torch.testing.assert_close(buffers(resumed_owner), buffers(owner) if before is after else mean[0])
+                assert resumed_owner.steps == 3

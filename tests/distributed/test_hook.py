@@ -110,13 +110,14 @@ def test_static_graph_and_an_unused_parameter():
     assert torch.equal(*results)
 
 
+@pytest.mark.parametrize("given", [True, False])
 @on_ranks(2, 3)
-def test_an_overflow_on_one_rank_skips_the_step_on_all():
+def test_an_overflow_on_one_rank_skips_the_step_on_all(given):
     """Scales are powers of two, so the run must equal an unscaled one that never saw the bad batches."""
     options = dict(momentum=0.9, nesterov=True, weight_decay=0.01, clip_norm=0.5, rampup_begin_step=2)
     for make in (with_optimizer, with_hook):
         scaler = torch.amp.GradScaler("cpu", growth_interval=2)
-        (model, state), (plain, plain_state) = make(grad_scaler=scaler, **options), make(**options)
+        (model, state), (plain, plain_state) = make(grad_scaler=scaler if given else None, **options), make(**options)
         optimizer, plain_optimizer = (
             owner if make is with_optimizer else torch.optim.SGD(ddp.parameters(), 0.1)
             for ddp, owner in ((model, state), (plain, plain_state))
@@ -134,6 +135,18 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all():
         train(plain, plain_optimizer, [step for step in range(11) if step not in overflows])
         assert torch.equal(weights(model), weights(plain)) and torch.equal(buffers(state), buffers(plain_state))
         assert state.steps == 7 and scaler.get_scale() != 65536
+
+
+@on_ranks(2)
+def test_a_loop_that_skips_a_bad_step_itself_goes_on():
+    for make in (with_optimizer, with_hook):
+        model, state = make(momentum=0.9)
+        optimizer = state if make is with_optimizer else torch.optim.SGD(model.parameters(), 0.1)
+        (loss(model, 0) * (torch.inf if dist.get_rank() else 1)).backward()
+        assert not any(param.grad.isfinite().all() for param in model.parameters())
+        train(model, optimizer, range(1, 3))
+        assert weights(model).isfinite().all() and buffers(state).isfinite().all()
+        assert_replicas_equal(model)
 
 
 @on_ranks(2)

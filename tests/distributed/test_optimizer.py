@@ -146,3 +146,34 @@ def test_state_is_freed_with_the_model():
     del model, optimizer
     gc.collect()
     assert reference() is None
+
+
+@on_ranks(2)
+def test_parameters_frozen_after_ddp_wait_until_they_are_thawed():
+    """With nothing held back and no momentum, DGC is SGD."""
+    model, plain = (distributed(find_unused_parameters=True) for _ in range(2))
+    for ddp in (model, plain):
+        ddp.module[0].requires_grad_(False)
+        optimizer = (
+            torch.optim.SGD(ddp.parameters(), 0.1)
+            if ddp is plain
+            else DGCMomentum(ddp, momentum=0.0, sparsity=[0.0], dense_below=400)
+        )
+        train(ddp, optimizer, range(2))
+        assert torch.equal(ddp.module[0].weight, network()[0].weight)
+        ddp.module[0].requires_grad_()
+        ddp.module[3].requires_grad_(False)
+        train(ddp, optimizer, range(2, 4))
+    torch.testing.assert_close(weights(model), weights(plain))
+
+
+@on_ranks(2)
+def test_freezing_and_thawing_that_ddp_cannot_follow_are_named():
+    model = distributed()
+    model.module[3].requires_grad_(False)
+    with pytest.raises(sw.Error, match=r"3\.weight was frozen after.*find_unused_parameters"):
+        DGCMomentum(model)
+    model, optimizer = with_optimizer(model.module)
+    model.requires_grad_()
+    with pytest.raises(sw.Error, match=r"3\.weight was frozen when.*drift"):
+        train(model, optimizer, [0])

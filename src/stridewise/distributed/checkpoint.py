@@ -1,15 +1,14 @@
 """Saving and loading velocities and residuals, which differ from rank to rank.
 
-A checkpoint is {"state": {index: {name: tensor}}, "dgc": header}, as an optimizer's is. The header's `scope` is
-
-    "rank"   one rank's state
-    "all"    a compressed parameter's tensors have a leading dimension of ranks
-    "mean"   they are the mean over the ranks
+A checkpoint is {"state": {index: {key: tensor}}}, as an optimizer's is, with a header under "dgc". A key such as
+"residual.rank_0_of_2" is one rank's tensor, and a plain "residual" holds for every rank. `torch.distributed.checkpoint`
+stores one copy of each key, and loads only the keys that a new optimizer has, so they are the same at every step.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,7 +17,36 @@ from stridewise.distributed.compressor import RESIDUAL, VELOCITY, Buffers, Compr
 from stridewise.distributed.transport import Traffic
 from stridewise.errors import FormatError
 
-VERSION = 1
+VERSION = 2
+OF_ONE_RANK = re.compile(r"\.rank_\d+_of_\d+$")
+
+
+def _key(name: str, rank: int, ranks: int) -> str:
+    return f"{name}.rank_{rank}_of_{ranks}"
+
+
+def _from_version_1(header: Mapping[str, Any], state: Mapping[int, Any]) -> dict[int, Any]:
+    """There the header's scope says whether compressed tensors are one rank's, stacked over ranks, or their mean."""
+    scope, ranks, result = header["scope"], int(header["world_size"]), dict(state)
+    for index, saved in state.items():
+        if RESIDUAL in saved and scope == "rank":
+            result[index] = {_key(name, header["rank"], ranks): tensor for name, tensor in saved.items()}
+        elif RESIDUAL in saved and scope == "all":
+            result[index] = {_key(name, rank, ranks): saved[name][rank] for name in saved for rank in range(ranks)}
+    return result
+
+
+def _dotted(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """`flatten_optimizer_state_dict` hands a key with a dot back as a nested dict."""
+    nested = {f"{name}.{key}": x for name, part in saved.items() if isinstance(part, dict) for key, x in part.items()}
+    return {name: x for name, x in saved.items() if not isinstance(x, dict)} | nested
+
+
+class Loaded(NamedTuple):
+    buffers: dict[torch.Tensor, Buffers]
+    compressed: set[torch.Tensor]
+    steps: int
+    traffic: Traffic
 
 
 class Checkpointed(Compressor):
@@ -35,86 +63,106 @@ class Checkpointed(Compressor):
         keeps the update that is still owed. With `per_rank=False` only those means are stored, in 1/N of the space.
         """
         saved = self.state_dict()
-        saved["dgc"].update(scope="all" if per_rank else "mean", rank=None)
-        saved["state"] = {
-            index: {
-                name: self._collect(buffers[name], per_rank) if RESIDUAL in buffers else buffers[name].cpu().clone()
-                for name in sorted(buffers)
-            }
-            for index, buffers in sorted(saved["state"].items())
-        }
+        for index, buffers in sorted(saved["state"].items()):
+            saved["state"][index] = {}
+            for key in sorted(buffers):
+                saved["state"][index] |= self._collect(key, buffers[key], per_rank)
         return saved
 
-    def _collect(self, tensor: torch.Tensor, per_rank: bool) -> torch.Tensor:
+    def _collect(self, key: str, tensor: torch.Tensor, per_rank: bool) -> Buffers:
+        name, ranks = OF_ONE_RANK.sub("", key), self._group.size()
         own = tensor.clone(memory_format=torch.contiguous_format)
+        if name == key:
+            return {name: own.cpu()}
         if not per_rank:
             dist.all_reduce(own, group=self._group)
-            return own.div_(self._group.size()).cpu()
-        stacked = own.new_empty(self._group.size(), *own.shape)
-        dist.all_gather(list(stacked), own, group=self._group)
-        return stacked.cpu()
+            return {name: own.div_(ranks).cpu()}
+        parts = [torch.empty_like(own) for _ in range(ranks)]
+        dist.all_gather(parts, own, group=self._group)
+        return {_key(name, rank, ranks): part.cpu() for rank, part in enumerate(parts)}
 
-    def _header(self) -> dict[str, Any]:
+    def _own_key(self, name: str) -> str:
+        return _key(name, self._group.rank(), self._group.size())
+
+    def _write(self, params: Sequence[torch.Tensor]) -> tuple[dict[str, Any], dict[int, Buffers]]:
+        """The header and the state."""
         self._check_attached()
-        return {
-            "version": VERSION,
-            "scope": "rank",
-            "rank": self._group.rank(),
-            "world_size": self._group.size(),
-            "steps": self.steps,
-            "traffic": asdict(self.traffic),
+        state = {
+            index: {self._own_key(name) if RESIDUAL in buffers else name: tensor for name, tensor in buffers.items()}
+            for index, buffers in enumerate(map(self._buffers, params))
+            if buffers
         }
+        compressed = [index for index, param in enumerate(params) if param in self._compressed]
+        header = {"version": VERSION, "steps": self.steps, "traffic": asdict(self.traffic), "compressed": compressed}
+        return header, state
 
-    def _read(self, saved: Any, params: Sequence[torch.Tensor]) -> tuple[list[Buffers], int, Traffic]:
-        """Check a checkpoint, and return this rank's buffers for `params`, the step count and the traffic."""
+    def _read(self, saved: Any, params: Sequence[torch.Tensor]) -> Loaded:
+        """Check a checkpoint, and take from it what belongs to this rank."""
         self._check_attached()
-        if not (isinstance(saved, Mapping) and all(isinstance(saved.get(key), Mapping) for key in ("dgc", "state"))):
-            raise FormatError("dgc: expects the result of a DGC state_dict() or full_state_dict()")
-        header, state = saved["dgc"], saved["state"]
-        if header.get("version") != VERSION:
-            raise FormatError(f"dgc: the checkpoint has format version {header.get('version')}, but we read {VERSION}")
         try:
-            scope, rank, world_size = header["scope"], header["rank"], int(header["world_size"])
-            steps, traffic = int(header["steps"]), Traffic(**header["traffic"])
-        except (KeyError, TypeError, ValueError) as error:
-            raise FormatError(f"dgc: the checkpoint's header is damaged: {error!r}") from error
-        if not set(state) <= set(range(len(params))) or not all(isinstance(b, Mapping) for b in state.values()):
+            groups = saved.get("param_groups", ())
+            header, state = dict(saved.get("dgc") or groups[0]["dgc"]), dict(saved["state"])
+            # `set_state_dict` calls parameters by their names.
+            labels = [label for group in groups for label in group["params"]] or range(len(params))
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise FormatError("dgc: expects the result of a DGC state_dict() or full_state_dict()") from None
+        if (version := header.get("version")) not in (1, VERSION):
+            raise FormatError(f"dgc: the checkpoint has format version {version}, but we read 1 and {VERSION}")
+        indices = {label: index for index, label in enumerate(labels)}
+        if len(indices) != len(params) or not all(i in indices and isinstance(b, Mapping) for i, b in state.items()):
             raise FormatError(f"dgc: the checkpoint is not of a model with {len(params)} parameters")
-        here = self._group.rank(), self._group.size()
-        if scope == "rank" and (rank, world_size) != here and any(RESIDUAL in buffers for buffers in state.values()):
-            raise FormatError(
-                f"dgc: this is rank {here[0]} of {here[1]}, but the checkpoint holds the residuals of rank {rank} of "
-                f"{world_size}. Save state_dict() on every rank, or full_state_dict() once."
-            )
-        ranks = world_size if scope == "all" else None
-        buffers = [self._read_buffers(state.get(i, {}), i, param, steps, ranks) for i, param in enumerate(params)]
-        return buffers, steps, traffic
+        state = {indices[label]: _dotted(buffers) for label, buffers in state.items()}
+        try:
+            loaded = Loaded({}, set(), int(header["steps"]), Traffic(**header["traffic"]))
+            if version == 1:
+                header["compressed"] = [index for index, buffers in state.items() if RESIDUAL in buffers]
+                state = _from_version_1(header, state)
+            compressed = set(header.get("compressed", ()))
+        except (LookupError, TypeError, ValueError) as error:
+            raise FormatError(f"dgc: the checkpoint is damaged: {error!r}") from error
+        for index, param in enumerate(params):
+            buffers = self._read_buffers(state.get(index, {}), index, param)
+            if index not in compressed:
+                buffers.pop(RESIDUAL, None)
+            elif self._compresses(param, loaded.steps):
+                loaded.compressed.add(param)
+            elif RESIDUAL in buffers:
+                raise FormatError(
+                    f"dgc: the checkpoint holds a residual for parameter {index}, which would be lost: with this "
+                    f"dense_below and rampup_begin_step the parameter is dense at step {loaded.steps}"
+                )
+            loaded.buffers[param] = buffers
+        return loaded
 
-    def _read_buffers(
-        self, saved: Mapping[str, Any], index: int, param: torch.Tensor, steps: int, ranks: int | None
-    ) -> Buffers:
-        if set(saved) not in (set(), {VELOCITY}, {VELOCITY, RESIDUAL}):
-            raise FormatError(f"dgc: the checkpoint has {list(saved)} for parameter {index}")
-        if RESIDUAL in saved and not self._compresses(param, steps):
-            raise FormatError(
-                f"dgc: the checkpoint holds a residual for parameter {index}, which would be lost: with this "
-                f"dense_below and rampup_begin_step the parameter is dense at step {steps}"
-            )
-        stacked = ranks is not None and RESIDUAL in saved
-        shape = [ranks, *param.shape] if stacked else list(param.shape)
-        buffers = {}
-        for name, tensor in saved.items():
+    def _read_buffers(self, saved: Mapping[str, Any], index: int, param: torch.Tensor) -> Buffers:
+        parts: dict[str, Buffers] = {}
+        for key, tensor in saved.items():
             found = list(tensor.shape) if isinstance(tensor, torch.Tensor) else type(tensor).__name__
-            if found != shape:
-                raise FormatError(f"dgc: the checkpoint's {name} of parameter {index} is {found}, but must be {shape}")
-            if stacked:
-                tensor = tensor[self._group.rank()] if ranks == self._group.size() else tensor.mean(0)
-            buffers[name] = self._zeros(param).copy_(tensor.detach())
-        return buffers
+            if found != list(param.shape):
+                raise FormatError(
+                    f"dgc: the checkpoint's {key} of parameter {index} is {found}, but must be {list(param.shape)}"
+                )
+            parts.setdefault(OF_ONE_RANK.sub("", str(key)), {})[key] = tensor.detach()
+        if set(parts) not in (set(), {VELOCITY}, {VELOCITY, RESIDUAL}):
+            raise FormatError(f"dgc: the checkpoint has {list(saved)} for parameter {index}")
+        return {name: self._zeros(param).copy_(self._share(name, tensors)) for name, tensors in parts.items()}
 
-    def _restore(self, params: Sequence[torch.Tensor], loaded: Sequence[Buffers], steps: int, traffic: Traffic) -> None:
-        for param, buffers in zip(params, loaded, strict=True):
+    def _share(self, name: str, tensors: Buffers) -> torch.Tensor:
+        """This rank's own tensor, or else the mean of all that another world size has left."""
+        for key in (self._own_key(name), name):
+            if key in tensors:
+                return tensors[key]
+        if set(tensors) == {_key(name, rank, len(tensors)) for rank in range(len(tensors))}:
+            return torch.stack(list(tensors.values())).mean(0)
+        raise FormatError(
+            f"dgc: this is rank {self._group.rank()} of {self._group.size()}, but the checkpoint holds only "
+            f"{', '.join(tensors)}. Save state_dict() on every rank, or full_state_dict() once."
+        )
+
+    def _restore(self, loaded: Loaded) -> None:
+        for param, buffers in loaded.buffers.items():
             self._buffers(param).clear()
-            self._buffers(param).update(buffers)
-        self.steps, self.traffic, self.last_traffic = steps, traffic, Traffic()
+            self._buffers(param).update(self._blank_buffers(param) | buffers)
+        self._compressed, self.steps = loaded.compressed, loaded.steps
+        self.traffic, self.last_traffic = loaded.traffic, Traffic()
         self._watch.restart()

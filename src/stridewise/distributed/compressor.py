@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from stridewise.compat.ddp import (
     averages_over_active_ranks,
     bypasses_buckets,
+    has_sparse_gradients,
     in_backward,
     reduced_parameters,
     unwrap_compiled,
@@ -21,7 +22,7 @@ from stridewise.distributed.packet import Packet, state_dtype
 from stridewise.distributed.settings import Compression, Rule, check_count, entries_sent
 from stridewise.distributed.transport import Exchange, Route, Traffic, gathering_pays
 from stridewise.distributed.watch import GradientWatch, any_true
-from stridewise.errors import ArgumentTypeError, UnsupportedError
+from stridewise.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 
 VELOCITY, RESIDUAL = "momentum_buffer", "residual"
 Buffers = dict[str, torch.Tensor]
@@ -51,6 +52,7 @@ class _Pass:
     loss_scale: torch.Tensor | None
     weight: torch.Tensor | None  # of this rank's gradient, where ranks that have joined do not count in the mean
     outputs: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
+    sent: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)  # not finite if the parameter's state is not
     backups: dict[torch.Tensor, Buffers] = field(default_factory=dict)
     results: list[tuple[torch.futures.Future, torch.Tensor]] = field(default_factory=list)
 
@@ -58,7 +60,7 @@ class _Pass:
 class Compressor:
     """Per-parameter velocities and residuals, the step count, and the work of the communication hook.
 
-    A parameter is compressed once it has a residual. Until then its velocity is that of `torch.optim.SGD`.
+    Until a parameter is first compressed, its velocity is that of `torch.optim.SGD`.
     """
 
     _dense_momentum_in_hook: bool
@@ -84,11 +86,17 @@ class Compressor:
         """Bind to a model, and return the settings that must be equal on all ranks."""
         if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
             raise ArgumentTypeError(f"dgc: grad_scaler must be a torch.amp.GradScaler, but got {type(scaler).__name__}")
-        named, sparse = reduced_parameters(ddp)
-        if unsupported := "sparse gradients" if sparse else bypasses_buckets(ddp):
+        if unsupported := "sparse gradients" if has_sparse_gradients(ddp) else bypasses_buckets(ddp):
             raise UnsupportedError(f"dgc: cannot compress a DistributedDataParallel model with {unsupported}")
+        named = reduced_parameters(ddp)
         for param in named.values():
             state_dtype(param.dtype)
+        self._may_be_unused = ddp.find_unused_parameters or ddp.static_graph
+        if not self._may_be_unused and (frozen := [name for name, param in named.items() if not param.requires_grad]):
+            raise ArgumentError(
+                f"dgc: {frozen[0]} was frozen after DistributedDataParallel was made, which would wait for its "
+                "gradient. Freeze it before, or give DistributedDataParallel find_unused_parameters=True"
+            )
         self._attached = True
         self.steps = 0
         self.traffic = self.last_traffic = Traffic()
@@ -99,7 +107,7 @@ class Compressor:
         self._named = named
         self._strides = {param: _bucket_strides(param) for param in named.values()}
         self._bucket_bytes = ddp.bucket_bytes_cap
-        self._may_be_unused = ddp.find_unused_parameters or ddp.static_graph
+        self._compressed: set[torch.Tensor] = set()
         self._watch = GradientWatch(list(named.values()))
         self._pass: _Pass | None = None
         return {
@@ -135,9 +143,17 @@ class Compressor:
         """The share of a compressed tensor that the next step holds back."""
         return self._compression.sparsity_at(self.steps) or 0.0
 
+    def _is_large(self, param: torch.Tensor) -> bool:
+        return param in self._strides and param.numel() >= max(self._dense_below, 1)
+
     def _compresses(self, param: torch.Tensor, step: int) -> bool:
-        started = step >= self._compression.rampup_begin_step
-        return started and param in self._strides and param.numel() >= max(self._dense_below, 1)
+        return step >= self._compression.rampup_begin_step and self._is_large(param)
+
+    def _blank_buffers(self, param: torch.Tensor) -> Buffers:
+        """All the state that `param` will ever have, so that a checkpoint of any step has a place to be loaded into."""
+        if self._is_large(param):
+            return {VELOCITY: self._zeros(param), RESIDUAL: self._zeros(param)}
+        return {VELOCITY: self._zeros(param)} if param.requires_grad or param in self._strides else {}
 
     def _zeros(self, param: torch.Tensor) -> torch.Tensor:
         """A state tensor of the parameter's shape, laid out as its gradient is in a bucket."""
@@ -192,7 +208,8 @@ class Compressor:
                 routes[param] = Route(k, gathering_pays(param.numel(), k, param.dtype, world_size))
         max_norm = None if sparsity is None else self._compression.local_norm(world_size)
         device = next(iter(routes)).device
-        loss_scale = self._scaler.scale(torch.ones((), device=device)) if self._scaler else None
+        scaler = self._scaler or self._watch.scaler
+        loss_scale = scaler.scale(torch.ones((), device=device)) if scaler else None
         exchange = Exchange(self._group, routes, self._bucket_bytes)
         return _Pass(exchange, rules, max_norm, loss_scale, self._weight(exchange, device))
 
@@ -224,17 +241,16 @@ class Compressor:
             current.exchange.add_dense(param, grad, out=grad)
             return
         buffers = self._buffers(param)
-        if RESIDUAL not in buffers:
-            buffers[RESIDUAL] = self._zeros(param)
-            if VELOCITY not in buffers:
-                buffers[VELOCITY] = self._zeros(param)
-            elif rule.nesterov:
+        if param not in self._compressed:
+            self._compressed.add(param)
+            if rule.nesterov:
                 buffers[VELOCITY].mul_(rule.momentum)  # DGC's Nesterov velocity is SGD's times the momentum
-        if self._scaler or (self._may_be_unused and param not in self._watch.used):
+        if loss_scale is not None or (self._may_be_unused and param not in self._watch.used):
             self._back_up(current, param)
         u, v = self._flat(param, buffers[VELOCITY]), self._flat(param, buffers[RESIDUAL])
         packet = Packet.blank(len(grad), k, v.dtype, v.device)
         compress(grad, u, v, self._flat(param, param.detach()) if rule.weight_decay else None, scale, rule, packet)
+        current.sent[param] = packet.values
         current.exchange.add_packet(param, packet, out=grad)
 
     def _back_up(self, current: _Pass, param: torch.Tensor) -> None:
@@ -268,17 +284,26 @@ class Compressor:
                     param.grad.copy_(earlier)
 
         # A non-finite entry is the largest, so it was sent: every rank sees it, and all skip the step together.
-        if self._scaler and any_true([~buffer.isfinite().all() for _, buffer in current.results]):
+        if current.loss_scale is not None and any_true([~buffer.isfinite().all() for _, buffer in current.results]):
             for param, out in current.outputs.items():
                 self._roll_back(current, param)
                 out.fill_(torch.nan)
         elif not self._watch.set_aside:
             self.steps += 1
+        if current.loss_scale is None:
+            self._drop_non_finite(current)
         self.last_traffic = current.exchange.traffic
         self.traffic += self.last_traffic
         self._watch.restart(updates)
         for future, buffer in current.results:
             future.set_result(buffer)
+
+    def _drop_non_finite(self, current: _Pass) -> None:
+        """A loop may skip a step whose gradients are not finite. They must not come back in the steps after it."""
+        if current.sent and any_true([~values.sum().isfinite() for values in current.sent.values()]):
+            for param in current.sent:
+                for tensor in self._buffers(param).values():
+                    tensor.nan_to_num_(0.0, 0.0, 0.0)
 
     def _complete_exchange(self, exchange: Exchange) -> set[torch.Tensor]:
         """Finish the collectives, and return the parameters that no rank used."""
@@ -296,7 +321,7 @@ class Compressor:
         if not rule.momentum and not rule.weight_decay:
             return
         if current.loss_scale is None:
-            grad.copy_(self._dense_update(param, grad, rule))
+            current.sent[param] = grad.copy_(self._dense_update(param, grad, rule))
         else:
             self._back_up(current, param)
             loss_scale = current.loss_scale.to(grad.device)

@@ -52,7 +52,7 @@ class DGCState(Checkpointed):
             return self._attach(ddp, compression, dense_below, grad_scaler) | asdict(self._rule)
 
         agree(ddp.process_group, ddp.device, set_up)
-        self.state: dict[torch.Tensor, Buffers] = {param: {} for param in self._named.values()}
+        self.state: dict[torch.Tensor, Buffers] = {param: self._blank_buffers(param) for param in self._named.values()}
 
     def _rules(self) -> Mapping[torch.Tensor, Rule]:
         return dict.fromkeys(self.state, self._rule)
@@ -62,13 +62,12 @@ class DGCState(Checkpointed):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state. Like an optimizer's, it refers to the live tensors."""
-        state = {index: dict(buffers) for index, buffers in enumerate(self.state.values()) if buffers}
-        return {"state": state, "dgc": self._header()}
+        header, state = self._write(list(self.state))
+        return {"state": state, "dgc": header}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume from this rank's `state_dict()`, or from a `full_state_dict()` of any world size."""
-        params = list(self.state)
-        self._restore(params, *self._read(state_dict, params))
+        self._restore(self._read(state_dict, list(self.state)))
 
 
 def dgc_hook(state: Compressor, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

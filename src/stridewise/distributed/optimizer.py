@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from stridewise.compat.ddp import overlooked_parameters
 from stridewise.distributed.agreement import agree
 from stridewise.distributed.checkpoint import Checkpointed
-from stridewise.distributed.compressor import RESIDUAL, Buffers, check_ddp
+from stridewise.distributed.compressor import Buffers, check_ddp
 from stridewise.distributed.hook import dgc_hook
 from stridewise.distributed.settings import Compression, Rule, check_real
 from stridewise.errors import ArgumentError, ArgumentTypeError, Error, FormatError
@@ -39,7 +40,7 @@ class DGCMomentum(torch.optim.Optimizer, Checkpointed):
         dense_below: tensors with fewer elements are all-reduced whole.
         regularization: "l2" adds `weight_decay · w` to a gradient, "l1" `weight_decay · sign(w)`. Per group too.
         params: parameters or parameter groups; by default all of the model's. Others only get their gradients averaged.
-        grad_scaler: the `GradScaler`, if the loss is scaled.
+        grad_scaler: the `GradScaler`, if the loss is scaled by other means than its `scale`.
     """
 
     _dense_momentum_in_hook = False
@@ -70,6 +71,7 @@ class DGCMomentum(torch.optim.Optimizer, Checkpointed):
             compression = Compression(sparsity, rampup_begin_step, rampup_step, clip_norm)
             settings = self._attach(ddp, compression, dense_below, grad_scaler)
             self._model_params = {param: name for name, param in ddp.module.named_parameters()}
+            self._overlooked = overlooked_parameters(ddp) if self._group.size() > 1 else {}
             try:
                 torch.optim.Optimizer.__init__(self, ddp.parameters() if params is None else params, defaults)
             except Error:
@@ -99,7 +101,12 @@ class DGCMomentum(torch.optim.Optimizer, Checkpointed):
                 raise ArgumentError(
                     f"dgc: a parameter {list(param.shape)} is not in the DDP model, so its replicas would drift apart"
                 )
+        group["dgc"] = None  # the place of a checkpoint's header: torch's `get_state_dict` keeps only groups and state
         self.param_groups.append(group)
+        self.state.update({param: self._blank_buffers(param) for param in group["params"]})
+
+    def _params(self) -> list[torch.Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
 
     def _rules(self) -> Mapping[torch.Tensor, Rule]:
         rules: dict[torch.Tensor, Rule] = {}
@@ -117,32 +124,42 @@ class DGCMomentum(torch.optim.Optimizer, Checkpointed):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        if self._overlooked:
+            self._check_averaged()
         with torch.no_grad():
             for group in self.param_groups:
                 rule, lr = _rule(group), float(group["lr"])
                 for param in group["params"]:
                     if param.grad is not None:
-                        compressed = RESIDUAL in self.state.get(param, ())
+                        compressed = param in self._compressed
                         param.add_(param.grad if compressed else self._dense_update(param, param.grad, rule), alpha=-lr)
         self._watch.restart()
         return loss
 
+    def _check_averaged(self) -> None:
+        for param in self._params():
+            if param.grad is not None and param in self._overlooked:
+                raise ArgumentError(
+                    f"dgc: {self._overlooked[param]} was frozen when DistributedDataParallel was made, so its gradient "
+                    "is not averaged and its replicas would drift apart. Freeze it after that, with "
+                    "find_unused_parameters=True"
+                )
+
     def state_dict(self) -> dict[str, Any]:
         """This rank's state. Like any optimizer's, it refers to the live tensors."""
+        header, state = self._write(self._params())
         saved = super().state_dict()
-        saved["state"] = {index: buffers for index, buffers in saved["state"].items() if buffers}
-        return saved | {"dgc": self._header()}
+        return saved | {"state": state, "param_groups": [group | {"dgc": header} for group in saved["param_groups"]]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resume from this rank's `state_dict()`, or from a `full_state_dict()` of any world size."""
-        params = [param for group in self.param_groups for param in group["params"]]
-        loaded = self._read(state_dict, params)
-        found = [len(group["params"]) for group in state_dict.get("param_groups", ())]
-        expected = [len(group["params"]) for group in self.param_groups]
+        loaded = self._read(state_dict, self._params())
+        groups = [group | {"dgc": None} for group in state_dict.get("param_groups", ())]
+        found, expected = ([len(group["params"]) for group in each] for each in (groups, self.param_groups))
         if found != expected:
             raise FormatError(f"dgc: the checkpoint's parameter groups have sizes {found}, but ours have {expected}")
-        for group in state_dict["param_groups"]:
+        for group in groups:
             _checked(group)
         # The base class would round a half-precision parameter's float32 state, and keep the checkpoint's strides.
-        super().load_state_dict({**state_dict, "state": {}})
-        self._restore(params, *loaded)
+        super().load_state_dict({**state_dict, "state": {}, "param_groups": groups})
+        self._restore(loaded)

@@ -1,4 +1,4 @@
-"""What DDP does not tell a hook: which parameters this rank used, and whether `.grad` has been cleared."""
+"""What DDP does not tell a hook: which parameters were used, the loss's scaler, and whether `.grad` is clear."""
 
 import warnings
 import weakref
@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from stridewise.compat.ddp import running_scaler, watch_scalers
 from stridewise.errors import StridewiseWarning
 
 
@@ -18,11 +19,13 @@ class GradientWatch:
     """
 
     def __init__(self, params: Sequence[torch.Tensor]) -> None:
+        watch_scalers()
+        self.scaler: torch.amp.GradScaler | None = None  # of the last gradient
         self.used: set[torch.Tensor] = set()
         self.set_aside: dict[torch.Tensor, torch.Tensor] = {}
         self._delivered: Sequence[torch.Tensor] = ()
         # A parameter refers to its accumulator only weakly. The hooks are weak too: a cycle through C++ is never freed.
-        self._accumulators = [torch.autograd.graph.get_gradient_edge(param).node for param in params]
+        self._accumulators = list(map(_accumulator, params))
         self._params = params
         for index, accumulator in enumerate(self._accumulators):
             accumulator.register_prehook(partial(_before_accumulation, weakref.ref(self), index))
@@ -35,6 +38,7 @@ class GradientWatch:
     def observe(self, index: int) -> None:
         """Note that a gradient for the parameter `index` is arriving."""
         self.used.add(self._params[index])
+        self.scaler = running_scaler()
         if not self._delivered:
             return
         kept = {param: param.grad for param in self._delivered if param.grad is not None}
@@ -54,6 +58,14 @@ class GradientWatch:
 def any_true(flags: Sequence[torch.Tensor]) -> bool:
     """Whether any of the scalar tensors is true, for one synchronisation with the host."""
     return bool(torch.stack([flag.to(flags[0].device) for flag in flags]).any())
+
+
+def _accumulator(param: torch.Tensor) -> torch.autograd.graph.Node:
+    """A frozen parameter's too: DDP keeps it alive, and it is used again once the parameter is thawed."""
+    trains = param.requires_grad
+    node = torch.autograd.graph.get_gradient_edge(param.requires_grad_()).node
+    param.requires_grad_(trains)
+    return node
 
 
 def _before_accumulation(

@@ -37,3 +37,18 @@ def test_a_function_with_a_fallback_leaves_its_inputs_graph_whole():
 def test_nothing_to_train():
     with pytest.raises(sw.Error, match="requires a gradient"):
         sw.explain(nn.ReLU(), torch.ones(3), train=True)
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_inputs_by_name(train):
+    weight = torch.ones(4, requires_grad=train)
+    report = sw.explain(lambda x, *, mask: x * mask, weight, mask=weight * 2, train=train)
+    assert report.steps and report.native_share == 1
+
+
+@pytest.mark.parametrize("fallback", [False, True])
+def test_dropouts_mask_is_shown_on_aten(fallback):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Dropout())
+    report = sw.explain(model, torch.ones(4, 8), policy=sw.Policy(fallback=fallback), train=True)
+    (mask,) = (step for step in report.steps if step.engine == "aten")
+    assert mask.stage == "forward" and mask.reason and "dropout" in mask.ops[0] and not report.warnings

@@ -31,6 +31,11 @@ def on_device(index: int, function: Callable[[Any], None]) -> Callable[[Any], No
     return run
 
 
+def clear_cublas_workspaces() -> None:
+    """Have the next product on each stream allocate a new workspace, as torch's own CUDA graph trees do."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 def cudnn_executor(graph: Any) -> Callable[[dict[int, int], int, Any], None]:
     """`execute(addresses by uid, workspace address, handle)` for the only plan of a `cudnn.pygraph`."""
     execute, (plan,) = graph._lowered_graph._execute_plan_at_index, graph.plans

@@ -8,12 +8,12 @@ import logging
 import sys
 import traceback
 from collections.abc import Callable, Iterable
-from types import CodeType
+from types import CodeType, MethodType
 from typing import Any
 
 import torch
 from torch._dynamo import exc
-from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.eval_frame import OptimizedModule, skip_code
 from torch._dynamo.variables import ConstantVariable, TorchInGraphFunctionVariable
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.fx.node import map_arg
@@ -32,6 +32,28 @@ def on_compiled_module(prepare: Callable[[torch.nn.Module, torch.nn.Module], Non
             prepare(self, self._orig_mod)
 
     OptimizedModule._initialize = initialized  # type: ignore[method-assign]
+
+
+def on_method(rebind: Callable[[torch.nn.Module, str, Callable[..., Any]], Callable[..., Any] | None]) -> None:
+    """`rebind(compiled, name, function)` may replace a method that a compiled module takes from the original."""
+    look_up = OptimizedModule.__getattr__
+
+    @torch.compiler.disable
+    def replaced(self: Any, name: str, method: MethodType) -> Any:
+        ours = method.__self__ is self._orig_mod and our_wrapper(self.dynamo_ctx.callback)
+        return (ours and rebind(self, name, method.__func__)) or method
+
+    def looked_up(self: Any, name: str) -> Any:
+        found = look_up(self, name)
+        return replaced(self, name, found) if type(found) is MethodType and "dynamo_ctx" in vars(self) else found
+
+    skip_code(looked_up.__code__)
+    OptimizedModule.__getattr__ = looked_up  # type: ignore[method-assign]
+
+
+def compiled_like(module: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, compiled with the backend and the settings of a compiled module."""
+    return module.dynamo_ctx(function)
 
 
 def on_traced_module(notice: Callable[[torch.nn.Module], None]) -> None:

@@ -73,9 +73,9 @@ def is_plain_fake(x: torch.Tensor) -> bool:
 
 
 def can_shadow(node: Node) -> bool:
-    """Whether a node is a first-order operator on plain CPU tensors whose sizes don't depend on data."""
+    """Whether a node is a first-order operator on plain CPU or CUDA tensors, whose sizes need no data."""
     return not isinstance(node.target, torch._ops.HigherOrderOperator) and all(
-        is_plain_fake(x) and x.device.type == "cpu" and None not in hints((*x.shape, *x.stride()))
+        is_plain_fake(x) and x.device.type in ("cpu", "cuda") and None not in hints((*x.shape, *x.stride()))
         for x in example_tensors(node)
     )
 
@@ -98,7 +98,7 @@ def _stand_in(mode: fake_tensor.FakeTensorMode, value: Any) -> Any:
         with mode:  # a copy is no leaf, and so may be written to in place
             flat = torch.empty(span(layout), dtype=value.dtype, device=value.device, requires_grad=value.requires_grad)
             return flat.clone().as_strided(layout.shape, layout.strides)
-    if value.ndim or value.dtype != torch.float64 or value.requires_grad:
+    if value.ndim or value.dtype != torch.float64 or value.requires_grad or not value.is_cpu:
         return mode.from_tensor(value)
     # Dynamo passes a Python float that may change as such a tensor, and the graph reads it back.
     number = value.item()

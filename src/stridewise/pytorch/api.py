@@ -1,19 +1,24 @@
 """`compile`, `warmup` and `refresh`."""
 
 import functools
+import inspect
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 
 from stridewise.compat.capture import OptimizedModule
+from stridewise.compat.schemas import Operator, argument_names
 from stridewise.errors import ArgumentTypeError
 from stridewise.planning.policy import Policy
 from stridewise.pytorch.backend import backend, policy_of
+from stridewise.pytorch.methods import compile_methods
 from stridewise.pytorch.reporting import recording, silence
 from stridewise.runtime import weights
 
 _MAX_CHECKED = 1024
+
+compile_methods()
 
 
 def _signature(item: Any) -> Hashable:
@@ -67,15 +72,37 @@ def compile(model: Any, policy: Policy | None = None, **kwargs: Any) -> Any:
     return strict
 
 
-def is_inference(model: Any) -> bool:
-    return isinstance(model, torch.nn.Module) and not model.training
+def _was_exported_to_train(module: torch.fx.GraphModule) -> bool:
+    def trains(node: torch.fx.Node) -> bool:
+        names = argument_names(node.target) if isinstance(node.target, Operator) else ()
+        given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+        return given.get("training", given.get("train")) is True
+
+    return any(map(trains, module.graph.nodes)) or any(hasattr(part, "fake_quant_enabled") for part in module.modules())
+
+
+def _is_inference(compiled: Any) -> bool:
+    """A module from `torch.export` or torchao has its mode in its graph: it replaces `eval()`, and stays `training`."""
+    method = inspect.unwrap(compiled, stop=inspect.ismethod)
+    model = method.__self__ if inspect.ismethod(method) else compiled
+    if not isinstance(model, torch.nn.Module):
+        return False
+    exported = [part for part in model.modules() if isinstance(part, torch.fx.GraphModule) and "train" in vars(part)]
+    if not model.training or not exported:
+        return not model.training
+    inside = {param for part in exported for param in part.parameters()}
+    others_train = any(param.requires_grad and param not in inside for param in model.parameters())
+    return not others_train and not any(map(_was_exported_to_train, exported))
 
 
 def warmup(compiled: Callable[..., Any], *inputs: Any, **keywords: Any) -> None:
-    """Capture, plan and pack ahead of traffic, by one call. A module in `eval()` mode is called without gradients."""
+    """Capture, plan and pack ahead of traffic, by one call, with inputs by position or by name.
+
+    A module in `eval()` mode, or one that was exported or quantised in it, is called without gradients.
+    """
     if not callable(compiled):
         raise ArgumentTypeError(f"warmup: expected a compiled module or function, but got {type(compiled).__name__}")
-    with torch.set_grad_enabled(torch.is_grad_enabled() and not is_inference(compiled)):
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not _is_inference(compiled)):
         compiled(*inputs, **keywords)
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import cuda
 
+from stridewise.compat.cuda import clear_cublas_workspaces
 from stridewise.errors import StridewiseWarning
 from stridewise.layout import Layout, span
 from stridewise.runtime.memory import addresses
@@ -27,7 +28,7 @@ _capturing = threading.Lock()  # torch captures one graph at a time
 
 @functools.cache
 def _capture_stream(stream: Any) -> Any:
-    """cuBLAS has a workspace for each stream, which graphs that may run at the same time must not share."""
+    """One for each of the caller's, since the allocator keeps memory for each stream that has run a plan."""
     return cuda.Stream(stream.device)
 
 
@@ -56,10 +57,14 @@ class _Graph:
                 with cuda.stream(side):
                     run(own, weights)  # what a library sets up for a new stream or address must not be captured
                     side.synchronize()
+                    # torch keeps a cuBLAS workspace for each stream, and frees it when any graph of that stream dies
+                    # (pytorch issue 193402). One that is allocated in the capture belongs to this graph alone.
+                    clear_cublas_workspaces()
                     self._graph.capture_begin(capture_error_mode="thread_local")
                     try:
                         self._results = run(own, weights)
                     finally:
+                        clear_cublas_workspaces()
                         self._graph.capture_end()
             finally:
                 stream.wait_stream(side)

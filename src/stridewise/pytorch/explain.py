@@ -46,13 +46,15 @@ def _leaves(outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [node.variable for node in seen if hasattr(node, "variable")]
 
 
-def _train(compiled: Any, inputs: Sequence[Any], recorder: Recorder) -> None:
+def _train(compiled: Any, arguments: tuple[Sequence[Any], dict[str, Any]], recorder: Recorder) -> None:
     """A forward pass, and a backward pass that leaves the gradients and the inputs' own graphs as they are."""
     steps = recorder.report.steps
     with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):  # a recorder sees one thread
-        inputs = tree_map_only(torch.Tensor, lambda x: x.detach().requires_grad_() if x.grad_fn else x, inputs)
+        inputs, named = tree_map_only(
+            torch.Tensor, lambda x: x.detach().requires_grad_() if x.grad_fn else x, arguments
+        )
         with recorder.recording():
-            result = compiled(*inputs)
+            result = compiled(*inputs, **named)
         forward = len(steps)
         outputs = [y for y in tree_leaves(result) if isinstance(y, torch.Tensor) and y.grad_fn]
         if not outputs:
@@ -64,11 +66,11 @@ def _train(compiled: Any, inputs: Sequence[Any], recorder: Recorder) -> None:
         step.stage = "forward" if number < forward else "backward"
 
 
-def explain(model: Any, *inputs: Any, policy: Policy | None = None, train: bool = False) -> Report:
+def explain(model: Any, *inputs: Any, policy: Policy | None = None, train: bool = False, **named: Any) -> Report:
     """Call the model once, in the current grad mode, and report each step's operators, engine and time.
 
-    With `train`, gradients are on and a backward pass follows. A model that is compiled already keeps its own policy,
-    unless another is given.
+    Inputs go by position or by name. With `train`, gradients are on and a backward pass follows. A model that is
+    compiled already keeps its own policy, unless another is given.
     """
     if policy is None:
         settings = compile_options(model)
@@ -76,10 +78,10 @@ def explain(model: Any, *inputs: Any, policy: Policy | None = None, train: bool 
     compiled = api.compile(uncompiled(model), policy)
     recorder = Recorder(timed=True, strict=not policy.fallback)
     if train:
-        _train(compiled, inputs, recorder)
+        _train(compiled, (inputs, named), recorder)
     else:
         with recorder.recording():
-            compiled(*inputs)
+            compiled(*inputs, **named)
     report = recorder.report
     if (target := host_target()) and any(step.engine.startswith("cpu.") for step in report.steps):
         report.peak_gflops, report.peak_gbytes = _peaks(target, torch.get_num_threads())

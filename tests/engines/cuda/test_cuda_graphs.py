@@ -41,10 +41,16 @@ def card(interpreter, monkeypatch):
     card = SimpleNamespace(graphs=weakref.WeakSet(), capture=None, stream=Stream("default"), launches=0, replays=0)
     card.refusal, interpret, one_at_a_time = None, _launch.interpret, threading.Lock()
 
+    card.workspaces = {}  # cuBLAS's, by stream
+
     class Graph:
+        def __del__(self):
+            card.workspaces.pop(self.stream, None)
+
         def capture_begin(self, capture_error_mode):
             assert card.stream.name != "default" and card.capture is None
             self.launches, self.pool, card.capture = [], [], self
+            self.stream = card.stream
             card.graphs.add(self)
 
         def capture_end(self):
@@ -95,6 +101,7 @@ def card(interpreter, monkeypatch):
         is_current_stream_capturing=lambda: card.capture is not None,
     )
     monkeypatch.setattr(cuda_graphs, "cuda", cuda)
+    monkeypatch.setattr(cuda_graphs, "clear_cublas_workspaces", card.workspaces.clear)
     monkeypatch.setattr(_launch, "interpret", queued)
     monkeypatch.setattr(program, "allocate", pooled(program.allocate))
     card.on_stream = on_stream
@@ -180,3 +187,21 @@ def test_a_graph_goes_with_its_frozen_weights(card):
     del weights
     gc.collect(0)
     assert not card.graphs
+
+
+def test_a_graph_keeps_its_cublas_workspace_when_another_dies(card):
+    def product(inputs, _):
+        if card.stream not in card.workspaces:
+            card.workspaces[card.stream] = torch.empty(1)
+            if card.capture is not None:
+                card.capture.pool.append(card.workspaces[card.stream])
+        if card.capture is not None:
+            used.append(weakref.ref(card.workspaces[card.stream]))
+        return [inputs[0] + 1]
+
+    for dying in (0, 1):
+        used, replayed, weights = [], Replayed(product, "cpu", ()), [WeightSet(()), WeightSet(())]
+        for number in (0, 0, 1, 1):
+            replayed([torch.ones(3)], weights[number])
+        del weights[dying]
+        assert used[dying]() is None and used[1 - dying]() is not None

@@ -16,11 +16,17 @@ _NAMES = frozenset({
 _NOT_ONLY_RANDOM = ("attention", "lstm", "gru", "rnn")
 
 
+def draws_random_numbers(target: Any) -> bool:
+    if isinstance(target, Operator):
+        return torch.Tag.nondeterministic_seeded in target.tags
+    return getattr(target, "__name__", "") in ("run_and_save_rng_state", "run_with_rng_state")
+
+
 def is_bookkeeping(target: Any) -> bool:
     if not isinstance(target, Operator):  # Python's own operators are; control flow and kernels of torch's are not
         return not hasattr(target, "py_kernels") or target.__name__ in _NAMES
     name = operator_name(target).partition(".")[0]
-    if torch.Tag.nondeterministic_seeded in target.tags:
+    if draws_random_numbers(target):
         return not any(word in name for word in _NOT_ONLY_RANDOM)
     return (
         target.is_view

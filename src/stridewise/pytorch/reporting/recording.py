@@ -12,7 +12,7 @@ from stridewise.engines import ATEN
 from stridewise.errors import NoPlanError
 from stridewise.linking.constants import is_constant
 from stridewise.linking.steps import Step
-from stridewise.pytorch.reporting.bookkeeping import is_bookkeeping
+from stridewise.pytorch.reporting.bookkeeping import draws_random_numbers, is_bookkeeping
 from stridewise.pytorch.reporting.report import Report, StepReport
 from stridewise.tuning.executable import Executable
 
@@ -51,7 +51,7 @@ class Recorder:
         """Run and note a call of ATen's."""
         started = time.perf_counter()
         result = run()
-        if not is_bookkeeping(target):
+        if draws_random_numbers(target) or not is_bookkeeping(target):
             spent = 1e3 * (time.perf_counter() - started)
             self.report.steps.append(StepReport([str(target)], ATEN, spent, reason=reason, captured=captured))
         return result

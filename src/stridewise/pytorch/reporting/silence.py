@@ -26,7 +26,12 @@ def note_run() -> None:
     _events += 1
 
 
-def _warn(message: str) -> None:
+def runs() -> int:
+    """A count that `note_run` raises."""
+    return _events
+
+
+def warn(message: str) -> None:
     note_run()
     if recording.current() is None:  # `explain` lists such work itself, and `fallback=False` raises on it
         warnings.warn(message, StridewiseWarning, stacklevel=2)
@@ -48,7 +53,7 @@ def _point_out(model: torch.nn.Module) -> None:
         note_run()
         if parts[0] not in _mentioned and recording.current() is None:
             _mentioned.update(parts)
-            _warn(f"{_name(parts[0])} {_obstacle(parts[0])}")
+            warn(f"{_name(parts[0])} {_obstacle(parts[0])}")
 
 
 def _watched_call(model: Any, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -58,7 +63,7 @@ def _watched_call(model: Any, call: Callable[..., Any], args: Any, kwargs: Any) 
     result = call(*args, **kwargs)
     # What only hands back its arguments has nothing to compile.
     if _events == before and not set(map(id, tree_leaves(result))) <= set(map(id, tree_leaves((args, kwargs)))):
-        _warn(f"{_name(model)} ran in eager, and nothing was compiled; TORCH_LOGS=graph_breaks tells why")
+        warn(f"{_name(model)} ran in eager, and nothing was compiled; TORCH_LOGS=graph_breaks tells why")
     return result
 
 
@@ -92,7 +97,7 @@ def _watch_module(compiled: torch.nn.Module, model: torch.nn.Module) -> None:
 
 
 def _limit_reached(code: CodeType, setting: str, limit: int) -> None:
-    _warn(
+    warn(
         f"{code.co_name} ({code.co_filename}:{code.co_firstlineno}) has reached torch._dynamo.config.{setting} "
         f"({limit}), so a call that would need another graph is not compiled; TORCH_LOGS=recompiles tells what varies"
     )

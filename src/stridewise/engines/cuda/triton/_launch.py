@@ -7,6 +7,7 @@ import linecache
 import operator
 import os
 import shutil
+import sysconfig
 from collections.abc import Callable
 from typing import Any
 
@@ -58,13 +59,23 @@ def compiled(source: Source, device: Device, misaligned: tuple[int, ...] = ()) -
     )
 
 
+def _check_build_tools() -> None:
+    """Triton compiles a Python extension before its first launch."""
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        raise Declined("Triton builds its launcher with a C compiler, and there is none")
+    folders = [sysconfig.get_paths("posix_prefix")["include"]]
+    folders += [path for name in ("CPATH", "C_INCLUDE_PATH") for path in os.environ.get(name, "").split(os.pathsep)]
+    if not any(folder and os.path.isfile(os.path.join(folder, "Python.h")) for folder in folders):
+        raise Declined(f"Triton builds its launcher with Python.h, which is not in {folders[0]}; install python3-dev")
+
+
 def load(launch: Launch, device: Device) -> Action:
     """Compile now for aligned pointers, and for others when they come. The code is loaded at its first launch."""
     source, _, bounds, programs = launch
     if device.capability < _OLDEST:
         raise Declined(f"Triton needs compute capability {_OLDEST / 10}, and this GPU has {device.capability / 10}")
-    if device.index is not None and not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        raise Declined("Triton builds its launcher with a C compiler, and there is none")
+    if device.index is not None:
+        _check_build_tools()
     compiled(source, device)
     launchers: dict[tuple[int, ...], Any] = {}
 

@@ -107,7 +107,7 @@ def warmup(compiled: Callable[..., Any], *inputs: Any, **keywords: Any) -> None:
 
 
 def refresh(compiled: Callable[..., Any]) -> None:
-    """Read all weights at the next call: for `weights="frozen"`, or after a partial write through `.data` or NumPy.
+    """Read frozen weights again at the next call. Live weights never need it.
 
     A function's weights cannot be listed, so it applies to every compiled model in the process.
     """

@@ -13,8 +13,8 @@ LAST = torch.channels_last
     ("function", "device", "copies"),
     [
         (lambda x: torch.copysign(x, torch.ones(x.shape, device=x.device)).contiguous(), "cuda:0", 1),
-        (lambda x: x.roll(1, 2).contiguous(memory_format=LAST), "cuda:0", 1),  # a GPU's roll is contiguous
-        (lambda x: x.roll(1, 2).contiguous(memory_format=LAST), "cpu", 0),
+        (lambda x: torch.pixel_unshuffle(x, 2).contiguous(memory_format=LAST), "cuda:0", 1),  # contiguous on a GPU
+        (lambda x: torch.pixel_unshuffle(x, 2).contiguous(memory_format=LAST), "cpu", 0),
     ],
 )
 def test_a_contiguous_that_only_eager_needs_is_kept(function, device, copies):
@@ -25,6 +25,6 @@ def test_a_contiguous_that_only_eager_needs_is_kept(function, device, copies):
         return lambda *_: [None]
 
     with fake_mode():
-        x = torch.empty(2, 3, 4, 5, device=device, memory_format=LAST)
+        x = torch.empty(2, 3, 4, 6, device=device, memory_format=LAST)
     torch.compile(function, backend=backend, fullgraph=True)(x)
     assert calls.count("clone") == copies

@@ -74,7 +74,7 @@ def _rebound(compiled: torch.nn.Module, name: str, function: Callable[..., Any])
     def method(_: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return function(model, *args, **kwargs)
-        twin: Any = object.__new__(_twin_class(type(model)))
+        twin: Any = object.__new__(_twin_class(type(model)))  # type: ignore[arg-type]
         object.__setattr__(twin, "__dict__", vars(model))
         object.__setattr__(twin, "_stridewise_compiled", compiled)
         runs = silence.runs()

@@ -38,7 +38,10 @@ SHAPES = [(8, 64, 28, 28), (64, 64, 3, 3), *[(64,)] * 4]
 
 
 def test_frozen_weights_leave_a_block_as_one_call_of_cudnn(monkeypatch):
-    live, frozen = (plan(block, SHAPES, Policy(weights=mode), monkeypatch) for mode in ("live", "frozen"))
+    live, frozen = (
+        plan(block, SHAPES, Policy(weights=mode, allow_notes=["down_convert_inputs"]), monkeypatch)
+        for mode in ("live", "frozen")
+    )
     assert not any(isinstance(p.choice.candidate.procedure, Staged) or is_constant(p.step) for p in live.planned)
     (each_call,) = (p for p in frozen.planned if not is_constant(p.step))
     staged = each_call.choice.candidate.procedure

@@ -156,12 +156,19 @@ def test_deterministic_drops_engines_that_add_atomically():
     assert steady and not any("nondeterministic" in c.notes for c in steady)
 
 
+@pytest.mark.parametrize(("dtype", "fusion"), [(DType.float16, "separate"), (DType.bfloat16, "folded")])
+def test_float16_filters_are_not_scaled_by_default(dtype, fusion):
+    problem = gpu_problem(fused(conv(), lambda y, s: (y * s).relu(), 1, (dtype,)), X, W, (128, 1, 1), dtype=dtype)
+    assert choose(problem, ONLY_CUDNN).candidate.knobs["fusion"] == fusion
+
+
 def test_there_is_a_plan_without_workspace():
     problem = gpu_problem(fused(conv(), lambda y, s: (y * s).relu(), 1, (DType.float16,)), X, W, (128, 1, 1))
-    best = choose(problem, ONLY_CUDNN).candidate
+    policy = replace(ONLY_CUDNN, allow_notes=("down_convert_inputs",))
+    best = choose(problem, policy).candidate
     assert best.knobs["fusion"] == "folded" and best.workspace_size > 0
-    assert choose(problem, replace(ONLY_CUDNN, workspace_limit=0)).candidate.workspace_size == 0
-    unfolded = choose(problem, replace(ONLY_CUDNN, exclude_notes=("folded_scale",))).candidate
+    assert choose(problem, replace(policy, workspace_limit=0)).candidate.workspace_size == 0
+    unfolded = choose(problem, replace(policy, exclude_notes=("folded_scale",))).candidate
     assert unfolded.knobs["fusion"] == "separate"
 
 

@@ -158,7 +158,9 @@ def _folded(problem: Problem, pattern: Pattern) -> Recipe:
     constant = [spec.constant for spec, small in zip(problem.inputs[1:], [True, *per_channel], strict=True) if small]
     overhead = _pass_over(pattern.b) if folded.scaled and not all(constant) else 0
     overhead += _pass_over(pattern.result) * (not pattern.fits(y))
-    return Recipe("folded", pattern, add, overhead, frozenset({"folded_scale"} if folded.scaled else ()))
+    # float16's range is narrower than the scale's, so a filter can vanish or overflow where no result would.
+    notes = {"folded_scale", "down_convert_inputs"} if dtype is DType.float16 else {"folded_scale"}
+    return Recipe("folded", pattern, add, overhead, frozenset(notes if folded.scaled else ()))
 
 
 def as_convolution(problem: Problem) -> Problem:

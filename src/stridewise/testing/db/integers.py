@@ -1,7 +1,7 @@
 """Division, remainders and bitwise operators on integers."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -44,7 +44,7 @@ def _shifts(x: Tensor, bits: Tensor | int) -> list[Tensor]:
 
 
 _tensor_first = partial(_pairs, first=False)
-_DIVISIONS = {
+_DIVISIONS: dict[str, Callable[..., Tensor]] = {
     "floor_divide": torch.floor_divide,
     "fmod": torch.fmod,
     "div.trunc": partial(torch.div, rounding_mode="trunc"),

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from stridewise.ir.formula import Formula
-from stridewise.ir.ops import Convolution, Expand, Number, Op, Permute, Pointwise, Reshape, Slice
+from stridewise.ir.ops import Expand, Number, Op, Permute, Pointwise, Reshape, Slice
 from stridewise.ir.types import FLOATS, HALVES, DType, Shape, TensorType
 from stridewise.layout import Layout
 from stridewise.layout.symbolic import is_open, known, same, space_of
@@ -152,14 +152,6 @@ class Graph:
     def per_channel(self, x: Value, ndim: int) -> Value:
         """A vector shaped to broadcast along dimension 1 of an `ndim`-D tensor."""
         return self.reshape(x, (x.numel, *[1] * (ndim - 2)))
-
-    def keep_exact(self, value: Value, reason: str) -> None:
-        """Let no convolution that `value` follows from spread rounding error among its results."""
-        needed = {value}
-        for node in reversed(self.nodes):
-            if not needed.isdisjoint(node.outputs):
-                needed.update(node.inputs)
-                node.op = replace(node.op, exact=reason) if isinstance(node.op, Convolution) else node.op
 
     def readers(self) -> dict[Value, list[Node | None]]:
         """Who reads each value; None stands for the caller."""

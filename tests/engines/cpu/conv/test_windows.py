@@ -207,13 +207,14 @@ def test_padding_adds_nothing_under_an_infinite_weight(x, outputs, taps, stride,
     problem = problem_of(conv(2, stride, taps // 2, groups=groups), [x, w, bias], last, constant=(1,) * last)
     ways = {(c.engine, c.knobs.get("merge"), c.knobs.get("pairs")): c for c in offers(problem)}
     for candidate in ways.values():
-        if candidate.engine != "cpu.general":
-            assert_each_is_close(run(problem, candidate, [x, w, bias])[0], torch.cat(parts, 1) + bias[:, None, None], 1)
+        assert_each_is_close(run(problem, candidate, [x, w, bias])[0], torch.cat(parts, 1) + bias[:, None, None], 1)
 
 
-def test_nor_does_it_in_a_transposed_convolution():
-    dy, w = make(2, 8, 5, 6), make(8, 19, 3, 3)
+@pytest.mark.parametrize(("stride", "dtype"), [(2, torch.float32), (1, torch.float64)])
+def test_nor_does_it_in_a_transposed_convolution(stride, dtype):
+    dy, w = make(2, 8, 5, 6, dtype=dtype), make(8, 19, 3, 3, dtype=dtype)
     w[3, 17, 0, 0] = w[1, 2, 2, 2] = math.inf
-    problem = problem_of(conv(2, 2, 0, size=(11, 13)), [dy, w], last=False)
-    (dx,) = run(problem, offers(problem, "cpu.direct")[0], [dy, w])
-    assert_each_is_close(dx, F.conv_transpose2d(dy.double(), w.double(), stride=2), 1)
+    wanted = F.conv_transpose2d(dy.double(), w.double(), stride=stride)
+    problem = problem_of(conv(2, stride, 0, size=tuple(wanted.shape[2:])), [dy, w], last=False)
+    for candidate in best_of_each(offers(problem)):
+        assert_each_is_close(run(problem, candidate, [dy, w])[0], wanted, 1)

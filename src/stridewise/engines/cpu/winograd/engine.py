@@ -95,7 +95,8 @@ def _redo_arguments(w: Array, flipped: bool, start: int) -> redo.Arguments:
     strides = w.strides[3:]
     last = sum((taps - 1) * stride for taps, stride in zip(w.shape[3:], strides, strict=True))
     first = w.ref.moved(last * w.dtype.size) if flipped else w.ref
-    return redo.Arguments(first, *w.strides[1:3], tuple(-stride if flipped else stride for stride in strides), start)
+    taps = tuple(-stride if flipped else stride for stride in strides)
+    return redo.Arguments(first, w.strides[1], w.strides[2], taps, start)
 
 
 def _whole_chunks(b: Builder, x: Array, chunk: int) -> Array:

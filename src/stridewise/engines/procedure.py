@@ -56,6 +56,9 @@ class Ref(NamedTuple):
         return Ref(self.buffer, self.offset + size)
 
 
+ENTROPY = Ref(Status("entropy"))  # an int64 that differs at each run of a saved model's image
+
+
 class Launch:
     """`items` independent calls of a kernel, shared among the threads. A launch ends before the next begins.
 

@@ -12,7 +12,7 @@ from stridewise.ir.formula import Formula
 from stridewise.ir.ops import Expand, Number, Op, Permute, Pointwise, Reshape, Slice
 from stridewise.ir.types import FLOATS, HALVES, DType, Shape, TensorType
 from stridewise.layout import Layout
-from stridewise.layout.symbolic import is_open, known, same, space_of
+from stridewise.layout.symbolic import is_open, known, maximum, minimum, reads_of, same, space_of
 
 
 class Value:
@@ -34,6 +34,11 @@ class Value:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it is known to have no elements, whatever its open sizes are."""
+        return any(known(size == 0) for size in self.shape)
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -60,7 +65,7 @@ class Node:
 
     @staticmethod
     def of(op: Op, inputs: Sequence[Value], labels: tuple[str, ...]) -> Node:
-        constant = all(value.constant for value in inputs) and space_of(op) is None
+        constant = all(value.constant for value in inputs) and not op.varies and space_of(op) is None
         types = _inferred(op, *[value.type for value in inputs])
         return Node(op, tuple(inputs), tuple(Value(*result, constant) for result in types), labels)
 
@@ -97,8 +102,27 @@ class Graph:
         self.outputs.append((value, result))
 
     def add(self, op: Op, *inputs: Value) -> tuple[Value, ...]:
+        if isinstance(op, Pointwise) and len(inputs) > 1 and any(not x.constant and reads_of(x.shape) for x in inputs):
+            inputs = self._broadcast(inputs)
         self.nodes.append(Node.of(op, inputs, (self.label or op.kind,)))
         return self.nodes[-1].outputs
+
+    def _broadcast(self, inputs: Sequence[Value]) -> tuple[Value, ...]:
+        """Whether a size from data is 1 shows only in the call, so views see to it."""
+        sizes: dict[int, Any] = {}
+        for x in inputs:
+            for dim, size in enumerate(x.shape, -x.ndim):
+                other = sizes.get(dim, 1)
+                if known(other == 1) or (not known(size == 1) and not is_open(size)):
+                    sizes[dim] = size
+                elif is_open(size) and is_open(other) and not known(size == other) and reads_of((size, other)):
+                    sizes[dim] = maximum(size, other) * (minimum(size, other) >= 1)
+
+        def expanded(x: Value) -> Value:
+            pairs = ((size, sizes[dim]) for dim, size in enumerate(x.shape, -x.ndim))
+            return self.expand(x, [b if reads_of((a, b)) and not known(a == 1) else a for a, b in pairs])
+
+        return tuple(map(expanded, inputs))
 
     def apply(self, op: Op, *inputs: Value | None) -> Value:
         """The first result of an operator. Absent inputs, such as a bias of None, are left out."""

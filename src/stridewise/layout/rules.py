@@ -15,7 +15,7 @@ from stridewise.layout.core import (
     suggested_format,
     wrap_dim,
 )
-from stridewise.layout.symbolic import Size, Sizes, compare_strides, holds, is_open, known, must, same
+from stridewise.layout.symbolic import Size, Sizes, compare_strides, holds, is_open, known, must, reads_of, same
 
 
 def broadcast_shapes(*shapes: Sequence[Size]) -> Sizes:
@@ -26,11 +26,12 @@ def broadcast_shapes(*shapes: Sequence[Size]) -> Sizes:
             if known(result[dim] == 1):
                 result[dim] = size
             elif not known(size == 1) and not known(size == (other := result[dim])):
-                is_ours = is_open(size) or is_open(other)
+                # A size from data broadcasts only through `expand`, for no guard could choose a program by it.
+                is_ours = (is_open(size) or is_open(other)) and not reads_of((size, other))
                 if not must((size == other) | (size == 1) | (other == 1) if is_ours else size == other):
                     listed = " and ".join(str(list(shape)) for shape in shapes)
                     raise ShapeError(f"shapes {listed} do not broadcast: dimension {dim} has {other} and {size}")
-                if not holds(size != other):
+                if not is_ours or not holds(size != other):
                     result[dim] = size if type(size) is int else other
                 elif holds(other == 1):
                     result[dim] = size

@@ -74,10 +74,11 @@ TESTS = ("ge", "eq", "ne")
 
 
 class Atom(NamedTuple):
-    function: str  # of `FUNCTIONS`, or "given"
-    arguments: tuple[Any, ...]  # ints and `Open`s; for a given size, its place among those of a call
+    function: str  # of `FUNCTIONS`, or "given", or "read" from data during the call
+    arguments: tuple[Any, ...]  # ints and `Open`s; for a size that is given or read, its place among a call's
     example: int
     typical: int
+    reads: frozenset[int] = frozenset()  # the places of the read sizes that it follows from
 
 
 def _terms_of(size: Open | int) -> Terms:
@@ -168,12 +169,13 @@ def _comparison(name: str, test: str, sign: int, shift: int) -> Callable[[Open, 
 class Open:
     """A size that depends on the call. `Space.size` makes them."""
 
-    __slots__ = ("example", "number", "space", "terms", "typical")
+    __slots__ = ("example", "number", "reads", "space", "terms", "typical")
 
     def __init__(self, space: Space, terms: Terms, number: int) -> None:
         self.space, self.terms, self.number = space, terms, number
         self.example = polynomials.evaluated(terms, lambda atom: space.atoms[atom].example)
         self.typical = polynomials.evaluated(terms, lambda atom: space.atoms[atom].typical)
+        self.reads = frozenset[int]().union(*(space.atoms[atom].reads for monomial in terms for atom in monomial))
 
     def linear(self) -> tuple[int, Atom | None, int]:
         """As factor · atom + constant, if it has that form."""

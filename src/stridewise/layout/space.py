@@ -1,5 +1,6 @@
 """The open sizes of one program: their ranges, and what the program has assumed about them."""
 
+import contextvars
 import enum
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +18,9 @@ from stridewise.layout.spelling import spelled
 LARGEST = 2**31 - 1  # of a size that a call gives: some kernels count positions in 32 bits
 MOST_CASES = 64
 _Key = tuple[tuple[Monomial, int], ...]
+Scope = tuple[str, ...]  # the keys of the branches and loops around a place in a model
 T = TypeVar("T")
+_tracing = contextvars.ContextVar["Space | None"]("stridewise_space", default=None)
 
 
 class Given(NamedTuple):
@@ -80,6 +83,11 @@ class Space:
         self.given, self.example = given, example
         self.atoms = [Atom("given", (index,), example[index], each.typical) for index, each in enumerate(given)]
         self.guards: list[Guard] = []
+        self.names = [each.name for each in given]  # and then those of the read sizes
+        # Guards on read sizes. No other program can help once a call is under way, so one that fails is an error.
+        self.checks: dict[Scope, dict[int, Guard]] = {}
+        self._scope: Scope = ()
+        self._reads: dict[str, tuple[Open, Scope]] = {}
         self.broken: Guard | None = None  # the rule that the example itself has broken
         self.takes_typical = True  # do the guards hold at the typical sizes too?
         self.place = ""  # in the model, for the guards that come next
@@ -102,11 +110,70 @@ class Space:
         """`trace(sizes)`. It is run again if it shows that some are equal, so that each has one spelling throughout."""
         for _ in range(3):
             self._replaced, self.memo = dict(self._equal), {}
-            result = trace([self._resolved(size, self._replaced) for size in self.raw])
+            token = _tracing.set(self)
+            try:
+                result = trace(list(map(self.spelling_of, self.raw)))
+            finally:
+                _tracing.reset(token)
             if len(self._equal) == len(self._replaced):
                 break
         self.place = ""
         return result
+
+    @staticmethod
+    def current() -> "Space | None":
+        """The one that a model is being traced in."""
+        return _tracing.get()
+
+    def spelling_of(self, size: Open) -> Any:
+        return self._resolved(size, self._replaced)
+
+    # Sizes from data
+
+    def read(self, key: str, usual: int, low: int = 0, high: Any = LARGEST) -> Open:
+        """A size that a step will write during the call. The same key gives the same size."""
+        if key not in self._reads:
+            self.atoms.append(Atom("read", (len(self.names),), usual, usual, frozenset({len(self.names)})))
+            self.names.append(f"<{key}>")
+            self._reads[key] = self.size({(len(self.atoms) - 1,): 1}), self._scope
+        size, _ = self._reads[key]
+        self._reads[key] = size, self._scope
+        most = min(self.range_of(high)[1], HUGE)
+        for bound in dict.fromkeys((size - low, most - size, high - size)):
+            self.refuse(self.apply("ge", bound), "its range")
+        self.note(size, (low, most))
+        return size
+
+    def place_of(self, size: Open) -> int:
+        (place,) = size.reads
+        return place
+
+    def is_inner(self, size: Any) -> bool:
+        """Whether it follows from a size that is read within a branch or a loop that has ended."""
+        inner = (read for read, scope in self._reads.values() if scope != self._scope[: len(scope)])
+        return isinstance(size, Open) and any(read.reads <= size.reads for read in inner)
+
+    def refuse(self, unless: Any, place: str, scope: Scope | None = None) -> None:
+        """Fail a call that comes here unless a condition on read sizes holds."""
+        if isinstance(unless, Open):
+            checks = self.checks.setdefault(self._scope if scope is None else scope, {})
+            checks.setdefault(unless.number, Guard(unless, Kind.RULE, place))
+
+    @contextmanager
+    def resumed(self, scope: Scope) -> Iterator[Scope]:
+        outer, self._scope = self._scope, scope
+        try:
+            yield scope
+        finally:
+            self._scope = outer
+
+    @contextmanager
+    def scoped(self, key: str) -> Iterator[Scope]:
+        """For tracing a body that may not run. What it asks of given sizes is then no rule, but only a choice."""
+        scope = (*self._scope, key)
+        self.checks = {other: checks for other, checks in self.checks.items() if other[: len(scope)] != scope}
+        with self.resumed(scope):
+            yield scope
 
     # Expressions
 
@@ -126,7 +193,9 @@ class Space:
         if (number := self._numbers.get(key)) is None:
             number = self._numbers[key] = len(self.atoms)
             values = ([getattr(a, name, a) for a in arguments] for name in ("example", "typical"))
-            self.atoms.append(Atom(function, arguments, *(FUNCTIONS[function](*each) for each in values)))
+            example, usual = (FUNCTIONS[function](*each) for each in values)
+            reads = frozenset[int]().union(*(a.reads for a in arguments if isinstance(a, Open)))
+            self.atoms.append(Atom(function, arguments, example, usual, reads))
         size = self.size({(number,): 1})
         if function in TESTS:
             return size
@@ -300,17 +369,28 @@ class Space:
     def _guard(self, test: str, size: Open, kind: Kind) -> None:
         if self._answer(test, size, self._facts):
             return
-        self.guards.append(Guard(self.apply(test, size), kind, self.place))
-        self.takes_typical &= bool(self.guards[-1].condition.typical)
+        condition = self.apply(test, size)
+        if size.reads:
+            self.refuse(condition, self.place)
+            if self._scope:  # it holds only there
+                return
+        else:
+            self.guards.append(Guard(condition, kind, self.place))
+            self.takes_typical &= bool(condition.typical)
         self._learn(test, size, None)
         if test == "eq" and isinstance(zero := self._resolved(size, self._equal), Open):
-            # The latest given size goes if it can, and else the largest atom: h // 8 = 2 (h // 16).
+            # The size that is known last goes; then a given one; then the latest atom: h // 8 = 2 (h // 16).
             key, factor, constant = _split(zero)
             every = [atom for monomial, _ in key for atom in monomial]
             alone = [(m[0], f) for m, f in key if len(m) == abs(f) == every.count(m[0]) == 1]
             if alone and constant % factor == 0:
-                atom, sign = max(alone, key=lambda pair: (pair[0] < len(self.raw), pair[0]))
-                self._equal[atom] = self.size({(atom,): 1}) - zero // factor * sign
+                atom, sign = max(alone, key=lambda pair: self._rank(pair[0]))
+                other = self.size({(atom,): 1}) - zero // factor * sign
+                if not isinstance(other, Open) or max(other.reads, default=-1) <= self._rank(atom)[0]:
+                    self._equal[atom] = other
+
+    def _rank(self, atom: int) -> tuple[int, bool, int]:
+        return max(self.atoms[atom].reads, default=-1), atom < len(self.raw), atom
 
     def decide(self, condition: Open) -> bool:
         return all(self._decide(test, size) for test, size in self._as_tests(condition))
@@ -339,7 +419,9 @@ class Space:
             return bool(condition)
         if self._cases:
             return True
-        if not condition.example:
+        if self._scope and not condition.reads:
+            return self.decide(condition)
+        if not condition.example and not condition.reads:
             self.broken = Guard(condition, Kind.RULE, self.place)
             return False
         for test, size in self._as_tests(condition):
@@ -350,6 +432,8 @@ class Space:
         low, high = self.range_of(size, self._cases[-1].facts if self._cases else None)
         if low == high:
             return low
+        if size.reads:
+            raise UnsupportedError(f"it needs the value of {size!r}, which is known only during a call")
         self._guard("eq", size - size.example, Kind.PIN)
         return size.example
 

@@ -35,8 +35,8 @@ def spelled(size: Any) -> str:
 
 def _spelled_atom(space: Space, atom: Atom, bare: bool) -> str:
     function, arguments = atom.function, atom.arguments
-    if function == "given":
-        return space.given[arguments[0]].name
+    if function in ("given", "read"):
+        return space.names[arguments[0]]
     if function in TESTS:
         sides = ({m: f * sign for m, f in arguments[0].terms.items() if f * sign > 0} for sign in (1, -1))
         left, right = map(space.size, sides)

@@ -148,6 +148,11 @@ def space_of(thing: Any) -> Space | None:
     return None if found is None else (found.bits if isinstance(found, Real) else found).space
 
 
+def reads_of(thing: Any) -> frozenset[int]:
+    """Which sizes from data its `open_parts` follow from."""
+    return frozenset[int]().union(*((x.bits if isinstance(x, Real) else x).reads for x in open_parts(thing)))
+
+
 def substituted(thing: Any, value_of: Callable[[Any], Any]) -> Any:
     """A copy with a number for each of its `open_parts`."""
     if is_open(thing):

@@ -5,13 +5,29 @@ from collections.abc import Sequence
 
 from stridewise.errors import ArgumentError, DimensionError, ShapeError
 from stridewise.layout.core import Layout, contiguous, is_empty, wrap_dim
-from stridewise.layout.symbolic import Size, Sizes, holds, known, maximum, minimum, must, same
+from stridewise.layout.symbolic import (
+    Size,
+    Sizes,
+    holds,
+    known,
+    maximum,
+    minimum,
+    must,
+    reads_of,
+    same,
+)
+from stridewise.layout.symbolic import select as select_size
+
+
+def _is_negative(size: Size) -> bool:
+    """A size from data must not be, since no guard could choose a program by it."""
+    return not must(size >= 0) if reads_of(size) else holds(size < 0)
 
 
 def _resolve(layout: Layout, shape: Sequence[Size]) -> Sizes:
     """Replace -1 in `shape`, and check that it has as many elements as `layout`."""
     sizes = list(shape)
-    free = [dim for dim, size in enumerate(sizes) if holds(size < 0)]
+    free = [dim for dim, size in enumerate(sizes) if _is_negative(size)]
     if len(free) > 1 or not all(must(sizes[dim] == -1) for dim in free):
         raise ShapeError(f"view: shape {list(shape)} may hold one -1 and no other negative size")
     if free:
@@ -94,7 +110,10 @@ def expand(layout: Layout, shape: Sequence[Size]) -> Layout:
         target = shape[dim]
         if dim < added and layout.ndim:
             strides[dim] = sizes[dim + 1] * strides[dim + 1]
-        if holds(target < 0):
+        if reads_of((sizes[dim], target)) and not known(sizes[dim] == 1):
+            fits = fits and must(target >= 0) and must((sizes[dim] == target) | (sizes[dim] == 1))
+            sizes[dim], strides[dim] = target, strides[dim] * (sizes[dim] == target)
+        elif _is_negative(target):
             fits = fits and dim >= added and holds(target == -1)
         elif not known(target == 1) if known(sizes[dim] == 1) else holds(sizes[dim] != target):
             fits = fits and must(sizes[dim] == 1)
@@ -111,6 +130,8 @@ def _replace(layout: Layout, start: int, stop: int, sizes: Sizes, strides: Sizes
 
 
 def _clamp_index(index: Size, size: Size) -> Size:
+    if reads_of(index):
+        return select_size(index < 0, maximum(index + size, 0), minimum(index, size))
     return maximum(index + size, 0) if holds(index < 0) else minimum(index, size)
 
 

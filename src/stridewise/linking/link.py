@@ -6,11 +6,11 @@ from typing import NamedTuple, TypeVar
 from stridewise.codegen import Function
 from stridewise.codegen.arguments import Signature
 from stridewise.codegen.compiler import Generator, Source
-from stridewise.engines.procedure import Launch, Ref, Status, Table
-from stridewise.layout.space import Space
+from stridewise.engines.procedure import ENTROPY, Launch, Ref, Status, Table
+from stridewise.layout.space import Guard, Space
 from stridewise.layout.symbolic import Size, known, maximum, minimum, pinned
 from stridewise.linking.words import Words
-from stridewise.native import driver
+from stridewise.native import driver, sizing
 from stridewise.native.arena import aligned
 from stridewise.native.image import WORD, Faults, Image
 from stridewise.native.pool import MAX_THREADS
@@ -27,9 +27,10 @@ class Located(NamedTuple):
 class Sizes(NamedTuple):
     """What an image says about a call besides its launches. All of it may be open."""
 
-    space: Space | None = None  # whose guards the image checks
+    space: Space | None = None
     arena: Size = 0  # bytes
     results: Sequence[Size] = ()  # such as the outputs' shapes
+    guards: Sequence[Guard] | None = None  # that the image checks; by default the space's own
 
 
 NO_SIZES = Sizes()
@@ -56,6 +57,8 @@ def link(
         if isinstance(ref.buffer, Table):
             into_tables.append((len(relocations) + 2, tables.setdefault(ref.buffer.array.tobytes("A"), len(tables))))
             return driver.CODE_BASE, pinned(ref.offset)
+        if ref.buffer is ENTROPY.buffer:
+            return driver.TABLE_BASE, WORD * driver.ENTROPY
         if isinstance(ref.buffer, Status):
             return driver.TABLE_BASE, WORD * (driver.FAULTS + Faults._fields.index(ref.buffer.fault))
         return locate(ref)
@@ -79,11 +82,15 @@ def link(
     words[driver.LAUNCHES], words[driver.USEFUL_THREADS] = len(launches), maximum(1, 1, *dict.fromkeys(shares))
     words[driver.SCRATCH_SIZE] = aligned(maximum(0, 0, *dict.fromkeys(launch.scratch for launch, _ in launches)))
     words[driver.ARENA_SIZE] = sizes.arena
-    example = sizes.space.example if sizes.space else ()
+    space, example = sizes.space, list(sizes.space.example if sizes.space else ())
+    if space and len(space.names) > len(example):  # sizes from data have no example, so the words hold for no call yet
+        example, words[driver.VERDICT] = [-1] * len(space.names), sizing.TOO_LARGE
     words[driver.RELOCATIONS] = start = words.add([len(relocations) // 3, *relocations])
     words[driver.RESULTS] = words.add([len(sizes.results), *sizes.results])
     words[driver.GIVEN] = given = words.add([len(example), *example])
-    words[driver.SIZING] = words.finish(sizes.space, given + 1)
+    words[driver.SIZING] = words.finish(
+        space, space.guards if space and sizes.guards is None else sizes.guards or (), given + 1
+    )
     words[driver.COUNTERS] = aligned(WORD * len(words.values)) // WORD
     words[driver.COUNTER_STRIDE] = aligned(WORD * len(launches)) // WORD
 

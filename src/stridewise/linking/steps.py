@@ -16,6 +16,8 @@ class Role(enum.Enum):
     LITERAL = enum.auto()  # one element, `number`
     RESULT = enum.auto()  # output number `index`, which the caller will own
     ARENA = enum.auto()  # lives from the first step that touches it to the last
+    HELD = enum.auto()  # buffer number `index` of a branch or a loop, whose size may differ from step to step
+    SIZES = enum.auto()  # a call's open sizes, among them those that come from data
     KEPT = enum.auto()  # computed from weights and literals, and kept until they change
 
 

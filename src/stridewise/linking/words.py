@@ -1,13 +1,13 @@
 """The words of an image under construction, with the instructions that work out those that are open."""
 
 from array import array
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from stridewise.layout.polynomials import Monomial
 from stridewise.layout.reals import Real
 from stridewise.layout.sizes import HUGE, Open, bits_of
-from stridewise.layout.space import Space
+from stridewise.layout.space import Guard, Space
 from stridewise.native.sizing import instruction
 
 
@@ -36,11 +36,13 @@ class Words:
                 self[len(self.values) - 1] = value
         return first
 
-    def finish(self, space: Space | None, given: int) -> int:
+    def finish(self, space: Space | None, guards: Sequence[Guard], given: int) -> int:
         """Add the instructions, and return their first word. A call's sizes lie from word `given` on."""
         if space is not None:
-            self._homes = {(atom,): given + atom for atom in range(len(space.given))}
-            for number, guard in enumerate(space.guards, 1):
+            self._homes = {
+                (n,): given + x.arguments[0] for n, x in enumerate(space.atoms) if x.function in ("given", "read")
+            }
+            for number, guard in enumerate(guards, 1):
                 self._code += instruction("check", 0, self._size(guard.condition), self._size(number))
             for word, size in self._open:
                 source = self._size(size)

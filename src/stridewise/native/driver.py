@@ -31,7 +31,7 @@ PREPARE, RESIZE = -1, -2
 LAUNCHES, RELOCATIONS, COUNTERS, COUNTER_STRIDE, SCRATCH_SIZE, ARENA_SIZE, USEFUL_THREADS = range(LINE, LINE + 7)
 CODE_BASE, TABLE_BASE = -1, -2  # two bases that the driver knows itself
 # SIZING is the first word of the instructions. GIVEN and RESULTS are each the word of a count, and then so many sizes.
-SIZING, GIVEN, RESULTS, VERDICT = range(2 * LINE, 2 * LINE + 4)
+SIZING, GIVEN, RESULTS, VERDICT, ENTROPY = range(2 * LINE, 2 * LINE + 5)
 FAULTS = 3 * LINE  # a word for each kind, which kernels set
 HEADER = 4 * LINE
 FUNCTION, ARGUMENTS, ITEMS, DONE, FINISHED, MOST_THREADS = range(6)  # a launch's line; MOST_THREADS is 0 for any

@@ -13,12 +13,14 @@ from stridewise.errors import NoPlanError
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Attention, AttentionGrad, Cat, MatMul, Op, Permute, Pointwise, Reshape, Slice, View
 from stridewise.ir.ops.base import anchor_of, ordered_like
+from stridewise.ir.ops.control import Control
 from stridewise.ir.passes.parts import parts_of
 from stridewise.layout import Layout
-from stridewise.layout.symbolic import has_elements, holds, is_open, known, pinned, same, space_of, typical
+from stridewise.layout.symbolic import has_elements, holds, is_open, known, pinned, reads_of, same, space_of, typical
 from stridewise.linking.steps import Placed, Role, Step, Storage
 from stridewise.native.arena import check_allocatable
 from stridewise.planning.choice import Choice, is_faster
+from stridewise.planning.control import Flow
 
 Chooser = Callable[[Problem], Choice]
 
@@ -78,10 +80,6 @@ def _is_constant(placed: Placed) -> bool:
     )
 
 
-def _is_empty(value: Value | Layout) -> bool:
-    return any(known(size == 0) for size in value.shape)
-
-
 def _is_identical(a: Placed, b: Placed) -> bool:
     return (a.storage, a.dtype) == (b.storage, b.dtype) and known(a.offset == b.offset) and a.layout.is_same(b.layout)
 
@@ -128,24 +126,36 @@ class Schedule:
             for index, value in enumerate(given):
                 self._placed[value] = Placed(Storage(role, index=index), 0, graph.inputs[value], value.dtype)
         self.inputs = [placed.storage for placed in self._placed.values() if placed.storage.role is Role.INPUT]
-        for value, number in graph.literals.items():
-            self._placed[value] = Placed(Storage(Role.LITERAL, number=number), 0, Layout((), ()), value.dtype)
         self.results = [_whole(Role.RESULT, value, dense, index) for index, (value, dense) in enumerate(graph.outputs)]
+        self._homes: dict[Value, tuple[Value, Slice]] = {}
+        self._readers: dict[Value, list[Node | None]] = {}
+        self.flow = Flow(self)
 
         copies = [
             (value, result)
             for (value, _), result in zip(graph.outputs, self.results, strict=True)
-            if not self._pin(value, result)
+            if reads_of(value.shape) or not self._pin(value, result)
         ]
-        # Each part goes into the last cat that takes it. Earlier cats of the same parts are then slices of that one.
-        self._homes: dict[Value, tuple[Value, Slice]] = {}
-        for node in graph.nodes:
-            if isinstance(node.op, Cat) and graph.device == "cpu":
-                self._homes.update({part: (node.outputs[0], view) for part, view in node.op.pieces(node.inputs)})
-        self._readers = graph.readers()
-        self._plan(graph.nodes)
+        self._plan_graph(graph)
         for value, result in copies:
-            self._copy(self._placed[value], result)
+            self.copy(self._placed[value], result)
+        self.flow.finish()
+
+    def inner(self, graph: Graph, inputs: Sequence[Placed]) -> list[Placed]:
+        """Add the steps of a body, and say where its results lie."""
+        self._placed.update(zip(graph.inputs, inputs, strict=True))
+        self._plan_graph(graph)
+        return [self._placed[value] for value, _ in graph.outputs]
+
+    def _plan_graph(self, graph: Graph) -> None:
+        for value, number in graph.literals.items():
+            self._placed[value] = Placed(Storage(Role.LITERAL, number=number), 0, Layout((), ()), value.dtype)
+        # Each part goes into the last cat that takes it. Earlier cats of the same parts are then slices of that one.
+        for node in graph.nodes:
+            if isinstance(node.op, Cat) and graph.device == "cpu" and not reads_of(node.outputs[0].shape):
+                self._homes.update({part: (node.outputs[0], view) for part, view in node.op.pieces(node.inputs)})
+        self._readers |= graph.readers()
+        self._plan(graph.nodes)
 
     def _plan(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
@@ -153,6 +163,11 @@ class Schedule:
                 self._view(node, node.op)
             elif isinstance(node.op, Cat):
                 self._cat(node, node.op)
+            elif isinstance(node.op, Control):
+                for y, placed in zip(
+                    node.outputs, self.flow.add(node, [self._placed[x] for x in node.inputs]), strict=True
+                ):
+                    self._arrive(y, placed)
             else:
                 self._compute(node)
 
@@ -172,12 +187,12 @@ class Schedule:
 
     def _fresh(self, value: Value, dense: Layout, constant: bool) -> Placed:
         # No step makes an empty tensor, so none could be kept.
-        return _whole(Role.KEPT if constant and not _is_empty(value) else Role.ARENA, value, dense)
+        return _whole(Role.KEPT if constant and not value.is_empty else Role.ARENA, value, dense)
 
     def _destination(self, value: Value, preferred: Layout) -> Placed:
         """Where a value that is not constant will lie: within a cat's result, if it is a part of one."""
         nested = [value]  # each is a part of the next
-        while nested[-1] not in self._placed and nested[-1] in self._homes and not _is_empty(nested[-1]):
+        while nested[-1] not in self._placed and nested[-1] in self._homes and not nested[-1].is_empty:
             nested.append(self._homes[nested[-1]][0])
             preferred = ordered_like(preferred, nested[-1].shape)
         if nested[-1] not in self._placed:
@@ -203,7 +218,7 @@ class Schedule:
             inverse = view.op.inverse(view.inputs[0].shape)
             back = inverse.view(found) if inverse and found else None
             found = back and back[0]
-        return found if found and same(found.strides[-1:], (1,)) else None
+        return found if found and not reads_of(found) and same(found.strides[-1:], (1,)) else None
 
     def _stacked(self, value: Value) -> Placed | None:
         """Where a value lies within the stack that takes it, as the gradients of a joint projection's parts do."""
@@ -225,7 +240,7 @@ class Schedule:
         """Copy only the parts that were not written in place."""
         (result,), parts = (
             node.outputs,
-            [(self._placed[part], view) for part, view in op.pieces(node.inputs) if not _is_empty(part)],
+            [(self._placed[part], view) for part, view in op.pieces(node.inputs) if not part.is_empty],
         )
         whole = self._placed.get(result)
         if whole is None and parts:
@@ -237,7 +252,7 @@ class Schedule:
         elif whole is not None and any(_is_same(part, _sliced(whole, view)) for part, view in parts):
             for part, view in parts:
                 if not _is_same(part, _sliced(whole, view)):
-                    self._copy(part, _sliced(whole, view))
+                    self.copy(part, _sliced(whole, view))
             return
         self._compute(node)
 
@@ -246,21 +261,29 @@ class Schedule:
         viewed = op.view(source.layout)
         if viewed is None:
             copy = self._fresh(value, _copy_layout(op, source.layout), _is_constant(source))
-            self._copy(source, copy)
+            self.copy(source, copy)
             source, viewed = copy, op.view(copy.layout)
         assert viewed is not None
         placed = source._replace(layout=viewed[0], offset=source.offset + viewed[1])
-        wanted = self._placed.setdefault(node.outputs[0], placed)
-        if not _is_identical(wanted, placed):  # the last part of a compound step, whose result had a place already
-            self._copy(placed, wanted)
+        self._arrive(node.outputs[0], placed)
 
-    def _copy(self, source: Placed, destination: Placed) -> None:
-        if problem := self._problem(Pointwise.copy(source.dtype), (source,), (destination,)):
-            self._add(("copy",), problem, self._choose(typical(problem)), (source,), (destination,))
+    def _arrive(self, value: Value, placed: Placed) -> None:
+        """A value lies here, with no step of its own. If it had a place already, it is copied there."""
+        wanted = self._placed.setdefault(value, placed)
+        if not _is_identical(wanted, placed):
+            self.copy(placed, wanted)
+
+    def copy(self, source: Placed, destination: Placed) -> None:
+        self.step(("copy",), Pointwise.copy(source.dtype), (source,), (destination,))
+
+    def step(self, labels: tuple[str, ...], op: Op, inputs: tuple[Placed, ...], outputs: tuple[Placed, ...]) -> None:
+        if problem := self._problem(op, inputs, outputs):
+            self._add(labels, problem, self._choose(typical(problem)), inputs, outputs)
 
     def _problem(self, op: Op, inputs: tuple[Placed, ...], outputs: tuple[Placed, ...]) -> Problem | None:
         """None if there is nothing to compute."""
         device, specs = self._graph.device, (tuple(map(_spec, inputs)), tuple(map(_spec, outputs)))
+        self.flow.needs((op, inputs, outputs))
         space = space_of((op, specs))
         if space and not any(typical(placed.layout.numel) > 0 for placed in outputs):
             space.takes_typical = False  # it could not be planned for
@@ -287,7 +310,7 @@ class Schedule:
 
     def _compute(self, node: Node) -> None:
         inputs = tuple(self._placed[value] for value in node.inputs)
-        constant = all(map(_is_constant, inputs)) and space_of(node.op) is None
+        constant = all(map(_is_constant, inputs)) and not node.op.varies and space_of(node.op) is None
         constant = constant and not any(value in self._placed for value in node.outputs)
         layouts = [placed.layout for placed in inputs]
         preferred = {value: self._preferred(node.op, layouts, value) for value in node.outputs}

@@ -1,5 +1,6 @@
 """The object file and the header through which C runs a saved model. The weights stay in the saved file."""
 
+import importlib.resources
 import math
 import os
 import re
@@ -13,7 +14,7 @@ import numpy as np
 from stridewise.codegen.module import Module
 from stridewise.codegen.routine import symbol_of
 from stridewise.errors import ArgumentError
-from stridewise.saved.embedded import runtime
+from stridewise.saved.embedded import records, runtime
 from stridewise.saved.format import MAX_RANK, STATUS_BITS, Status, check_writable
 
 _FIRST_LINE = "/* Written by stridewise export. */\n"
@@ -30,127 +31,9 @@ _MEANINGS = {
     Status.BAD_INDEX: "an index of an embedding or a gather is outside its table",
     Status.ZERO_DIVISOR: "an integer is divided by zero",
     Status.ASSERTION: "an assertion of the model does not hold for these inputs",
-    Status.SHAPE: "the model does not take inputs of these shapes",
+    Status.SHAPE: "the model does not take inputs of these shapes, or a size that it computes from them",
+    Status.AGAIN: "the call is not over",
 }
-_HEADER = string.Template(
-    _FIRST_LINE
-    + """\
-#ifndef STRIDEWISE_MODEL_${name}_H
-#define STRIDEWISE_MODEL_${name}_H
-
-#include <stdint.h>
-
-#ifdef __cplusplus
-extern "C" {
-#endif
-
-#ifndef STRIDEWISE_TYPES_1
-#define STRIDEWISE_TYPES_1
-
-typedef enum {
-$statuses
-} stridewise_status;
-
-static inline const char *stridewise_status_text(stridewise_status status) {
-    switch (status) {
-$meanings
-    }
-    return "an unknown status";
-}
-
-/* An input or an output: dense and row-major. In a batched model the shape and the bytes are those of one sample. */
-typedef struct {
-    const char *name;  /* UTF-8 */
-    const char *dtype; /* as NumPy spells it */
-    int64_t bytes;
-    int64_t rank;
-    const int64_t *shape;
-} stridewise_port;
-
-#endif
-
-#ifndef STRIDEWISE_TYPES_2
-#define STRIDEWISE_TYPES_2
-
-typedef struct {
-    int64_t rank;
-    int64_t sizes[$rank];
-} stridewise_shape;
-
-#endif
-
-/* There is a program for each set of shapes. A batched model takes any number of samples. Where sizes
-   are open, the ports have one of the shapes that each program takes. */
-enum { ${name}_PROGRAMS = $programs, ${name}_INPUTS = $inputs, ${name}_OUTPUTS = $outputs, ${name}_BATCHED = $batched };
-
-/* A program's inputs, and then its outputs. */
-static inline const stridewise_port *${name}_ports(int64_t program) {
-    static const int64_t sizes[] = {$sizes};
-    static const stridewise_port ports[] = {
-$ports
-    };
-    return program >= 0 && program < ${name}_PROGRAMS ? ports + program * (${name}_INPUTS + ${name}_OUTPUTS) : 0;
-}
-
-typedef struct ${name}_model ${name}_model;
-
-/* Read and pack the weights of the saved file that was written with this header. With 0 threads, the model uses the
-   cores that the affinity mask and the container's quota allow. */
-stridewise_status ${name}_create(const char *path, int64_t threads, ${name}_model **model);
-
-/* Fill the outputs, which must overlap neither each other nor the inputs. `batch` is 1 unless the model is batched.
-   Several threads may run one model at once. */
-stridewise_status ${name}_run(
-    ${name}_model *model, int64_t program, int64_t batch, const void *const *inputs, void *const *outputs);
-
-/* Only for the two functions below. */
-int64_t ${name}_shapes(${name}_model *model, const int64_t *sizes, int64_t *result);
-int64_t ${name}_run_sized(
-    ${name}_model *model, const int64_t *sizes, const void *const *inputs, void *const *outputs, int64_t *stamps);
-static inline int ${name}_list_sizes(const stridewise_shape *shapes, int64_t *sizes) {
-    for (int i = 0; i < ${name}_INPUTS; i++) {
-        if (shapes[i].rank != ${name}_ports(0)[i].rank) return 0;
-        for (int dim = 0; dim < shapes[i].rank; dim++) *sizes++ = shapes[i].sizes[dim];
-    }
-    return 1;
-}
-
-/* The shapes of the outputs, for inputs of these shapes. If the model does not take them, `*rule` names the rule that
-   they break, unless `rule` is null. A batched model has neither this function nor the next. */
-static inline stridewise_status ${name}_output_shapes(
-    ${name}_model *model, const stridewise_shape *inputs, stridewise_shape *outputs, const char **rule) {
-    int64_t sizes[$given], result[1 + ${name}_OUTPUTS * (1 + $rank)], *next = result + 1;
-    if (!inputs || !outputs) return STRIDEWISE_ARGUMENT;
-    if (rule) *rule = "inputs of the ranks that their ports have";
-    if (!${name}_list_sizes(inputs, sizes)) return (stridewise_status)$shape;
-    int64_t status = ${name}_shapes(model, sizes, result);
-    if (rule) *rule = status == $shape ? (const char *)(intptr_t)result[0] : "";
-    for (int i = 0; !status && i < ${name}_OUTPUTS; i++) {
-        outputs[i].rank = *next++;
-        for (int dim = 0; dim < outputs[i].rank; dim++) outputs[i].sizes[dim] = *next++;
-    }
-    return (stridewise_status)status;
-}
-
-/* As `${name}_run`, for inputs of these shapes and outputs of those that `${name}_output_shapes` gives. */
-static inline stridewise_status ${name}_run_shapes(
-    ${name}_model *model, const stridewise_shape *shapes, const void *const *inputs, void *const *outputs) {
-    int64_t sizes[$given];
-    if (!shapes) return STRIDEWISE_ARGUMENT;
-    if (!${name}_list_sizes(shapes, sizes)) return (stridewise_status)$shape;
-    return (stridewise_status)(${name}_run_sized(model, sizes, inputs, outputs, 0) & $mask);
-}
-
-/* Free the memory and end the threads. No call may be running. A null pointer is ignored. */
-void ${name}_destroy(${name}_model *model);
-
-#ifdef __cplusplus
-}
-#endif
-
-#endif
-"""
-)
 
 
 def name_for(path: str) -> str:
@@ -202,15 +85,18 @@ def _header(name: str, description: Mapping[str, Any]) -> str:
         for port, shape in zip(
             description["inputs"] + description["outputs"], program["inputs"] + program["outputs"], strict=True
         ):
-            size = np.dtype(port["dtype"]).itemsize * math.prod(shape)
+            size = -1 if -1 in shape else np.dtype(port["dtype"]).itemsize * math.prod(shape)
             fields = _literal(port["name"]), _literal(port["dtype"]), size, len(shape), f"sizes + {len(sizes)}"
             rows.append(f"        {{{', '.join(map(str, fields))}}},")
             sizes += shape
-    return _HEADER.substitute(
+    template = importlib.resources.files(__package__).joinpath("header.h.in").read_text(encoding="utf-8")
+    return string.Template(_FIRST_LINE + template).substitute(
         name=name,
         rank=MAX_RANK,
         given=max(sum(map(len, description["programs"][0]["inputs"])), 1),
         shape=Status.SHAPE.value,
+        again=Status.AGAIN.value,
+        widths=", ".join(str(np.dtype(port["dtype"]).itemsize) for port in description["outputs"]),
         mask=(1 << STATUS_BITS) - 1,
         statuses=",\n".join(f"    STRIDEWISE_{status.name} = {status.value}" for status in Status),
         meanings="\n".join(
@@ -230,7 +116,7 @@ def contents(
 ) -> dict[str, list[Any]]:
     """The files that go beside the saved model at `path`: the header, and an object for each architecture."""
     for module in modules.values():
-        module.symbols[runtime.SEAL] = module.add_data(struct.pack("<2q", *seal))
+        module.symbols[records.SEAL] = module.add_data(struct.pack("<2q", *seal))
     exports = {f"{name}_{entry.__name__}": symbol_of(entry) for entry in runtime.C_ENTRIES}
     files = {place: [modules[key].relocatable(exports)] for key, place in object_paths(path, modules).items()}
     return {**files, header_path(path): [_header(name, description).encode()]}

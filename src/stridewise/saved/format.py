@@ -26,7 +26,9 @@ _LOOKALIKES = {
 class Status(enum.IntEnum):
     """What the entry points return."""
 
-    OK, ARGUMENT, UNREADABLE, DAMAGED, NO_TARGET, NO_MEMORY, BAD_INDEX, ZERO_DIVISOR, ASSERTION, SHAPE = range(10)
+    OK, ARGUMENT, UNREADABLE, DAMAGED, NO_TARGET, NO_MEMORY, BAD_INDEX, ZERO_DIVISOR, ASSERTION, SHAPE, AGAIN = range(
+        11
+    )
 
 
 STATUS_BITS = 8  # above them, `run_timed` gives the number of the assertion that has failed

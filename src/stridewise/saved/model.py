@@ -19,6 +19,7 @@ from stridewise.saved.format import MAX_RANK, STATUS_BITS, SavedFile, Status
 
 Shape = tuple[int, ...]
 _WORD = ctypes.c_int64
+_AGAIN = int(Status.AGAIN)
 _MOST_REMEMBERED = 256  # shapes of calls, with those of their outputs
 
 
@@ -46,6 +47,13 @@ def _c_address(name: str) -> int:
     raise errors.UnsupportedError(f"this system's C library has no {name!r}, which the saved model calls")
 
 
+def _allocated(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    try:
+        return np.empty(shape, dtype)
+    except (MemoryError, ValueError) as error:
+        raise errors.AllocationError(f"cannot allocate the model's output: {error}") from None
+
+
 class _Code:
     """A file's machine code in executable memory, and the one model that it has started. Both go with this object."""
 
@@ -63,11 +71,9 @@ class _Code:
             return _function(start + entry["entries"][name], parameters) if name in entry["entries"] else None
 
         self.usable, self.start, destroy = function("usable", 0), function("start", 5), function("destroy", 1)
-        self.run, self.shapes, self.run_sized = (
-            function("run_timed", 6),
-            function("shapes", 3),
-            function("run_sized", 5),
-        )
+        self.run, self.shapes = function("run_timed", 6), function("shapes", 3)
+        self.run_sized, self.seed = function("run_sized", 5), function("seed", 2)
+        self.begin, self.proceed, self.end = function("begin", 5), function("proceed", 4), function("end", 2)
         weakref.finalize(self, _free, destroy, self.handle, libc, start, size).atexit = False
         ctypes.memmove(start, code, size)
         ctypes.memmove(start + size - len(addresses), addresses, len(addresses))
@@ -132,7 +138,7 @@ class Model:
                     f"{path} has been replaced since the model that was pickled was loaded from it, and a pickle holds "
                     "only the path"
                 )
-            self._seal = file.seal
+            self._seal, self._version = file.seal, file.version
             self._describe(file.description)
             self._code, index, self.target = _code_for_this_processor(file)
             arguments = os.dup(file.descriptor), file.start, index, threads, self._code.handle.buffer_info()[0]
@@ -144,7 +150,8 @@ class Model:
         self.inputs, self.outputs = ports_of(description, "inputs"), ports_of(description, "outputs")
         self.batch_sizes: Shape | None = tuple(description["batch_sizes"] or ()) or None
         self.metadata: dict[str, str] = description.get("metadata", {})
-        self._is_open = bool(description.get("open"))
+        self._is_staged = description.get("staged", False)
+        self._is_open = bool(description.get("open")) or self._is_staged
         self._dtypes = [port.dtype for port in self.inputs]
         self._programs: dict[Any, tuple[Any, ...]] = {
             tuple(map(tuple, program["inputs"])): (
@@ -176,12 +183,18 @@ class Model:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def launch_seconds(self, inputs: Sequence[Any], launches: int) -> list[float]:
-        """For `explain`: the time of each of the `launches` that serve inputs of a stored shape."""
-        stamps = np.zeros(1 + launches, np.int64)
-        self._run(inputs, stamps.ctypes.data)
-        return (np.diff(np.maximum.accumulate(stamps)) / 1e9).tolist()
+        """For `explain`: the time of each of the `launches` that serve these inputs."""
+        times = np.zeros(1 + launches, np.int64)
+        self._run(inputs, times.ctypes.data)
+        spent = np.diff(np.maximum.accumulate(times)) if self._version == 1 else times[:-1]  # that gave the clock
+        return (spent / 1e9).tolist()
 
-    def _run(self, given: Sequence[Any], stamps: int = 0) -> list[np.ndarray]:
+    def seed(self, number: int) -> None:
+        """Make the random numbers of the calls that follow depend on `number` alone. Until then they differ."""
+        if self._code.seed:  # a file of version 1 draws none
+            self._code.seed(self._code.handle[0], operator.index(number) % (1 << 63))
+
+    def _run(self, given: Sequence[Any], times: int = 0) -> list[np.ndarray]:
         inputs = [
             x if type(x) is np.ndarray and x.dtype is dtype and x.flags.c_contiguous else self._converted(x, position)
             for position, (x, dtype) in enumerate(zip(given, self._dtypes, strict=True))
@@ -193,16 +206,16 @@ class Model:
         program = self._programs.get(tuple(shapes))
         if program is None:
             program = self._program_for([x.shape for x in inputs])
-        try:
-            outputs = [np.empty(batch + shape, dtype) for shape, dtype in program[1]]
-        except MemoryError as error:
-            raise errors.AllocationError(f"cannot allocate the model's output: {error}") from None
+        outputs = [_allocated(batch + shape, dtype) for shape, dtype in program[1]]
         addresses = array("Q", [x.ctypes.data for x in inputs + outputs])
         first, code = addresses.buffer_info()[0], self._code
-        if self._is_open:
-            status = code.run_sized(code.handle[0], program[2].buffer_info()[0], first, first + 8 * len(inputs), stamps)
+        ports = first, first + 8 * len(inputs)
+        if not self._is_open:
+            status = code.run(code.handle[0], program[0], *batch or (1,), *ports, times)
+        elif self._is_staged or times:
+            status = self._run_in_turns(inputs, outputs, program[2], ports, times)
         else:
-            status = code.run(code.handle[0], program[0], *batch or (1,), first, first + 8 * len(inputs), stamps)
+            status = code.run_sized(code.handle[0], program[2].buffer_info()[0], *ports, 0)
         if status:
             raise self._error(
                 status,
@@ -210,6 +223,44 @@ class Model:
                 "has to read its weights again. Load it anew, and replace a file in use only by renaming another",
             )
         return outputs
+
+    def _run_in_turns(
+        self, inputs: list[np.ndarray], outputs: list[np.ndarray], sizes: "array[int]", ports: Shape, times: int
+    ) -> int:
+        """Python sees a signal between the turns of a loop. An output whose shape comes from data is replaced."""
+        code, handle, call, found = self._code, self._code.handle[0], array("q", [0]), self._room_for_shapes()
+        try:
+            status = code.begin(handle, sizes.buffer_info()[0], *ports, call.buffer_info()[0]) or _AGAIN
+            while status == _AGAIN:
+                status = code.proceed(handle, call[0], found.buffer_info()[0], times)
+            if status == Status.SHAPE:
+                raise self._refusal([x.shape for x in inputs], found[0])
+            for index, (held, shape) in enumerate(() if status else self._shapes_in(found)):
+                if held >= 0:
+                    outputs[index] = y = _allocated(shape, outputs[index].dtype)
+                    ctypes.memmove(y.ctypes.data, _WORD.from_address(found[0] + 8 * held).value, y.nbytes)
+            return int(status)
+        finally:
+            code.end(handle, call[0])
+
+    def _room_for_shapes(self) -> "array[int]":
+        return array("q", bytes(8 + 8 * (2 + MAX_RANK) * len(self.outputs)))
+
+    def _shapes_in(self, found: "array[int]") -> list[tuple[int, Shape]]:
+        """For each output, the buffer that holds it or -1, and its shape."""
+        words = iter(found[1:])
+        return [(next(words), tuple(itertools.islice(words, next(words)))) for _ in self.outputs]
+
+    def _refusal(self, shapes: Sequence[Shape], rule: int) -> errors.ShapeError:
+        got = ", ".join(str(list(shape)) for shape in shapes)
+        pairs = (
+            pair for x, shape in zip(self.inputs, shapes, strict=True) for pair in zip(x.shape, shape, strict=True)
+        )
+        named = ", ".join(dict.fromkeys(f"{name}={size}" for name, size in pairs if isinstance(name, str)))
+        return errors.ShapeError(
+            f"the model cannot take {got}{named and f' ({named})'}: it needs {ctypes.string_at(rule).decode()}. "
+            f"It takes {self._takes()}"
+        )
 
     def program_number(self, inputs: Sequence[Any]) -> int:
         """For `explain`: which program serves inputs of these shapes."""
@@ -222,24 +273,12 @@ class Model:
         got = ", ".join(str(list(shape)) for shape in shapes)
         if not self._is_open or any(len(a) != len(port.shape) for a, port in zip(shapes, self.inputs, strict=True)):
             raise errors.ShapeError(f"the model has no program for {got}; it takes {self._takes()}")
-        sizes, found = (
-            array("q", [*itertools.chain(*shapes), 0]),
-            array("q", bytes(8 + 8 * (1 + MAX_RANK) * len(self.outputs))),
-        )
+        sizes, found = array("q", [*itertools.chain(*shapes), 0]), self._room_for_shapes()
         status = self._code.shapes(self._code.handle[0], sizes.buffer_info()[0], found.buffer_info()[0])
-        if status == Status.SHAPE:
-            pairs = (
-                pair
-                for port, shape in zip(self.inputs, shapes, strict=True)
-                for pair in zip(port.shape, shape, strict=True)
-            )
-            named = ", ".join(dict.fromkeys(f"{name}={size}" for name, size in pairs if isinstance(name, str)))
-            rule = ctypes.string_at(found[0]).decode()
-            raise errors.ShapeError(f"the model cannot take {got} ({named}): it needs {rule}. It takes {self._takes()}")
         if status:
-            raise self._error(status, f"{self.path} is damaged")
-        words = iter(found)
-        program = next(words), [(tuple(itertools.islice(words, next(words))), y.dtype) for y in self.outputs], sizes
+            raise self._refusal(shapes, found[0]) if status == Status.SHAPE else self._error(status, self.path)
+        known = [shape if held < 0 else (0,) for held, shape in self._shapes_in(found)]
+        program = found[0], [(shape, y.dtype) for shape, y in zip(known, self.outputs, strict=True)], sizes
         if len(self._programs) >= _MOST_REMEMBERED:
             self._programs = {}
         self._programs[tuple(shapes)] = program

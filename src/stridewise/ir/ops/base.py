@@ -30,6 +30,7 @@ class Op:
 
     kind: ClassVar[str]
     takes_epilogue: ClassVar[bool] = False  # may a pointwise chain on the first result fuse into it?
+    varies: ClassVar[bool] = False  # may equal inputs give other results, so that it is never computed ahead?
     # Why rounding error may not pass between results. It narrows the choice of candidates, and is no part of a key.
     exact: str | None = field(default=None, kw_only=True, compare=False, repr=False)
 

@@ -9,7 +9,9 @@ def with_late_cats(graph: Graph) -> Graph:
     if graph.device != "cpu" or not any(isinstance(node.op, Cat) for node in graph.nodes):
         return graph
     readers, nodes, graph.nodes = graph.readers(), graph.nodes, []
-    private = {value for value, found in readers.items() if len(found) == 1 and not value.constant and value.numel}
+    private = {
+        value for value, found in readers.items() if len(found) == 1 and not value.constant and not value.is_empty
+    }
     open_ends: set[Value] = set()  # results of a convolution or its epilogue, to which the one reader could be added
     cats: dict[Value, Node] = {}  # of those alone
     for node in nodes:

@@ -10,6 +10,7 @@ from stridewise.ir.ops import Fused, Pointwise, Reduce
 from stridewise.ir.passes.cats import with_late_cats
 from stridewise.ir.passes.simplify import simplify
 from stridewise.ir.types import FLOATS, HALVES, DType
+from stridewise.layout.symbolic import same
 
 _MAX_OPERATORS = 24  # keeps a kernel's operands in registers, and its compile time short
 
@@ -61,7 +62,7 @@ def fuse(graph: Graph) -> Graph:
 
 def _compatible(producer: _Group, value: Value, consumer: _Group) -> bool:
     result, anchor = consumer.chain[-1].outputs[0], producer.anchor
-    if value.shape != result.shape or value.constant != result.constant:
+    if not same(value.shape, result.shape) or value.constant != result.constant:
         return False
     if len(producer.chain) + len(consumer.chain) > _MAX_OPERATORS or producer.compute not in (None, consumer.compute):
         return False

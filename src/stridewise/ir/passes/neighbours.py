@@ -20,7 +20,7 @@ def with_neighbours(graph: Graph) -> Graph:
         return graph
     readers, joined = graph.readers(), set()
     for node in graph.nodes:
-        if node.outputs[0].constant or not node.outputs[0].numel:
+        if node.outputs[0].constant or node.outputs[0].is_empty:
             continue
         if source := _prologue(node, readers):
             x = next(value for value in source.inputs if _stands_for(value, source.outputs[0]))

@@ -20,6 +20,7 @@ from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Cat, Linear, Pointwise, Reduce, Slice
 from stridewise.ir.passes.rewriting import Rewriting
 from stridewise.ir.types import FLOATS, HALVES, DType
+from stridewise.layout.symbolic import same
 
 _MAX_FACTORS = 8
 
@@ -171,7 +172,7 @@ class _Recognizer(Rewriting):
             term = self._term(op.how, arguments[0], op.dims)
         else:
             return None
-        if not isinstance(term, _Term) or not y.numel or any(x.shape != y.shape for x in [term.value] if x):
+        if not isinstance(term, _Term) or y.is_empty or (term.value and not same(term.value.shape, y.shape)):
             return None
         term.value = term.value or y
         self._terms[y] = term

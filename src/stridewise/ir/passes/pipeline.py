@@ -3,6 +3,7 @@
 from typing import Literal
 
 from stridewise.ir.graph import Graph
+from stridewise.ir.ops.control import Control
 from stridewise.ir.passes.attention import with_fused_attention
 from stridewise.ir.passes.causal import mark_causal
 from stridewise.ir.passes.channels_last import without_transposes
@@ -26,4 +27,7 @@ def optimized(g: Graph, stage: Stage = "inference") -> Graph:
     g = with_neighbours(with_fused_rotations(fuse(g)))
     if stage != "backward":  # what keeps a gradient from the future is exact zeros, and the kernels keep those
         mark_causal(g)
+    for node in g.nodes:
+        if isinstance(node.op, Control):
+            node.op = node.op.with_bodies(optimized)
     return g

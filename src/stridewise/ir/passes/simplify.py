@@ -4,7 +4,9 @@ from dataclasses import replace
 
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Conv, Linear, Pad, Permute, Pointwise, Reshape, View
+from stridewise.ir.ops.control import Control
 from stridewise.ir.passes.views import follows_linear, merged_once, rows_first, splits
+from stridewise.layout.symbolic import same
 
 
 def simplify(graph: Graph) -> Graph:
@@ -42,7 +44,7 @@ def live(graph: Graph) -> tuple[list[Node], set[Value]]:
     needed = {value for value, _ in graph.outputs}
     nodes = []
     for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs):
+        if not needed.isdisjoint(node.outputs) or isinstance(node.op, Control):
             nodes.append(node)
             needed.update(node.inputs)
     return nodes[::-1], needed
@@ -71,7 +73,7 @@ def _pointwise(graph: Graph, op: Pointwise, inputs: list[Value]) -> tuple[Value,
     shape = op.infer(*(value.type for value in inputs))[0].shape
     for value in inputs:
         view = value.node
-        if view is None or value.shape != shape or value.constant or not isinstance(view.op, Permute | Reshape):
+        if view is None or not same(value.shape, shape) or value.constant or not isinstance(view.op, Permute | Reshape):
             continue
         source = view.inputs[0]
         if source.node is None or isinstance(source.node.op, View):

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stridewise.codegen import I64, Address, Int, Kernel
-from stridewise.engines.procedure import Launch, Operand, Ref, Status
-from stridewise.linking.link import Located, Location
+from stridewise.engines.procedure import Launch, Native, Operand, Ref, Status
+from stridewise.linking.steps import Placed, Step, Task
 
 
 class CheckArguments(NamedTuple):
@@ -26,5 +26,6 @@ class Check:
             fault.store(a.code)
 
 
-def checked(truths: Location, count: int, number: int) -> Located:
-    return Located(Launch(Check(), CheckArguments(Ref(Operand(0)), count, number + 1), 1), lambda _: truths)
+def checked(truths: Placed, number: int) -> Task:
+    launches = (Launch(Check(), CheckArguments(Ref(Operand(0)), truths.layout.numel, number + 1), 1),)
+    return Task(Step(Native(launches, 1), (truths,), (), None), launches)

@@ -17,24 +17,30 @@ from stridewise.errors import CodegenError
 from stridewise.layout.space import Guard, Kind
 from stridewise.native import driver
 from stridewise.native.image import WORD, Image
-from stridewise.saved.embedded import assertions, processor, reading, runtime
+from stridewise.saved.embedded import assertions, processor, reading, records, runtime
 
 _TOO_LARGE = "tensors of fewer than 2**62 bytes"
 
 
 class Pack(NamedTuple):
-    image: Image  # whose bases are numbered as `runtime.Base`, as are those of the pieces
+    image: Image  # whose bases are numbered as `records.Base`, as are those of the pieces
     size: int  # of the constants that it makes
+
+
+class Stage(NamedTuple):
+    image: Image
+    guards: Sequence[Guard]  # that it checks
 
 
 class Piece(NamedTuple):
     batch: int
-    image: Image
+    stages: Sequence[Stage]
+    held: int  # how many buffers pass between them
 
 
 class Program(NamedTuple):
     pieces: Sequence[Piece]
-    guards: Sequence[Guard]
+    example: Sequence[int]  # the sizes of its inputs, where a call gives none
 
 
 class Build(NamedTuple):
@@ -74,7 +80,7 @@ class Library:
     def __init__(self, architecture: str) -> None:
         self._module = Module(architecture)
         origin = self._module.add_data(bytes(WORD))  # so that no record lies at 0
-        self._module.symbols |= {runtime.ORIGIN: origin, runtime.SEAL: origin}
+        self._module.symbols |= {records.ORIGIN: origin, records.SEAL: origin}
         self._generated: dict[tuple[Generator, Signature, str], Source] = {}
         self._variants: dict[tuple[str, int], list[Source]] = {}
         self._sources: dict[str, Source] = {}
@@ -99,26 +105,35 @@ class Library:
     def _list(self, items: Sequence[int]) -> int:
         return self._words([len(items), *items])
 
-    def _image(self, image: Image, number: int) -> int:
-        module = self._module
+    def _image(self, stage: Stage, number: int, first_launch: int = 0) -> int:
+        (image, guards), module = stage, self._module
         places = [*(module.symbols[symbol] for symbol in image.kernels), *map(module.add_data, image.tables)]
-        return self._words([number, places[0], self._words(image.placed(places)), len(image.words)])
+        texts = [(_TOO_LARGE, True), *((str(guard), guard.kind is Kind.RULE) for guard in guards)]
+        listed = [word for text, is_rule in texts for word in (module.add_data(f"{text}\0".encode(), 1), is_rule)]
+        words = self._words(image.placed(places))
+        return self._words([number, places[0], words, len(image.words), self._words(listed), first_launch])
+
+    def _piece(self, piece: Piece, numbers: Iterator[int]) -> int:
+        firsts = itertools.accumulate((_word(stage.image, driver.LAUNCHES) for stage in piece.stages), initial=0)
+        images = [self._image(stage, next(numbers), first) for stage, first in zip(piece.stages, firsts, strict=False)]
+        return self._words([piece.batch, *images])
 
     def _program(self, program: Program, numbers: Iterator[int]) -> int:
         pieces = sorted(program.pieces, key=lambda piece: -piece.batch)
-        records = [self._words([piece.batch, self._image(piece.image, next(numbers))]) for piece in pieces]
-        texts = [(_TOO_LARGE, True), *((str(guard), guard.kind is Kind.RULE) for guard in program.guards)]
-        guards = [word for text, is_rule in texts for word in (self._module.add_data(f"{text}\0".encode(), 1), is_rule)]
-        return self._words([self._list(records), self._words(guards)])
+        return self._words([self._list([self._piece(x, numbers) for x in pieces]), self._list(program.example)])
 
     def _build(self, build: Build) -> int:
         numbers, features = itertools.count(), processor.mask_of(TARGETS[build.target.name].machine.features)
         programs = self._list([self._program(program, numbers) for program in build.programs])
-        pack = self._image(build.pack.image, next(numbers))
-        return self._words([features, programs, next(numbers), pack, build.pack.size])
+        pack = self._image(Stage(build.pack.image, ()), next(numbers))
+        pieces = [piece for program in build.programs for piece in program.pieces]
+        sizes = max(_word(image, _word(image, driver.GIVEN)) for image in (x.stages[0].image for x in pieces))
+        return self._words(
+            [features, programs, pack, build.pack.size, next(numbers), max(x.held for x in pieces), sizes]
+        )
 
     def finish(self, builds: Sequence[Build], inputs: int, outputs: int, batched: bool) -> Module:
-        """Compile what the cache lacks, and lay out the records that `runtime` describes."""
+        """Compile what the cache lacks, and lay out the `records`."""
         module = self._module
         for code in _runtime(module.architecture):
             module.add_object(code)
@@ -130,5 +145,9 @@ class Library:
                 raise CodegenError(f"kernel {source.symbol} refers to unknown symbols: {', '.join(sorted(unknown))}")
             module.add_object(code)
         targets = self._list(list(map(self._build, builds)))
-        module.symbols[runtime.ROOT] = self._words([targets, inputs, outputs, batched])
+        module.symbols[records.ROOT] = self._words([targets, inputs, outputs, batched])
         return module
+
+
+def _word(image: Image, index: int) -> int:
+    return memoryview(image.words).cast("q")[index]

@@ -105,9 +105,8 @@ def _programs(writer: Writer, source: Source, inputs: Inputs, like: Example, exa
 
 
 def _fixed(writer: Writer, source: Source, example: Example) -> Program:
-    traced = source.trace(example)
-    shapes = [x.shape for x in traced.graph.inputs if not x.constant]
-    return writer.program(traced, Inputs(traced.inputs, shapes).fixed())
+    space = Inputs([f"input {n}" for n in range(len(example.types))], [x.shape for x in example.types]).fixed()
+    return writer.program(space.traced(lambda _: source.trace(example)), space)
 
 
 def export(

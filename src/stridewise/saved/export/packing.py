@@ -14,7 +14,7 @@ from stridewise.native.arena import Lifetime, aligned, pack
 from stridewise.native.image import WORD, Image
 from stridewise.saved.embedded import reading
 from stridewise.saved.embedded.library import Pack
-from stridewise.saved.embedded.runtime import Base
+from stridewise.saved.embedded.records import Base
 from stridewise.saved.export.weights import Weight
 
 Name = Hashable  # of a constant. Equal names mean equal bytes, whichever program they come from

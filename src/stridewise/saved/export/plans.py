@@ -1,8 +1,9 @@
 """Plans graphs for one target, and links them into what that target runs."""
 
 import functools
+import itertools
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,12 +15,13 @@ from stridewise.errors import NoPlanError
 from stridewise.ir.graph import Graph, Value
 from stridewise.ir.passes.parts import has_parts
 from stridewise.layout.space import Space
+from stridewise.layout.symbolic import Size, reads_of
 from stridewise.linking.constants import is_constant
 from stridewise.linking.link import Located, Location, Sizes, link
 from stridewise.linking.placement import Placement, arrange
-from stridewise.linking.steps import Step
+from stridewise.linking.sections import Section, held_buffers, needs
+from stridewise.linking.steps import Step, Task
 from stridewise.native import driver
-from stridewise.native.arena import aligned
 from stridewise.native.image import Image
 from stridewise.planning.choice import Choice, Planner
 from stridewise.planning.filters import Settings
@@ -27,8 +29,8 @@ from stridewise.planning.offers import Offer
 from stridewise.planning.policy import Policy
 from stridewise.planning.schedule import Planned, Schedule
 from stridewise.saved.embedded import assertions
-from stridewise.saved.embedded.library import Build, Library, Piece, Program
-from stridewise.saved.embedded.runtime import Base
+from stridewise.saved.embedded.library import Build, Library, Piece, Program, Stage
+from stridewise.saved.embedded.records import Base
 from stridewise.saved.export.packing import Constants, Linker
 from stridewise.saved.export.sharing import share
 from stridewise.saved.export.weights import Weight
@@ -85,27 +87,56 @@ def _run_of(step: Step) -> Sequence[Launch]:
     return () if is_constant(step) else step.procedure.run
 
 
-def _linked(schedule: Schedule, plans: Plans, constants: Constants, linker: Linker) -> Image:
-    steps = [planned.step for planned in schedule.planned]
-    tasks, kept, slots = arrange(steps, schedule.inputs, schedule.results)
-    placement, outputs = Placement(tasks, slots), len(schedule.results) - len(plans.assertions)
-    places = [(Base.ARENA, 0), *((Base.PORTS + port, 0) for port in range(len(schedule.inputs) + outputs))]
-    arena, checks = placement.arena_size, []
-    for number, result in zip(plans.assertions, schedule.results[outputs:], strict=True):
-        places.append((Base.ARENA, aligned(arena)))
-        checks.append(assertions.checked(places[-1], result.storage.size, number))
-        arena = aligned(arena) + result.storage.size
-    places += constants.place(steps, plans.weights, kept)
+def _sections(schedule: Schedule, plans: Plans, tasks: Sequence[Task]) -> list[Section]:
+    """With their tasks. The model's assertions are checked last."""
+    sections, of_step = schedule.flow.sections, {task.step: task for task in tasks}
+    for section, following in itertools.zip_longest(sections, sections[1:]):
+        steps = (planned.step for planned in schedule.planned[section.start : following and following.start])
+        section.tasks = [of_step[step] for step in steps if step in of_step]
+    truths = schedule.results[len(schedule.results) - len(plans.assertions) :]
+    sections[-1].tasks += map(assertions.checked, truths, plans.assertions)
+    return sections
 
-    def locate(step: Step, ref: Ref) -> Location:
+
+def _piece(schedule: Schedule, plans: Plans, constants: Constants, linker: Linker) -> Piece:
+    steps, ports, space = [planned.step for planned in schedule.planned], _ports(plans), plans.space
+    outputs = schedule.results[: len(ports) - len(schedule.inputs)]
+    late = [y.storage for y in outputs if reads_of(y.layout.shape)]  # the caller cannot allocate these beforehand
+    tasks, kept, _ = arrange(steps, schedule.inputs, schedule.results)
+    sections = _sections(schedule, plans, tasks)
+    places: dict[Hashable, Location] = {None: (Base.ARENA, 0), schedule.flow.sizes: (Base.SIZES, 0)}
+    for port, storage in enumerate([*schedule.inputs, *(y.storage for y in outputs)]):
+        places |= {} if storage in late else {storage: (Base.PORTS + port, 0)}
+    places |= zip(kept, constants.place(steps, plans.weights, kept), strict=True)
+    held = held_buffers(sections, late, places)
+    places |= {storage: (Base.PORTS + len(ports) + number, 0) for storage, number in held.items()}
+    slots, bases = {key: slot for slot, key in enumerate(places)}, list(places.values())
+    unchecked = {scope: list(checks.values()) for scope, checks in space.checks.items()} if space else {}
+
+    def locate(placement: Placement, step: Step, ref: Ref) -> Location:
         slot, offset = placement.locate(step, ref)
-        return places[slot][0], places[slot][1] + offset
+        return bases[slot][0], bases[slot][1] + offset
 
-    launches = [Located(launch, functools.partial(locate, step)) for step, part in tasks for launch in part]
-    ports = _ports(plans)
-    results = [x.numel * x.dtype.size // plans.batch for x in ports]
-    results += (size for y in ports[len(schedule.inputs) :] for size in (y.ndim, *y.shape))
-    return linker(launches + checks, Sizes(plans.space, aligned(arena), results))
+    def stage(section: Section) -> Stage:
+        def if_known(size: Size) -> Size:
+            return size if reads_of(size) <= section.defined else -1
+
+        guards = [x for x in unchecked.get(section.scope, ()) if reads_of(x.condition) <= section.defined]
+        unchecked[section.scope] = [x for x in unchecked.get(section.scope, ()) if not any(x is y for y in guards)]
+        wanted = needs(section, held)
+        results = [section.following(sections), len(wanted), *itertools.chain(*wanted.items())]
+        if section is sections[0] or section is sections[-1]:
+            results += (if_known(x.numel * x.dtype.size // plans.batch) for x in ports)
+            for y in outputs:
+                results += held.get(y.storage, -1), y.layout.ndim, *map(if_known, y.layout.shape)
+        guards[:0] = space.guards if space and section is sections[0] else ()
+        placement = Placement(section.tasks, slots)
+        launches = [
+            Located(x, functools.partial(locate, placement, step)) for step, part in section.tasks for x in part
+        ]
+        return Stage(linker(launches, Sizes(space, placement.arena_size, results, guards)), guards)
+
+    return Piece(plans.batch, list(map(stage, sections)), len(set(held.values())))
 
 
 def _described(planned: Planned) -> dict[str, Any]:
@@ -134,16 +165,19 @@ def build(
         ranked = functools.partial(_planner(replace(policy, fallback=False), threads).ranked, wanted=_is_native)
         rare = [schedule for schedule, plans in schedules.items() if plans.space and not plans.space.takes_typical]
         share({schedule: plans.weights for schedule, plans in schedules.items()}, ranked, rare)
-    images = {plans.graph: _linked(schedule, plans, constants, linker) for schedule, plans in schedules.items()}
+    pieces = {plans.graph: _piece(schedule, plans, constants, linker) for schedule, plans in schedules.items()}
     stored = [
-        Program([Piece(p.batch, images[p.graph]) for p in pieces], pieces[0].space.guards if pieces[0].space else ())
-        for pieces in programs
+        Program([pieces[plans.graph] for plans in program], space.example if (space := program[0].space) else ())
+        for program in programs
     ]
 
     def explained(plans: Plans) -> dict[str, Any]:
         steps = [_described(p) for p in plans.schedules[target.name].planned if not is_constant(p.step)]
         if plans.assertions:  # they run last
             steps[-1:] = [{**step, "launches": step["launches"] + len(plans.assertions)} for step in steps[-1:]]
-        return {"arena": array("q", images[plans.graph].words)[driver.ARENA_SIZE], "steps": steps}
+        return {
+            "arena": max(array("q", stage.image.words)[driver.ARENA_SIZE] for stage in pieces[plans.graph].stages),
+            "steps": steps,
+        }
 
-    return Build(target, stored, constants.finish(linker)), [list(map(explained, pieces)) for pieces in programs]
+    return Build(target, stored, constants.finish(linker)), [list(map(explained, program)) for program in programs]

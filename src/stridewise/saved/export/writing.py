@@ -16,6 +16,7 @@ from stridewise.ir.traced import Traced
 from stridewise.ir.types import DType
 from stridewise.layout.space import Space
 from stridewise.layout.symbolic import (
+    reads_of,
     substituted,
 )
 from stridewise.planning.policy import Policy
@@ -65,7 +66,8 @@ def check_batched(pieces: Mapping[int, Traced]) -> None:
 
 
 def _at_example(size: Any) -> int:
-    return size.example
+    """-1 for a size that comes from data."""
+    return -1 if reads_of(size) else size.example
 
 
 def _shapes(traced: Traced, batched: bool) -> dict[str, list[tuple[int, ...]]]:
@@ -167,6 +169,7 @@ class Writer:
             "stridewise": __version__,
             **_interface([program.pieces for program in programs], batch_sizes),
             "open": _open_sizes(first, space, declared) if space and declared else None,
+            "staged": any(len(s.flow.sections) > 1 for x in programs for p in x.plans for s in p.schedules.values()),
             "metadata": dict(first.metadata),
             "threads": self._threads,
         }

@@ -1,4 +1,4 @@
-"""Consecutive numbers, and a single one that arrives as an argument."""
+"""Consecutive numbers, and a single one that arrives as an argument or is drawn."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 from stridewise.codegen import Address, Int, Kernel, Type
 from stridewise.engines.arrays import TYPES, ceil_div
 from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine
+from stridewise.engines.procedure import ENTROPY
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Count, Number
+from stridewise.ir.ops.control import Draw
 
 
 class CountArguments(NamedTuple):
@@ -33,11 +35,12 @@ class Counting:
 @register
 class CountEngine(CpuEngine):
     name = "cpu.count"
-    ops = (Count, Number)
+    ops = (Count, Number, Draw)
 
     def add_launches(self, b: Builder) -> None:
         op, (result,) = b.problem.op, b.outputs
-        start, number = (None, op.value) if isinstance(op, Number) else (b.inputs[0].ref, None)
+        start = None if isinstance(op, Number) else ENTROPY if isinstance(op, Draw) else b.inputs[0].ref
+        number = op.value if isinstance(op, Number) else None
         size = result.layout.numel
         arguments = CountArguments(start, number, result.ref, sum(result.strides), size)
         b.launch(Counting(result.type, TYPES[result.dtype.accumulator]), arguments, ceil_div(size, ITEM_ELEMENTS))

@@ -17,7 +17,6 @@ from stridewise.planning.filters import Settings
 from stridewise.planning.schedule import Schedule
 
 onnxruntime.disable_telemetry_events()
-KERNELS = REFERENCES = sw.Policy(fallback=False)
 
 
 def random(*shape, seed=0, dtype=np.float32):
@@ -58,14 +57,14 @@ def saved(model, folder):
 def steps(path, inputs):
     """The problems that a call solves."""
     graph = optimized(OnnxModel(path).trace([x.shape for x in inputs.values()]).graph)
-    schedule = Schedule(graph, Planner(KERNELS, Settings(2)), 2)
+    schedule = Schedule(graph, Planner(sw.Policy(fallback=False), Settings(2)), 2)
     return [p.problem for p in schedule.planned if not is_constant(p.step)]
 
 
-def run(path, inputs, policy=KERNELS):
+def run(path, inputs):
     """As a saved model, which gives bfloat16 as float32."""
     result = Path(path).with_suffix(".stridewise")
-    sw.export(path, inputs, result, targets=host_target().name, policy=policy, threads=2)
+    sw.export(path, inputs, result, targets=host_target().name, threads=2)
     outputs = sw.load(result, threads=2)(**inputs)
     return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
@@ -93,8 +92,8 @@ def assert_close(results, expected, tolerance=1e-5):
             np.testing.assert_array_equal(got, want)
 
 
-def agrees(model, inputs, folder, policy=KERNELS, tolerance=1e-5):
+def agrees(model, inputs, folder, tolerance=1e-5):
     """Check the model against ONNX Runtime, and give its path."""
     path = saved(model, folder)
-    assert_close(run(path, inputs, policy), on_onnxruntime(path, inputs), tolerance)
+    assert_close(run(path, inputs), on_onnxruntime(path, inputs), tolerance)
     return path

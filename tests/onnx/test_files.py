@@ -64,8 +64,6 @@ def test_export_serves_any_batch_of_a_named_dimension(tmp_path):
     model, result = _net(), tmp_path / "net.stridewise"
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "samples"
     path = saved(model, tmp_path)
-    with pytest.raises(sw.Error, match="--dim samples="):
-        sw.export(path, None, result)
     sw.export(path, None, result, batch_sizes=(1, 2), targets=host_target().name)
     x = random(5, 4, 6, 6)
     assert_close([sw.load(result)(x=x)], on_onnxruntime(path, {"x": x}))

@@ -6,6 +6,7 @@ An input that a rule must know, or whose type only a weight may have, is stored 
 
 import collections
 import functools
+import re
 import warnings
 
 import numpy as np
@@ -99,6 +100,12 @@ def _tally(cases, folder, evaluate, store_all=False):
     return refused
 
 
+def _assert_refused_for_their_types(refused):
+    """Or for dropout in training, or for a pool whose divisor runtimes disagree on."""
+    causes = "no kernels for the type|drops at random|runtimes disagree on its divisor"
+    assert {name: message for name, message in refused.items() if not re.search(causes, message)} == {}
+
+
 def _plain(cases):
     return [case for case in cases if "_expanded" not in case.name]
 
@@ -107,7 +114,7 @@ def test_each_operator_and_a_third_of_the_cases_give_the_expected_results(tmp_pa
     plain = _plain(_cases())
     first = {case.model.graph.node[0].op_type: case for case in reversed(plain)}
     cases = {case.name: case for case in (*first.values(), *plain[::3])}
-    assert len(_tally(cases.values(), tmp_path, run)) <= 0.1 * len(cases)
+    _assert_refused_for_their_types(_tally(cases.values(), tmp_path, run))
 
 
 def test_folding_gives_the_expected_results(tmp_path):
@@ -124,4 +131,4 @@ def test_kernels_give_the_expected_results(tmp_path):
     for title, group in (("all", cases), ("without the expanded functions", _plain(cases))):
         count = sum(case.name in refused for case in group)
         print(f"{title}: {len(group) - count} of {len(group)} pass, {count} are refused, none is wrong")
-        assert count <= 0.1 * len(group)
+    _assert_refused_for_their_types(refused)

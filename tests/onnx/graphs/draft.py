@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import random
+import re
 import warnings
 from dataclasses import dataclass
 
@@ -17,6 +18,8 @@ from tests.onnx.support import session_of
 TYPES = {f"tensor({type_name(code)})": helper.tensor_dtype_to_np_dtype(code) for code in DTYPES}
 FLOAT32, INT64 = np.dtype(np.float32), np.dtype(np.int64)
 TOLERANCES = {"float64": 1e-6, "float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2}  # attributes are only float32
+# The specification does not say what these make of NaN and infinity, and runtimes differ.
+_FINITE_ONLY = re.compile("Cast|Quantize|Pool|Resize|Upsample|GridSample|LogSoftmax|Hardmax|Attention|Conv")
 _SIZES = (1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 17)
 _MOST_ELEMENTS = 20_000
 
@@ -93,7 +96,7 @@ class Draft(random.Random):
         self.opset, self.feeds, self.numbers = opset, feeds, np.random.default_rng(seed)
         self.nodes, self.inputs, self.stored, self.made, self._usable = [], [], [], [], []
         self.op, self.domain, self._count = "", "", 0
-        self._has_zeros = self.chance(0.15)
+        self._has_zeros, self._is_wild = self.chance(0.15), self.chance(0.2)
         ranges = {"batch": range(1 - self._has_zeros, 6), "length": range(1, 24), "height": range(1, 14)}
         ranges["width"] = range(1, 20)
         self._names = {Open(self.sample(sizes, feeds)): name for name, sizes in ranges.items() if feeds > 1}
@@ -147,14 +150,20 @@ class Draft(random.Random):
         return tensor
 
     def _values(self, shape, dtype, low, high):
-        """Floats are quarters, so that they hold ties and zeros, and their sums are exact in any order."""
+        """Floats are quarters, so that they hold ties and zeros, and their sums are exact in any order.
+
+        A wild graph also has floats that are not finite, and integers from the whole of their range.
+        """
+        is_wild = self._is_wild and low is None and not _FINITE_ONLY.search(self.op)
         if is_float(dtype):
             low, high = -3 if low is None else low, 3 if high is None else high
-            return (self.numbers.integers(int(4 * low), int(4 * high) + 1, shape) / 4).astype(dtype)
+            quarters = self.numbers.integers(int(4 * low), int(4 * high) + 1, shape) / 4
+            special = self.numbers.choice([np.nan, np.inf, -np.inf, -0.0, 100, -100], shape)
+            return np.where(self.numbers.random(shape) < 0.1 * is_wild, special, quarters).astype(dtype)
         ends = (0, 1) if dtype == np.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        ends = ends if dtype.itemsize == 1 else (-9, 9)
+        ends = ends if dtype.itemsize == 1 or (is_wild and "Reduce" not in self.op) else (-9, 9)
         low, high = ends[0] if low is None else max(low, ends[0]), ends[1] if high is None else high
-        return self.numbers.integers(low, high + 1, shape).astype(dtype)
+        return self.numbers.integers(low, high, shape, endpoint=True).astype(dtype)
 
     def new(self, shape, dtype, low=None, high=None, stored=0.4):
         """An input, or with the probability `stored` a constant."""
@@ -218,8 +227,9 @@ class Draft(random.Random):
         for y in results:
             y.tolerance = max(max(TOLERANCES.get(x.dtype.name, 0), x.tolerance) for x in (y, *read))
             wide = np.concatenate([array.astype(np.float64).ravel() for array in y.arrays])
-            is_round = not is_float(y.dtype) or (exact and all(x.exact for x in read) and not (wide * 4 % 1).any())
-            y.exact = is_round and (y.dtype.itemsize > 2 or not is_float(y.dtype) or (abs(wide) < 32).all())
+            if is_float(y.dtype):
+                are_quarters = ((wide * 4 == np.rint(wide * 4)) & (abs(wide) < 32)).all()  # which any float type holds
+                y.exact = exact and all(x.exact for x in read) and are_quarters
             if y.is_agreed and not slack and (abs(wide) < (50 if is_float(y.dtype) else 256)).all():
                 self._usable.append(y)
         self.nodes.append(node)
@@ -232,7 +242,10 @@ class Draft(random.Random):
             node.output.pop()
         model = self._model([node], given, [x for x in read if x in self.stored], results)
         feeds = [{x.name: x.arrays[i] for x in given} for i in range(self.feeds)]
-        for judge, start in (("ONNX Runtime", session_of), ("the reference", ReferenceEvaluator)):
+        judges = {"ONNX Runtime": session_of, "the reference": ReferenceEvaluator}
+        if node.op_type == "Einsum" and not all(array.size for x in read for array in x.arrays):
+            del judges["ONNX Runtime"]  # which would divide by zero, and end the process
+        for judge, start in judges.items():
             # Each lacks some operators and types, and says so with exceptions of every kind.
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
                 session = start(model)

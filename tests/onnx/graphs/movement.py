@@ -58,6 +58,8 @@ recipe("NonZero")(lambda d: d.node(d.new(d.shape(d.randint(1, 3), _ALL), d.dtype
 
 @recipe("If")
 def _if(d):
+    if d.opset < 9:  # which compares no integers
+        raise Unfit
     x = d.tensor(dtype=FLOAT32)
 
     def branch(op):

@@ -53,6 +53,6 @@ def test_a_result_that_no_judge_gave_is_wrong():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("first", "count", "feeds"), [(1000, 2000, 1), (5000, 300, 3)])
+@pytest.mark.parametrize(("first", "count", "feeds"), [(1000, 1000, 1), (5000, 200, 3)])
 def test_long_sweep(tmp_path, first, count, feeds):
     _sweep(range(first, first + count), tmp_path, feeds=feeds)

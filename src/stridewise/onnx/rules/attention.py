@@ -101,7 +101,7 @@ def _attention(
         score = score + operands[0] if masks else score
         if limits := operands[len(masks) :]:
             position, first, stop = limits
-            return ((position >= first) & (position < stop)).where(score, -math.inf)
+            return score + ((position >= first) & (position < stop)).where(0, -math.inf)
         return score
 
     # The kernel works the cap and the bounds out for each score, so nothing has the size of all the scores.

@@ -89,6 +89,8 @@ rule("ArgMin")(functools.partial(_position, "min"))
 
 
 def _hardmax(g: Reading, x: Value, dims: Dims) -> Value:
+    if not x.numel:
+        return x
     lines = g.reshape(
         x, (*x.shape[: dims[0]], math.prod(x.shape[dim] for dim in dims), math.prod(x.shape[dims[-1] + 1 :]))
     )

@@ -28,7 +28,9 @@ def with_fused_attention(graph: Graph) -> Graph:
     if not any(isinstance(node.op, Reduce) and node.op.how == "max" for node in graph.nodes):
         return graph
     rewriting = Rewriting(graph)
-    return rewriting.run(lambda node: (match := _match(node, rewriting.readers)) and match.build(rewriting, node))
+    return rewriting.run(
+        lambda node: found.build(rewriting, node) if (found := _match(node, rewriting.readers)) else None
+    )
 
 
 def _is_product(node: Node | None) -> bool:

@@ -76,6 +76,11 @@ def _not_floats_on_cpu(node: Node) -> str | None:
     return not_floating(node) if fake(node).is_cpu else "stridewise has no GPU kernel for this operator"
 
 
+def _cannot_antialias(node: Node) -> str | None:
+    is_half = fake(node).is_cpu and fake(node).dtype in (torch.float16, torch.bfloat16)
+    return f"eager refuses {fake(node).dtype}" if is_half else _not_floats_on_cpu(node)
+
+
 def _antialiased(cubic: float | None, g: Lowering, x: Value, size: Sequence[int], corners: bool, *scales: Any) -> Value:
     """`corners` changes the step between samples, but not that the first lies half a step in."""
     blends = {}
@@ -87,8 +92,8 @@ def _antialiased(cubic: float | None, g: Lowering, x: Value, size: Sequence[int]
     return resample.blended(g, x, blends)
 
 
-lowers("_upsample_bilinear2d_aa", unless=_not_floats_on_cpu)(functools.partial(_antialiased, None))
-lowers("_upsample_bicubic2d_aa", unless=_not_floats_on_cpu)(functools.partial(_antialiased, -0.5))
+lowers("_upsample_bilinear2d_aa", unless=_cannot_antialias)(functools.partial(_antialiased, None))
+lowers("_upsample_bicubic2d_aa", unless=_cannot_antialias)(functools.partial(_antialiased, -0.5))
 
 
 @lowers("grid_sampler_2d", "grid_sampler_3d", unless=_not_floats_on_cpu)
@@ -120,7 +125,14 @@ def edge_pad(mode: Any, g: Lowering, x: Value, pad: Sequence[int]) -> Value:
 rule("reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d")(follow_first)
 
 
-@lowers("constant_pad_nd", unless=not_floating)
+def _cannot_pad(node: Node) -> str | None:
+    """The operator holds its value as a float."""
+    value = node.args[2] if len(node.args) > 2 else 0
+    is_exact = isinstance(value, int | float) and abs(value) < 1 << 24 and value == int(value)
+    return None if is_exact and fake(node).is_cpu else not_floating(node)
+
+
+@lowers("constant_pad_nd", unless=_cannot_pad)
 def _constant_pad(g: Lowering, x: Value, pad: Sequence[int], value: float = 0) -> Value:
     return resample.constant_pad(g, x, pairs(pad), value)
 

@@ -8,7 +8,12 @@ from stridewise.pytorch.capture.partition import REASON, partition
 
 def _warp(x, grid, places):
     y = F.grid_sample(x, grid, align_corners=False).scatter(1, places, 2.0)
-    return [y.argmax(1), places.amax(1) + places.prod(1)]
+    return [
+        y.argmax(1),
+        places.amax(1) + places.prod(1),
+        F.pad(places, (1, 2), value=-100),
+        F.pad(places > 1, (1, 0), value=True),
+    ]
 
 
 def _inputs():

@@ -223,3 +223,12 @@ def test_profile(case):
     profile = plan.profile(case.arrays)
     assert (profile.engine, profile.workspace) == (plan.engine, plan.workspace_size)
     assert profile.milliseconds > 0
+
+
+@pytest.mark.parametrize("weights", ["live", "frozen"])
+def test_on_a_gpu_only_frozen_constants_are_kept(weights):
+    graph = Case(constant=True).graph
+    graph._ir.device = "cuda:0"
+    fused = graph._freeze("build", sw.Policy(weights=weights)).fused
+    assert any(value.constant for value in fused.inputs) == (weights == "frozen")
+    assert set(fused.inputs) <= set(fused.readers())

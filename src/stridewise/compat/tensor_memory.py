@@ -7,6 +7,7 @@ no pointer is followed before it is known to be one. If anything is not as expec
 import ctypes
 import functools
 import sys
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 TUPLE_ITEMS = tuple.__basicsize__  # bytes from the start of a tuple to its first item
 _WORD = 8
 _INLINE_RANK = 5  # a tensor holds this many sizes, then as many strides, in place
-_IMPL_WORDS, _STORAGE_WORDS = 22, 6  # how far to look, which is within each object
+_IMPL_WORDS, _STORAGE_WORDS, _AUTOGRAD_WORDS = 22, 6, 20  # how far to look, which is within each object
 
 
 class _Offsets(NamedTuple):
@@ -23,7 +24,7 @@ class _Offsets(NamedTuple):
 
     impl: int  # in the Python object
     storage: int  # these in the TensorImpl
-    sizes: int  # after the rank; then come the strides, the storage offset, the element count and the dtype
+    sizes: int  # after the rank; then come the strides, the storage offset, the count, the dtype, the dispatch keys
     data: int  # in the StorageImpl
 
 
@@ -44,6 +45,8 @@ def _find() -> _Offsets:
         raise ValueError("the sizes and strides are laid out in another way")
     if not data[offset + 2] & 0xFFFF == impl[offset + 2] & 0xFFFF != integers[offset + 2] & 0xFFFF:
         raise ValueError("the dtype does not follow them")
+    if impl[offset + 3] != torch._C._dispatch_keys(x).raw_repr():
+        raise ValueError("the dispatch keys do not follow that")
     return _Offsets(
         _words(id(x), torch._C.TensorBase.__basicsize__ // _WORD).index(x._cdata),
         storage,
@@ -64,8 +67,8 @@ def _offsets() -> _Offsets | None:
         return None
 
 
-def state_words(tensor: torch.Tensor) -> list[int] | None:
-    """Addresses of words that change when the tensor's memory, layout or dtype does; None if unknown.
+def state_words(tensor: torch.Tensor) -> dict[int, int] | None:
+    """By address, words that change with the tensor's memory, layout, dtype or dispatch keys; None if unknown.
 
     The first lies in the Python object. Each other may be read as long as all before it are unchanged.
     """
@@ -76,6 +79,35 @@ def state_words(tensor: torch.Tensor) -> list[int] | None:
     sizes, strides = range(at.sizes - 1, at.sizes + rank), range(offset - _INLINE_RANK, offset - _INLINE_RANK + rank)
     impl = tensor._cdata
     words = [id(tensor) + _WORD * at.impl]
-    words += (impl + _WORD * word for word in (at.storage, *sizes, *strides, offset, offset + 2))
+    words += (impl + _WORD * word for word in (at.storage, *sizes, *strides, offset, offset + 2, offset + 3))
     words.append(tensor.untyped_storage()._cdata + _WORD * at.data)
-    return words
+    return {address: ctypes.c_int64.from_address(address).value for address in words}
+
+
+def _changed(address: int, count: int, change: Callable[[], object]) -> list[int]:
+    before = _words(address, count)
+    change()
+    return [index for index, word in enumerate(_words(address, count)) if word != before[index]]
+
+
+@functools.cache
+def _autograd_offsets() -> tuple[int, list[int]] | None:
+    """Where a TensorImpl points to its autograd state, and which words of that hold the flag and the `grad_fn`."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x, other = torch.zeros(1, device="cpu"), torch.zeros(1, device="cpu", requires_grad=True)
+        pointers = _changed(x._cdata, _IMPL_WORDS, x.requires_grad_)
+        if len(pointers) != 1:
+            return None
+        state = _words(x._cdata, _IMPL_WORDS)[pointers[0]]
+        flag = _changed(state, _AUTOGRAD_WORDS, lambda: x.requires_grad_(False))
+        function = _changed(state, _AUTOGRAD_WORDS, lambda: x.add_(other))
+    return (pointers[0], flag + function) if flag and function else None
+
+
+def gradient_words(tensor: torch.Tensor) -> dict[int, int] | None:
+    """Like `state_words`, and to follow them, for `requires_grad`. A view's also depends on its base's."""
+    if (at := _autograd_offsets()) is None:
+        return None
+    pointer = tensor._cdata + _WORD * at[0]
+    (state,) = _words(pointer, 1)
+    return {pointer: state} | {state + _WORD * word: _words(state + _WORD * word, 1)[0] for word in at[1] if state}

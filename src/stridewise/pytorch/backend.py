@@ -17,10 +17,12 @@ from stridewise.compat.capture import (
     unwatched,
     weight_positions,
 )
+from stridewise.compat.guards.frames import input_sources
 from stridewise.compat.training import keep_saved_tensors
 from stridewise.compat.wrappers import bypassing, register, wrappers_are_idle
 from stridewise.errors import ArgumentError, NoPlanError, StridewiseWarning
 from stridewise.planning.policy import Policy
+from stridewise.pytorch import direct_call
 from stridewise.pytorch.calling import on_one_tuple
 from stridewise.pytorch.capture.ahead_of_time import storable
 from stridewise.pytorch.capture.data_writes import assigns_data, drop_idle_assignments, write_inputs_last
@@ -32,6 +34,7 @@ from stridewise.pytorch.capture.region import Stage, is_symbolic
 from stridewise.pytorch.capture.saved_tensors import divide
 from stridewise.pytorch.capture.whole_ops import keep_whole
 from stridewise.pytorch.lowering.table import fake
+from stridewise.pytorch.methods import compile_methods
 from stridewise.pytorch.reporting import recording, silence
 from stridewise.pytorch.reporting.bookkeeping import is_bookkeeping
 
@@ -49,6 +52,8 @@ _EVAL_WITH_GRAD = (
 # Dynamo decides these before it first calls a backend.
 keep_recurrences_whole()
 silence.break_silence()
+compile_methods()
+direct_call.install()
 
 
 @functools.cache
@@ -153,6 +158,7 @@ def backend(
         keep_saved_tensors()
         return compile_aten_graph(graph, policy, stage="backward")
 
+    sources = input_sources(module)
     keep_whole(module)
     drop_idle_assignments(module)
     compiler = aot_autograd(
@@ -167,4 +173,4 @@ def backend(
         wrapped = compiler(graph, inputs)
         return bypassing(wrapped, bare.pop()) if bare else wrapped
 
-    return with_eager_strides(module, example_inputs, compile_graph)
+    return direct_call.leaving_routes(with_eager_strides(module, example_inputs, compile_graph), sources)

@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 from array import array
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,7 @@ from stridewise.runtime.openmp import OpenMP
 from stridewise.runtime.page_writes import PAGE, Range, Tracker
 
 _PIECE, _BLOCK = 16 << 10, 64  # bytes
-_BYTES_PER_THREAD = 512 << 10  # fewer would not pay for waking it
+_BYTES_PER_THREAD = 128 << 10  # fewer would not pay for waking it
 _AHEAD = 96  # words
 _FIRST_LINES = 8  # of a piece, fetched ahead: the processor would take that long to see a stream
 _PIECES_AHEAD = 4
@@ -59,18 +59,16 @@ class _Compare:
 
 
 class Words:
-    """Words of memory, and what they hold now. `offsets` count from the start of the object `base`."""
+    """Words of memory, each with the value that it should hold. `offsets` count from the start of an object."""
 
-    def __init__(self, base: object, offsets: Sequence[int], addresses: Sequence[int]) -> None:
-        read = ctypes.c_int64.from_address
+    def __init__(self, offsets: Mapping[int, int], addresses: Mapping[int, int]) -> None:
         self._table = array("q", [len(offsets), len(offsets) + len(addresses)])
-        for start, places in ((id(base), offsets), (0, addresses)):
-            self._table.extend([word for place in places for word in (place, read(start + place).value)])
+        self._table.extend(itertools.chain(*offsets.items(), *addresses.items()))
         self._table.extend([0] * 2 * _AHEAD)
         self._address, self._code = self._table.buffer_info()[0], _compiled(_Compare())
         self._compare = _CompareCall(self._code.address)
 
-    def agree(self, base: object) -> bool:
+    def agree(self, base: object = None) -> bool:
         same = array("q", [0])
         self._compare(self._address, base, same.buffer_info()[0])
         return same[0] == 1

@@ -124,8 +124,8 @@ class _Watch:
         self._words: Words | None = None
         states = list(map(state_words, weights))
         if None not in states and all(weight.is_cpu for weight in weights) and host_target() is not None:
-            offsets = [TUPLE_ITEMS + WORD * position for position in positions]
-            self._words = Words(arguments, offsets, [word for state in states for word in state or ()])
+            offsets = {TUPLE_ITEMS + WORD * position: id(arguments[position]) for position in positions}
+            self._words = Words(offsets, {place: word for state in states for place, word in (state or {}).items()})
 
     def _read_places(self, arguments: tuple[Any, ...]) -> list[Any]:
         """What `state_words` watches, the slow way."""

@@ -2,6 +2,7 @@ import pytest
 
 from stridewise import engines
 from stridewise.tuning import tuner
+from tests.engines.conftest import every_target  # noqa: F401
 from tests.planning.planted import Case, Planted
 
 

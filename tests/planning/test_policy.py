@@ -127,7 +127,7 @@ def test_no_plan_lists_every_engine_and_its_reason(plant, case):
     assert "excludes this engine" in reasons["cpu.direct"]
 
 
-def test_general_engines_follow_the_others(case):
+def test_general_engines_follow_the_others(every_target, case):
     names = [plan.engine for plan in case.graph.plans()]
     assert names[-2:] == ["cpu.general", "aten"]
     assert [plan.engine for plan in case.graph.plans(sw.Policy(fallback=False))] == names[:-1]

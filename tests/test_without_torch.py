@@ -18,7 +18,7 @@ from stridewise.cli import main
 for name in ("Graph", "Plan", "compile", "refresh", "warmup", "distributed", "functional", "testing"):
     with pytest.raises(sw.Error, match="extra `torch`"):
         getattr(sw, name)
-for name in ("functional", "testing"):
+for name in ("distributed", "functional", "testing"):
     with pytest.raises(sw.Error, match="extra `torch`"):
         importlib.import_module(f"stridewise.{name}")
 for call in (lambda: sw.explain(abs, 1), lambda: sw.export(abs, (1,), "a"), lambda: sw.export("a.pt2", None, "a")):

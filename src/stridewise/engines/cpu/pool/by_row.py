@@ -10,7 +10,7 @@ from stridewise.engines.cpu.elementwise.epilogue import Epilogue
 from stridewise.engines.cpu.elementwise.line_epilogue import walk
 from stridewise.engines.cpu.pool.by_window import CACHE_LINE, Lines, line_extents, line_start, prefetch_after
 from stridewise.engines.cpu.pool.combine import Combine, State, picked
-from stridewise.engines.cpu.pool.windows import SlideArguments, Span, repeat, visit
+from stridewise.engines.cpu.pool.windows import SlideArguments, Span, repeat, span_of, visit
 
 Buffers = Sequence[Pointer]  # one for each part of a state
 
@@ -67,9 +67,11 @@ class RowPool:
     epilogue: Epilogue
 
     def _start(self, a: RowArguments, output: Value) -> Value:
-        """Where a window starts, perhaps in the padding. Adaptive windows come from a table."""
+        """Where a window starts, perhaps in the padding. Adaptive ones have a table, unless their sizes are open."""
         if a.adaptive:
             return (a.adaptive.starts.cast(I32) + output).load().to(I64)
+        if not _last(a).regular:
+            return span_of(output.k, _last(a), output).first
         return output * _last(a).stride - (_last(a).padding if _last(a).padded else 0)
 
     def emit(self, k: Kernel) -> None:
@@ -140,6 +142,8 @@ class RowPool:
         """The taps of each window."""
         if a.adaptive:
             return (a.adaptive.counts.cast(I32) + output).load(self.pixels)
+        if not _last(a).regular:
+            return k.vector([span_of(k, _last(a), output + pixel).count.to(I32) for pixel in range(self.pixels)])
         return k.unify(_last(a).taps)[0].to(I32).splat(self.pixels)
 
     def _share(self, k: Kernel, a: RowArguments, output: Value, counts: Value) -> Value:

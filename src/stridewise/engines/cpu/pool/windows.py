@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from stridewise.codegen import Fixed, Index, Int, Kernel, Pointer
+from stridewise.codegen import Index, Int, Kernel, Pointer
 from stridewise.engines.arrays import ceil_div
+from stridewise.engines.cpu.loops import fixed_among
 from stridewise.ir.ops import Adaptive, AvgPool, Pool, Window
+from stridewise.layout.symbolic import known, minimum, same
 
 _UNROLLED = 4  # taps
 
@@ -41,7 +43,7 @@ class Slide(NamedTuple):
     def taps(self) -> int:
         """At most."""
         if isinstance(self.window, Adaptive):
-            return min(ceil_div(self.extent, self.window.count) + 1, self.extent)
+            return minimum(ceil_div(self.extent, self.window.count) + 1, self.extent)
         return self.window.taps
 
     @property
@@ -55,7 +57,8 @@ class Slide(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        return self.window == Window(self.extent, self.extent)
+        w, n = self.window, self.extent
+        return isinstance(w, Window) and same((w.taps, w.stride, w.padding, w.dilation), (n, n, 0, 1))
 
     def reach(self, outputs: int = 1) -> int:
         """How many positions so many neighbouring windows span, at most."""
@@ -63,12 +66,12 @@ class Slide(NamedTuple):
 
     def arguments(self, op: Pool) -> SlideArguments:
         window = self.window
-        step, dilation = (Fixed(1) if number == 1 else number for number in (self.step, self.dilation))
+        step, dilation = (fixed_among(number, (1,)) for number in (self.step, self.dilation))
         own = SlideArguments(self.outputs, self.extent, step, dilation)
         if isinstance(window, Window):
-            taps = Fixed(window.taps) if window.taps <= _UNROLLED else window.taps
+            taps = fixed_among(window.taps, range(_UNROLLED + 1))
             own = own._replace(regular=True, taps=taps, stride=window.stride)
-            if window.padding or self.reach(self.outputs) > self.extent:
+            if not (known(window.padding == 0) and known(self.reach(self.outputs) <= self.extent)):
                 counted = window.padding * (isinstance(op, AvgPool) and op.count_include_pad)
                 own = own._replace(padded=True, padding=window.padding, counted=counted)
         return own
@@ -78,14 +81,14 @@ def slides_of(op: Pool, extents: Sequence[int], steps: Sequence[int]) -> list[Sl
     """The fewest and plainest slides that give the same results, in the same order and with the same flat indices."""
     slides: list[Slide] = []
     for window, extent, step in zip(op.axes, extents, steps, strict=True):
-        if isinstance(window, Adaptive) and extent % window.count == 0:
+        if isinstance(window, Adaptive) and known(extent % window.count == 0):
             window = Window(extent // window.count, extent // window.count)
-        if isinstance(window, Window) and window.outputs(extent) == 1 and window.taps >= extent:
-            window = Window(extent, extent) if (window.padding, window.dilation) == (0, 1) else window
+        if isinstance(window, Window) and known(window.outputs(extent) == 1) and known(window.taps >= extent):
+            window = Window(extent, extent) if same((window.padding, window.dilation), (0, 1)) else window
         slide = Slide(window, extent, step)
-        if slide.is_whole and extent == 1:
+        if slide.is_whole and known(extent == 1):
             continue
-        if slides and slide.is_whole and slides[-1].is_whole and slides[-1].step == extent * step:
+        if slides and slide.is_whole and slides[-1].is_whole and known(slides[-1].step == extent * step):
             extent *= slides.pop().extent
             slide = Slide(Window(extent, extent), extent, step)
         slides.append(slide)

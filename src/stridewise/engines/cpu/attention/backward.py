@@ -26,6 +26,7 @@ from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, target
 from stridewise.engines.protocol import Candidate, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import AttentionGrad
+from stridewise.layout.symbolic import typical
 
 _BLOCK_BYTES = 16 << 10
 
@@ -144,12 +145,12 @@ def _add_gradients(b: Builder) -> None:
     op, (q, k, v, dy, y, statistics, *operands) = b.problem.op, b.inputs
     assert isinstance(op, AttentionGrad)
     tiling, (*batch, queries, width), (keys, depth) = Tiling.of(q.dtype, b.target), y.shape, k.shape[-2:]
-    tables = [packed_heads(b, x, tiling.parts(queries)) for x in (k, v)]
+    tables = [packed_heads(b, x, typical(tiling.parts(queries))) for x in (k, v)]
     arrays = [q, *tables, dy, y, statistics, *(along_queries(b, x, tiling) for x in operands), *b.outputs]
     block = key_block(keys, tiling, _BLOCK_BYTES)
     arguments = BackwardArguments(batch_of(arrays, tuple(batch)), queries, keys, depth, width, block, op.scale)
     types, scoring = tuple(array.type for array in arrays), Scoring(op.causal, op.modifier)
-    kernel = AttentionBackward(tiling, tiling.rows_for(depth), types, scoring)
+    kernel = AttentionBackward(tiling, tiling.rows_for(typical(depth)), types, scoring)
     b.launch(kernel, arguments, math.prod(batch), tiling.scratch(*_heights(tiling, arguments)))
 
 

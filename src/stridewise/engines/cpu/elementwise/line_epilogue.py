@@ -13,6 +13,7 @@ from stridewise.engines.cpu.elementwise.pointwise import add_map, copied_out
 from stridewise.ir.ops import Pointwise
 from stridewise.ir.types import Shape
 from stridewise.layout import Layout
+from stridewise.layout.symbolic import known
 
 
 @contextmanager
@@ -46,7 +47,9 @@ def _as_lines(array: Array, shape: Shape, planar: bool, columns: int) -> Array |
     spread = Layout(shape, broadcast_strides(array, shape))
     ordered = spread if planar else layout.permute(spread, (0, *range(2, len(shape)), 1))
     viewed = layout.try_view(ordered, (ordered.numel // columns, columns))
-    return None if viewed is None or (columns > 1 and viewed.strides[1] > 1) else array._replace(layout=viewed)
+    if viewed is None or not (known(columns <= 1) or known(viewed.strides[1] == 0) or known(viewed.strides[1] == 1)):
+        return None
+    return array.at(0, viewed.shape, viewed.strides)
 
 
 def written_lines(b: Builder, array: Array, planar: bool, columns: int) -> Array:

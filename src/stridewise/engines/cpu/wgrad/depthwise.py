@@ -1,5 +1,6 @@
 """The weight gradient of a depthwise convolution: channels in the lanes, the sums of one filter row in registers."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Sequence
@@ -10,16 +11,17 @@ from stridewise import layout
 from stridewise.codegen import Address, Fixed, Index, Int, Kernel, Pointer, Target, Type, Value, Var
 from stridewise.engines.arrays import ceil_div
 from stridewise.engines.cpu import costs
-from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
+from stridewise.engines.cpu.builder import Builder, CpuEngine, even_block, target_of
 from stridewise.engines.cpu.elementwise.epilogue import channel_blocks
 from stridewise.engines.cpu.elementwise.pointwise import copied, with_inner_channels
 from stridewise.engines.cpu.product import packing
 from stridewise.engines.cpu.product.form import Sweep, Walk, tap_count, walk_of, with_fixed_steps
-from stridewise.engines.cpu.wgrad.partial_sums import gradient_form, partial_results, require_floats
+from stridewise.engines.cpu.wgrad.partial_sums import gradient_candidate, gradient_form, partial_results, require_floats
 from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import ConvWgrad
 from stridewise.layout import Layout
+from stridewise.layout.symbolic import greatest, minimum, space_of
 
 _MAX_KINDS = 5  # of tile; with more, padding the input is cheaper than their code
 _MAX_ROW_TAPS = 64  # a filter row is unrolled
@@ -27,11 +29,15 @@ _TERMS = 64  # tiles in a segment, and segments in a split, so that no sum grows
 
 
 class Kind(NamedTuple):
-    """A tile of `pixels` outputs. Its input columns `low` to `high`, counted from its first tap, are inside x."""
+    """A tile of `pixels` outputs. Its input columns `low` to `high`, counted from its first tap, are inside x.
+
+    If `tested`, those always are, and the others are tested at run time.
+    """
 
     pixels: int
     low: int
     high: int
+    tested: bool = False
 
 
 class DepthwiseGradientArguments(NamedTuple):
@@ -111,7 +117,7 @@ class DepthwiseGradient:
                 start = k.max(segment * _TERMS, a.bounds[index])
                 with k.loop(start, k.min((segment + 1) * _TERMS, a.bounds[index + 1])) as tile:
                     sources = x + tile * (self.pixels * self.step * x_step), dy + tile * (self.pixels * dy_step)
-                    self._tile(k, a, *sources, kind, sums, lanes)
+                    self._tile(k, a, *sources, tile, kind, sums, lanes)
             for tap, total in sums.items():
                 place = result + tap * a.channels
                 place.store(place.load(lanes) + total.value)
@@ -122,6 +128,7 @@ class DepthwiseGradient:
         a: DepthwiseGradientArguments,
         x: Pointer,
         dy: Pointer,
+        tile: Value,
         kind: Kind,
         sums: dict[int, Var],
         lanes: int,
@@ -136,14 +143,28 @@ class DepthwiseGradient:
                 (x + a.ahead[1] + column * x_step).prefetch(2)
         uses = sorted((p * self.step + tap * self.gap, p, tap) for p in range(kind.pixels) for tap in sums)
         for column, group in itertools.groupby(uses, key=lambda use: use[0]):
-            if kind.low <= column <= kind.high:
+            is_inside, row = kind.low <= column <= kind.high, a.walk.axes[-1]
+            if not (is_inside or kind.tested):
+                continue
+            at = tile * (self.pixels * self.step) + row.origin + column
+            with contextlib.nullcontext() if is_inside else k.when(at.within(row.extent)):
                 value = (x + column * x_step).load(lanes)
                 for _, pixel, tap in group:
                     sums[tap].value = k.fma(value, gradients[pixel], sums[tap].value)
 
 
+def _open_kinds(sweep: Sweep, pixels: int) -> list[tuple[int, Kind]]:
+    """Whole tiles, and then a kind for each length of the last one, of which at most one has a tile."""
+    (whole, rest), (before, after) = divmod(sweep.outputs, pixels), map(greatest, sweep.margins)
+    firsts = {pixels: 0} | {count: whole + (rest > 0) * (rest < count) for count in range(1, pixels)}
+    reach = (sweep.taps - 1) * sweep.gap - sweep.step
+    return [(first, Kind(n, before, n * sweep.step + reach - after, True)) for n, first in firsts.items()]
+
+
 def _kinds(sweep: Sweep, pixels: int) -> list[tuple[int, Kind]]:
     """Each kind of tile along a row, with the number of its first tile."""
+    if space_of(sweep):
+        return _open_kinds(sweep, pixels)
     tiles = ceil_div(sweep.outputs, pixels)
     near = max(sweep.margins) // (pixels * sweep.step) + 3  # only so many at each end can touch the padding
     kinds: list[tuple[int, Kind]] = []
@@ -173,13 +194,13 @@ def add_depthwise_wgrad(b: Builder, vectors: int) -> None:
         x = copied(b, x.at(0, shape, (*x.strides[:2], 0, *x.strides[2:])), spread)._replace(layout=dense)
     row = sweeps[-1]
     pixels, held = _tiling(b.target, row.taps, vectors)
-    if len(_kinds(row, pixels)) > _MAX_KINDS:
+    if not space_of(row) and len(_kinds(row, pixels)) > _MAX_KINDS:
         x = packing.padded(b, x, [*[(0, 0)] * last, row.margins], x.dtype)
         row = row._replace(origin=row.origin + row.margins[0], extent=x.shape[-1])
     x, dy, kinds = with_inner_channels(b, x), with_inner_channels(b, dy), _kinds(row, pixels)
     tiles = ceil_div(row.outputs, pixels)
     units = form.rows(sweeps[:-1]) * ceil_div(tiles, _TERMS)
-    share = even_block(units, min(_TERMS, ceil_div(units, 4 * b.threads)))
+    share = even_block(units, minimum(_TERMS, ceil_div(units, 4 * b.threads)))
     order = layout.contiguous((*b.outputs[0].shape[2:], channels)).strides
     partial = partial_results(b, ceil_div(units, share), Layout(b.outputs[0].shape, (1, 1, *order[:-1])))
     # Longer filters do enough arithmetic to hide the loads.
@@ -215,4 +236,4 @@ class DepthwiseWeightGradientEngine(CpuEngine):
             pixels, held = _tiling(target_of(problem), sweeps[-1].taps, vectors)
             return costs.seconds(problem, products * max(0.5, 4 / (held * vectors), 1 / held + 1 / pixels), 0)
 
-        return [candidate(problem, add_depthwise_wgrad, {"vectors": n}, cost=cost(n)) for n in (1, 2)]
+        return [gradient_candidate(problem, add_depthwise_wgrad, {"vectors": n}, cost=cost(n)) for n in (1, 2)]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from stridewise.codegen import I64, Address, Index, Int, Kernel, Pointer, Type, Value
 from stridewise.engines.arrays import ceil_div
 from stridewise.engines.cpu import costs
-from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
+from stridewise.engines.cpu.builder import Builder, CpuEngine, even_block, target_of
 from stridewise.engines.cpu.elementwise.epilogue import Rows, as_matrix, matrix_strides
 from stridewise.engines.cpu.elementwise.pointwise import with_inner_channels
 from stridewise.engines.cpu.product import packing
@@ -23,6 +23,7 @@ from stridewise.engines.cpu.wgrad.partial_sums import (
     STRIP,
     UNROLL,
     Multiplier,
+    gradient_candidate,
     gradient_form,
     partial_results,
     require_floats,
@@ -31,6 +32,7 @@ from stridewise.engines.cpu.wgrad.partial_sums import (
 from stridewise.engines.protocol import Candidate, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import ConvWgrad
+from stridewise.layout.symbolic import is_open, maximum, minimum, same, typical
 
 _CHUNK = 128  # words of pixels: a strip and a panel then share L1
 _BLOCK = 192, 256  # outputs and columns: their sums and packed chunks then share L2
@@ -274,6 +276,8 @@ def _splits(blocks: int, pixels: int, threads: int) -> int:
     """Enough that the threads finish together, and that no sum grows long."""
     chunks = ceil_div(pixels, _CHUNK)
     least = ceil_div(chunks, _MAX_CHUNKS)
+    if is_open(pixels):
+        return maximum(least, minimum(_splits(blocks, max(typical(pixels), 1), threads), chunks), 1)
 
     def time(splits: int) -> float:
         return (ceil_div(blocks * splits, threads) + 0.25) * (pixels / splits + _SPLIT_PIXELS * (splits > 1))
@@ -288,7 +292,7 @@ def add_wgrad(b: Builder, rows: int, vectors: int, merge: bool, pairs: bool = Fa
     depth = form.inputs * (sweeps[-1].taps if merge else 1)
     x, sweeps = packing.merged(b, x, sweeps, x.dtype) if merge else (with_inner_channels(b, x), sweeps)
     dy_rows = as_matrix(b, dy, 1)
-    evenly = all(s.taps == 1 and s.outputs == s.extent and (s.origin, s.step) == (0, 1) for s in sweeps)
+    evenly = all(same((s.taps, s.outputs, s.origin, s.step), (1, s.extent, 0, 1)) for s in sweeps)
     strides = matrix_strides(x, x.shape, 1) if evenly else None
     walk, x_rows = (Walk(x.ref, None, None, None, ()), strides[0]) if strides else (walk_of(x, sweeps, form), None)
 
@@ -347,5 +351,5 @@ class WeightGradientEngine(CpuEngine):
             for vectors, rows in tiles.items():
                 knobs = {"rows": rows, "vectors": vectors, "merge": merge, "pairs": pairs}
                 cost = _cost(problem, form, arithmetic, rows, vectors, merge)
-                offers.append(candidate(problem, add_wgrad, knobs, cost=cost, notes=arithmetic.notes))
+                offers.append(gradient_candidate(problem, add_wgrad, knobs, cost=cost, notes=arithmetic.notes))
         return offers

@@ -7,19 +7,21 @@ each with a private result, and those are added in order. So the result does not
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from stridewise import layout
 from stridewise.codegen import Index, Kernel, Pointer, Target, Value
 from stridewise.engines.arrays import Array, ceil_div
-from stridewise.engines.cpu.builder import Builder
-from stridewise.engines.cpu.elementwise.pointwise import add_copy
+from stridewise.engines.cpu.builder import Builder, candidate
+from stridewise.engines.cpu.elementwise.pointwise import add_copy, add_fill
 from stridewise.engines.cpu.elementwise.reduce import add_reduce
 from stridewise.engines.cpu.product.form import Form, Sweep
 from stridewise.engines.cpu.product.microkernel import Arithmetic, Tile, tile_cycles
-from stridewise.engines.protocol import Declined, Problem
+from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.ir.ops import ConvWgrad, Pointwise
 from stridewise.ir.types import FLOATS
 from stridewise.layout import Layout
+from stridewise.layout.symbolic import has_elements, pinned
 
 STRIP = 16  # outputs that lie together in packed dy
 UNROLL = 4  # packed operands are filled up with zeros to a multiple of so many pixels
@@ -31,7 +33,7 @@ def gradient_form(problem: Problem) -> Form:
     assert isinstance(op, ConvWgrad)
     axes = zip(dy[2:], x[2:], op.taps, op.stride, op.padding, op.dilation, strict=True)
     sweeps = tuple(Sweep(size, extent, taps, -pad, step, gap) for size, extent, taps, step, (pad, _), gap in axes)
-    return Form(x[0], op.groups, x[1] // op.groups, dy[1] // op.groups, [sweeps], 1, dy[2:])
+    return Form(x[0], op.groups, pinned(x[1]) // op.groups, pinned(dy[1]) // op.groups, [sweeps], 1, dy[2:])
 
 
 def require_floats(problem: Problem) -> None:
@@ -41,6 +43,20 @@ def require_floats(problem: Problem) -> None:
         raise Declined("an operand is empty")
     if problem.inputs[0].constant or problem.inputs[1].constant:
         raise Declined("an operand is a constant")
+
+
+def gradient_candidate(
+    problem: Problem, add_launches: Callable[..., None], knobs: dict[str, Any], **fields: Any
+) -> Candidate:
+    """`add_launches` may count on pixels: a sum over none is zero."""
+
+    def add_sums(b: Builder, **knobs: Any) -> None:
+        if has_elements((*b.inputs[0].shape, *b.inputs[1].shape)):
+            add_launches(b, **knobs)
+        else:
+            add_fill(b, b.outputs[0], 0)
+
+    return candidate(problem, add_sums, knobs, **fields)
 
 
 @dataclass(frozen=True)

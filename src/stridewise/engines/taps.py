@@ -1,12 +1,17 @@
 """Pooling, upsampling and edge padding along one dimension, as tables of the inputs that each output reads."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from stridewise.engines.arrays import ceil_div
+from stridewise.ir.builders.resample import cubic_far, cubic_near, edge_blend
+from stridewise.ir.formula import Expr
 from stridewise.ir.ops import Adaptive, AvgPool, EdgePad, Pool, Upsample
+from stridewise.ir.ops.resample import Blend
+from stridewise.ir.types import DType
+from stridewise.layout.symbolic import Size, is_open, maximum
 
 _CUBIC = -0.75  # the free parameter of Keys' kernel, as in ATen
 
@@ -28,12 +33,6 @@ class Taps(NamedTuple):
             (np.repeat(first, counts) + within * step).astype(np.int64),
             np.repeat(weights, counts).astype(np.float64),
         )
-
-    @staticmethod
-    def uniform(positions: np.ndarray, weights: np.ndarray) -> "Taps":
-        """From two matrices with a row for each output."""
-        starts = np.arange(len(positions) + 1, dtype=np.int64) * positions.shape[1]
-        return Taps(starts, positions.astype(np.int64).ravel(), weights.astype(np.float64).ravel())
 
     def transposed(self, extent: int) -> "Taps":
         """The table of the gradient, for an input of this extent."""
@@ -77,57 +76,55 @@ def pooling_taps(op: Pool, axis: int, extent: int) -> Taps:
     return Taps.runs(start + skipped * window.dilation, counts, 1 / divisors, window.dilation)
 
 
-def _picked(positions: np.ndarray) -> Taps:
-    return Taps.uniform(positions[:, None], np.ones((len(positions), 1)))
+def _step(op: Upsample, axis: int, extent: Size) -> Any:
+    """From one output to the next, in the input."""
+    scale = op.scales[axis]
+    return 1 / scale if is_open(scale) or scale else extent / op.size[axis]
 
 
-def _padding_taps(op: EdgePad, axis: int, extent: int) -> Taps:
-    before, after = op.padding[axis]
-    positions = np.arange(-before, extent + after)
-    if op.mode == "reflect":
-        return _picked(extent - 1 - abs(extent - 1 - abs(positions)))
-    if op.mode == "replicate":
-        return _picked(positions.clip(0, extent - 1))
-    first, count = max(-before, 0), extent + min(before, 0) + min(after, 0)  # it wraps round what cropping leaves
-    return _picked(((positions - first) % max(count, 1) + first).clip(0, extent - 1))
-
-
-def _nearest_taps(op: Upsample, axis: int, extent: int) -> Taps:
+def _nearest(op: Upsample, axis: int, extent: Size) -> Blend:
     """ATen rounds the position to float32 before it takes the floor, and that decides which input is nearest."""
-    size, scale = op.size[axis], op.scales[axis]
-    step = np.array(1 / scale if scale else extent / size, np.float64 if op.exact_step else np.float32)
-    positions = (np.arange(size) + 0.5 * (op.mode == "nearest-exact")) * step.astype(np.float64)
-    if op.centred:
-        positions = (positions - 0.5).astype(np.float32).clip(0).astype(np.float64) + 0.5
-    return _picked(np.minimum(positions.astype(np.float32).astype(np.int64), extent - 1))
+    step = Expr("to_float64" if op.exact_step else "to_float32", _step(op, axis, extent))
+
+    def position(output: Expr) -> Expr:
+        place = (output + 0.5 * (op.mode == "nearest-exact")) * step
+        if op.centred:
+            place = (place - 0.5).to(DType.float32).maximum(0) + 0.5
+        return place.to(DType.float32).floor()
+
+    return Blend.picking(op.size[axis], position)
 
 
-def _blending_taps(op: Upsample, axis: int, extent: int) -> Taps:
+def _interpolated(op: Upsample, axis: int, extent: Size) -> Blend:
     """Taps of weight zero stay, so that an infinity turns into NaN where it does in ATen."""
-    size, scale = op.size[axis], op.scales[axis]
-    outputs = np.arange(size)
-    if op.align_corners:
-        centres = outputs * ((extent - 1) / max(size - 1, 1))
-    else:
-        centres = (outputs + 0.5) * (1 / scale if scale else extent / size) - 0.5
-    if op.mode == "linear" and size == extent:
-        return Taps.uniform(np.stack([outputs, outputs], 1), np.tile([1.0, 0.0], (size, 1)))
-    centres = centres.clip(0) if op.mode == "linear" else centres
-    left = np.minimum(np.floor(centres), extent - 1)
-    offsets = np.arange(2) if op.mode == "linear" else np.arange(-1, 3)
-    distance = abs((centres - left).clip(0, 1)[:, None] - offsets)
-    near = ((_CUBIC + 2) * distance - (_CUBIC + 3)) * distance**2 + 1
-    far = _CUBIC * (((distance - 5) * distance + 8) * distance - 4)
-    weights = 1 - distance if op.mode == "linear" else np.where(distance <= 1, near, far)
-    return Taps.uniform((left[:, None] + offsets).clip(0, extent - 1), weights)
+    size, is_linear = op.size[axis], op.mode == "linear"
+
+    def rule(output: Expr, tap: Expr) -> tuple[Expr, Expr]:
+        if op.align_corners:
+            centre = output * ((extent - 1) / maximum(size - 1, 1))
+        else:
+            centre = (output + 0.5) * _step(op, axis, extent) - 0.5
+        centre, offset = (centre.maximum(0), tap) if is_linear else (centre, tap - 1)
+        left = centre.floor().minimum(extent - 1)
+        distance = ((centre - left).clamp(0, 1) - offset).abs()
+        if not is_linear:
+            return left + offset, (distance <= 1).where(cubic_near(distance, _CUBIC), cubic_far(distance, _CUBIC))
+        stays = Expr("eq", size, extent)
+        return stays.where(output, left + offset), 1 - stays.where(tap, distance)
+
+    return Blend.of(size, 2 if is_linear else 4, rule)
+
+
+def blend_of(op: Upsample | EdgePad, axis: int, extent: Size) -> Blend:
+    """What each output reads along one spatial dimension of this extent."""
+    if isinstance(op, EdgePad):
+        return edge_blend(op.mode, extent, *op.padding[axis])
+    if op.blends:
+        return op.blends[axis]
+    return (_nearest if op.mode.startswith("nearest") else _interpolated)(op, axis, extent)
 
 
 def resampling_taps(op: Upsample | EdgePad, axis: int, extent: int) -> Taps:
-    """What each output reads along one spatial dimension of this extent."""
-    if isinstance(op, EdgePad):
-        return _padding_taps(op, axis, extent)
-    if op.blends:
-        positions, weights = op.blends[axis].positions, op.blends[axis].weights
-        read = positions >= 0
-        return Taps(np.concatenate(([0], read.sum(1).cumsum()), dtype=np.int64), positions[read], weights[read])
-    return (_nearest_taps if op.mode.startswith("nearest") else _blending_taps)(op, axis, extent)
+    positions, weights = blend_of(op, axis, extent).tabulated(extent)
+    read = positions >= 0
+    return Taps(np.concatenate(([0], read.sum(1).cumsum()), dtype=np.int64), positions[read], weights[read])

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from stridewise.engines import aten
 from stridewise.ir.formula import Formula
 from stridewise.ir.ops import (
     Adaptive,
@@ -35,7 +36,6 @@ from stridewise.ir.ops import (
 )
 from stridewise.ir.ops.attention import ADD_MASK
 from stridewise.ir.types import DType
-from stridewise.engines import aten
 from tests.engines.harness import best_of_each, needs_kernels
 from tests.engines.open_sizes import Input, check_open
 

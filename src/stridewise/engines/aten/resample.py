@@ -23,7 +23,7 @@ def upsampling_settings(op: Upsample) -> tuple[bool | float | None, ...]:
 
 
 def _blended(x: torch.Tensor, dim: int, blend: Blend) -> torch.Tensor:
-    positions, weights = (torch.tensor(table, device=x.device) for table in (blend.positions, blend.weights))
+    positions, weights = (torch.tensor(table, device=x.device) for table in blend.tabulated(x.shape[dim]))
     terms = x.movedim(dim, -1)[..., positions] * weights.to(x.dtype)
     return terms.where(positions >= 0, 0).sum(-1).movedim(-1, dim)
 

@@ -1,16 +1,16 @@
 """Interpolation and padding. Padding is (before, after) for each of the last dimensions; a negative amount crops."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from stridewise.errors import ShapeError
 from stridewise.ir.builders.axes import add_batched
+from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Graph, Value
 from stridewise.ir.ops import EdgePad, Pad, Upsample
 from stridewise.ir.ops.resample import Blend
+from stridewise.layout.symbolic import Size, holds, is_open, known, maximum, minimum, must, typical
 
 Pairs = Sequence[tuple[int, int]]
 _MOST_TAPS = 16  # of one pass; a wider filter is cheaper one dimension at a time
@@ -39,36 +39,59 @@ def cubic_far(distance: Any, a: float) -> Any:
     return (((distance - 5) * distance + 8) * distance - 4) * a
 
 
-def filter_width(cubic: float | None, stretch: float) -> int:
+def filter_width(cubic: float | None, stretch: Any) -> Size:
     return 2 * math.ceil((1 if cubic is None else 2) * stretch)
 
 
-def filtered(extent: int, centres: np.ndarray, cubic: float | None, stretch: float, exclude_outside: bool) -> Blend:
-    """A linear filter around each centre, or a cubic one with that coefficient.
+def stretch_of(step: Any) -> Any:
+    """Antialiasing stretches a filter as much as the image shrinks: by the step between samples, if that is over 1."""
+    return step * (step > 1) + (step <= 1) if is_open(step) else max(step, 1)
 
-    Antialiasing stretches it as much as the image shrinks. Beyond the image it reads the edge, or nothing.
+
+def filtered(
+    extent: Size, size: Size, centre: Callable[[Expr], Expr], cubic: float | None, stretch: Any, exclude_outside: bool
+) -> Blend:
+    """A linear filter around each output's centre, or a cubic one with that coefficient.
+
+    Beyond the image it reads the edge, or nothing.
     """
-    half = filter_width(cubic, stretch) // 2
-    positions = np.floor(centres)[:, None] + np.arange(1 - half, 1 + half)
-    offsets = (positions - centres[:, None]) / stretch
-    distance, reach = abs(offsets), 1 if cubic is None else 2
-    if cubic is None:
-        weights = 1 - distance
-    else:
-        weights = np.where(distance <= 1, cubic_near(distance, cubic), cubic_far(distance, cubic))
-    is_read = (-reach < offsets) & (offsets <= reach)
-    if exclude_outside:
-        is_read &= (positions >= 0) & (positions < extent)
-    totals = (weights := weights * is_read).sum(1, keepdims=True)
-    return Blend.of(np.where(is_read, positions.clip(0, extent - 1), -1), weights / np.where(totals == 0, 1, totals))
+    width, reach = filter_width(cubic, stretch), 1 if cubic is None else 2
+
+    def rule(output: Expr, tap: Expr) -> tuple[Expr, Expr, Expr]:
+        position = (middle := centre(output)).floor() + (tap + (1 - width // 2))
+        offset = (position - middle) / stretch
+        distance, is_read = offset.abs(), (offset > -reach) & (offset <= reach)
+        if exclude_outside:
+            is_read &= (position >= 0) & (position < extent)
+        if cubic is None:
+            return position, 1 - distance, is_read
+        return position, (distance <= 1).where(cubic_near(distance, cubic), cubic_far(distance, cubic)), is_read
+
+    return Blend.of(size, width, rule, normalised=True)
+
+
+def edge_blend(mode: str, extent: Size, before: Size, after: Size) -> Blend:
+    """Padding of any width along one dimension, with a mode of `EdgePad`."""
+
+    def wrapped(place: Expr, period: Size) -> Expr:
+        return place - (place / maximum(period, 1)).floor() * maximum(period, 1)
+
+    def position(output: Expr) -> Expr:
+        place, first = output - before, maximum(-before, 0)
+        if mode == "reflect":
+            return extent - 1 - (extent - 1 - wrapped(place, 2 * extent - 2)).abs()
+        # It wraps round what cropping leaves.
+        return place if mode == "replicate" else wrapped(place - first, extent - first + minimum(after, 0)) + first
+
+    return Blend.picking(extent + before + after, position)
 
 
 def blended(g: Graph, x: Value, blends: Mapping[int, Blend]) -> Value:
     """x with each of these dimensions resampled by its table. One pass takes two others that stay as they are."""
-    shape = [len(blends[dim].positions) if dim in blends else size for dim, size in enumerate(x.shape)]
-    if not blends or 0 in (*shape, *x.shape):
+    shape = [blends[dim].size if dim in blends else size for dim, size in enumerate(x.shape)]
+    if not blends or not all(holds(n >= 1) for n in (*shape[1:], *x.shape[1:])) or known(shape[0] * x.shape[0] == 0):
         return g.full(shape, 0, x.dtype) if blends else x
-    widths = [blend.width for blend in blends.values()]
+    widths = [typical(blend.width) for blend in blends.values()]
     if math.prod(widths) > _MOST_TAPS and len(blends) > 1:
         y = g.cast(x, x.dtype.accumulator)
         for dim in sorted(blends):
@@ -81,7 +104,7 @@ def blended(g: Graph, x: Value, blends: Mapping[int, Blend]) -> Value:
             x = g.reshape(blended(g, lines, {1: blend}), (*x.shape[:dim], shape[dim], *x.shape[dim + 1 :]))
         return x
     spatial = [dim for dim in range(x.ndim) if dim not in outer]
-    tables = tuple(blends.get(dim) or Blend.picking(np.arange(x.shape[dim])) for dim in spatial)
+    tables = tuple(blends.get(dim) or Blend.picking(x.shape[dim], lambda output: output) for dim in spatial)
     y = upsample(g, g.permute(x, outer + spatial), "tabulated", [shape[dim] for dim in spatial], blends=tables)
     return g.permute(y, [(outer + spatial).index(dim) for dim in range(x.ndim)])
 
@@ -96,9 +119,9 @@ def constant_pad(g: Graph, x: Value, padding: Pairs, value: float = 0) -> Value:
         raise ShapeError(f"pad: {list(padding)} has more pairs than {list(x.shape)} has dimensions")
     pairs = [*[(0, 0)] * (x.ndim - len(padding)), *padding]
     for dim, (before, after) in enumerate(pairs):
-        count = x.shape[dim] + min(before, 0) + min(after, 0)
-        if count < 0:
+        count = x.shape[dim] + minimum(before, 0) + minimum(after, 0)
+        if not must(count >= 0):
             raise ShapeError(f"pad: {list(padding)} crops more than the whole of {list(x.shape)}")
-        x = g.slice(x, dim, -min(before, 0), count)
-    border = tuple((max(before, 0), max(after, 0)) for before, after in pairs)
-    return g.apply(Pad(border, float(value)), x) if any(map(any, border)) else x
+        x = g.slice(x, dim, -minimum(before, 0), count)
+    border = tuple((maximum(before, 0), maximum(after, 0)) for before, after in pairs)
+    return x if all(known(sum(pair) == 0) for pair in border) else g.apply(Pad(border, float(value)), x)

@@ -11,6 +11,7 @@ from stridewise.ir.ops.base import Op
 from stridewise.ir.ops.matmul import batch_shape
 from stridewise.ir.types import Shape, TensorType
 from stridewise.layout import Layout
+from stridewise.layout.symbolic import holds, known, must, must_equal
 
 ADD_MASK = Formula.trace(lambda score, mask: score + mask, 2)
 
@@ -47,16 +48,15 @@ class Scored(Op):
 
     def _batch(self, q: TensorType, k: TensorType, v: TensorType, operands: Sequence[TensorType]) -> Shape:
         batch = batch_shape("attention", q, k, v)
-        if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        if not must_equal((q.shape[-1], k.shape[-2]), (k.shape[-1], v.shape[-2])):
             raise ShapeError(
                 f"attention: key {list(k.shape)} must be as wide as query {list(q.shape)}, "
                 f"and as long as value {list(v.shape)}"
             )
         scores = (*batch, q.shape[-2], k.shape[-2])
         for shape, _ in operands:
-            if len(shape) > len(scores) or any(
-                a not in (1, b) for a, b in zip(shape[::-1], scores[::-1], strict=False)
-            ):
+            pairs = zip(shape[::-1], scores[::-1], strict=False)
+            if len(shape) > len(scores) or not all(known(a == b) or holds(a == 1) or must(a == b) for a, b in pairs):
                 raise ShapeError(f"attention: mask {list(shape)} does not broadcast to the scores, {list(scores)}")
         return batch
 
@@ -97,7 +97,8 @@ class AttentionGrad(Scored):
         assert self.is_additive
         batch = self._batch(q, k, v, operands)
         rows = (*batch, q.shape[-2])
-        if (dy.shape, y.shape, statistics.shape) != ((*rows, v.shape[-1]),) * 2 + ((*rows, 1),):
+        widths = ((dy, v.shape[-1]), (y, v.shape[-1]), (statistics, 1))
+        if not all(must_equal(x.shape, (*rows, width)) for x, width in widths):
             raise ShapeError(
                 f"attention_grad: query {list(q.shape)} and value {list(v.shape)} do not fit gradient "
                 f"{list(dy.shape)}, result {list(y.shape)} and log-sum-exp {list(statistics.shape[:-1])}"

@@ -15,7 +15,7 @@ from stridewise.ir.formula import BYTE_RANGES
 from stridewise.ir.ops.base import Op
 from stridewise.ir.types import FLOATS, DType, Shape, TensorType
 from stridewise.layout import Layout
-from stridewise.layout.symbolic import must
+from stridewise.layout.symbolic import must, must_equal
 
 
 def _product_type(
@@ -125,7 +125,7 @@ class ConvDgrad(Convolution):
         dy, w, *bias = inputs
         name = f"conv_transpose{self.rank}d"
         self._check(name, dy.shape, w.shape)
-        if dy.shape[1] != w.shape[0]:
+        if not must(dy.shape[1] == w.shape[0]):
             raise ShapeError(
                 f"{name}: weight {list(w.shape)} expects {w.shape[0]} input channels, "
                 f"but input {list(dy.shape)} has {dy.shape[1]}"
@@ -155,7 +155,7 @@ class ConvWgrad(Convolution):
             )
         shape = (dy.shape[1], x.shape[1] // self.groups, *self.taps)
         self._check("conv_wgrad", x.shape, shape)
-        if x.shape[1] % self.groups or x.shape[0] != dy.shape[0]:
+        if x.shape[1] % self.groups or not must(x.shape[0] == dy.shape[0]):
             raise ShapeError(
                 f"conv_wgrad: input {list(x.shape)} does not fit gradient {list(dy.shape)} in {self.groups} groups"
             )
@@ -176,7 +176,7 @@ class Linear(Op):
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         x, w, *bias = inputs
-        if len(w.shape) != 2 or x.shape[-1:] != w.shape[1:]:
+        if len(w.shape) != 2 or not must_equal(x.shape[-1:], w.shape[1:]):
             raise ShapeError(f"linear: input {list(x.shape)} and weight {list(w.shape)} cannot be multiplied")
         shape = (*x.shape[:-1], w.shape[0])
         if self.zero_point:

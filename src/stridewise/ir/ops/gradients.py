@@ -6,6 +6,7 @@ from stridewise.errors import DTypeError, ShapeError
 from stridewise.ir.ops.pool import AvgPool, MaxPool, Spatial
 from stridewise.ir.ops.resample import EdgePad, Upsample
 from stridewise.ir.types import DType, Shape, TensorType
+from stridewise.layout.symbolic import must_equal
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class SpatialGrad(Spatial):
         dx = TensorType((*dy.shape[:2], *self.size), dy.dtype)
         expected = self.forward.infer(dx)[0].shape
         for given in inputs:
-            if given.shape != expected:
+            if not must_equal(given.shape, expected):
                 raise ShapeError(
                     f"{self.kind}: input {list(dx.shape)} expects shape {list(expected)}, not {list(given.shape)}"
                 )

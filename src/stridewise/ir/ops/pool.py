@@ -8,10 +8,7 @@ from stridewise.errors import ShapeError
 from stridewise.ir.ops.base import Op, is_channels_inner
 from stridewise.ir.types import DType, Shape, TensorType
 from stridewise.layout import Layout
-from stridewise.layout.symbolic import (
-    has_elements,
-    must,
-)
+from stridewise.layout.symbolic import must
 
 
 @dataclass(frozen=True)
@@ -25,7 +22,8 @@ class Window:
     ceil_mode: bool = False
 
     def outputs(self, extent: int) -> int:
-        if min(self.taps, self.stride, self.dilation) < 1 or not 0 <= self.padding <= self.taps // 2:
+        least = (self.taps - 1, self.stride - 1, self.dilation - 1, self.padding, self.taps // 2 - self.padding)
+        if not all(must(n >= 0) for n in least):
             raise ShapeError(f"pooling: {self} needs positive sizes, and padding of at most half the window")
         room = extent + 2 * self.padding - self.dilation * (self.taps - 1) - 1
         count = (room + (self.stride - 1) * self.ceil_mode) // self.stride + 1
@@ -64,7 +62,7 @@ class Pool(Spatial):
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         shape = inputs[0].shape
-        if len(shape) != len(self.axes) + 2 or not must(has_elements(shape[2:]) == 1):
+        if len(shape) != len(self.axes) + 2 or not all(must(n >= 1) for n in shape[2:]):
             raise ShapeError(
                 f"{self.kind}: expected {len(self.axes)} spatial sizes above zero, but input is {list(shape)}"
             )
@@ -81,7 +79,7 @@ class AvgPool(Pool):
     divisor: int | None = None
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
-        if self.divisor == 0:
+        if self.divisor is not None and not must(self.divisor != 0):
             raise ShapeError("avg_pool: divisor_override must not be zero")
         (y,) = super().infer(*inputs)
         return (y._replace(dtype=DType.float32) if y.dtype in (DType.uint8, DType.int8) else y,)

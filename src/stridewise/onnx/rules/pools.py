@@ -3,17 +3,17 @@
 import math
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
 from stridewise.errors import ShapeError, UnsupportedError
 from stridewise.ir.builders.indexing import arange
 from stridewise.ir.builders.quantized import limits
 from stridewise.ir.builders.reductions import reduction, vector_norm
 from stridewise.ir.builders.resample import blended, constant_pad
+from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import AvgPool, MaxPool, Window
 from stridewise.ir.ops.resample import Blend
 from stridewise.ir.types import FLOATS
+from stridewise.layout.symbolic import typical
 from stridewise.onnx.reading import Reading
 from stridewise.onnx.rules.pointwise import power, quotient
 from stridewise.onnx.table import Ints, ints, rule
@@ -138,11 +138,15 @@ def _max_pool(
 
 def _blend(g: Reading, axis: Axis, divisor: Literal["inputs", "padded", "none"]) -> Blend:
     """The sum of each window, over the number of its inputs, or of those and its padding."""
-    g.reserve(axis.outputs * axis.taps)
-    positions = np.arange(axis.outputs)[:, None] * axis.stride - axis.before + np.arange(axis.taps) * axis.dilation
-    inside = (positions >= 0) & (positions < axis.extent)
-    counted = {"inputs": inside, "padded": positions < axis.extent + axis.after, "none": np.ones((1, 1))}[divisor]
-    return Blend.of(np.where(inside, positions, -1), 1 / counted.sum(1, keepdims=True).clip(1))
+    g.reserve(typical(axis.outputs * axis.taps))
+
+    def rule(output: Expr, tap: Expr) -> tuple[Expr, Any, Expr]:
+        start = output * axis.stride - axis.before
+        position = start + tap * axis.dilation
+        counted = ((axis.extent + axis.after - start) / axis.dilation).ceil().clamp(1, axis.taps)
+        return position, 1 / counted if divisor == "padded" else 1, (position >= 0) & (position < axis.extent)
+
+    return Blend.of(axis.outputs, axis.taps, rule, normalised=divisor == "inputs")
 
 
 @rule("AveragePool", choices=AUTO_PAD, limits="with `count_include_pad`, no dilated window beyond the padding")

@@ -1,95 +1,120 @@
 """Resizing and padding. Each of ONNX's many rules for placing samples becomes a table, which one kernel runs."""
 
+import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stridewise.errors import ShapeError
-from stridewise.ir.builders.indexing import reordered
-from stridewise.ir.builders.resample import blended, constant_pad, filter_width, filtered
+from stridewise.ir.builders.indexing import arange, reordered
+from stridewise.ir.builders.resample import blended, constant_pad, edge_blend, filter_width, filtered, stretch_of
+from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
 from stridewise.ir.ops.resample import Blend
-from stridewise.ir.types import FLOATS
+from stridewise.ir.types import FLOATS, DType
+from stridewise.layout.symbolic import Size, is_open, known, maximum, minimum, must, typical
 from stridewise.onnx.reading import Reading
 from stridewise.onnx.table import Ints, dims_of, ints, require_floats, rule
 
 
 class _Axis(NamedTuple):
-    extent: int
-    size: int
-    scale: float
+    extent: Size
+    size: Size
+    scale: Any
     roi: tuple[float, float] = (0, 1)
 
-
-def _corners(x: np.ndarray, a: _Axis) -> np.ndarray:
-    return x * (a.extent - 1) / max(a.size - 1, 1)
-
-
-def _half_pixel(x: np.ndarray, a: _Axis) -> np.ndarray:
-    return (x + 0.5) / a.scale - 0.5
+    @property
+    def stays(self) -> Any:
+        return self.roi == (0, 1) and self.scale == 1
 
 
-def _symmetric(x: np.ndarray, a: _Axis) -> np.ndarray:
-    real = x.dtype.type
-    offset = real(a.extent) / 2 * (1 - real(a.size) / (real(a.scale) * real(a.extent)))
-    return (float(offset) + (x.astype(np.float64) + 0.5) / float(real(a.scale)) - 0.5).astype(real)
+Rounding = Callable[[Any], Expr]  # to the precision in which positions are worked out
 
 
-def _cropped(x: np.ndarray, a: _Axis) -> np.ndarray:
-    start, end = map(x.dtype.type, a.roi)
-    if a.size == 1:
-        return x + (start + end) / 2 * (a.extent - 1)
-    return start * (a.extent - 1) + x * (end - start) * (a.extent - 1) / (a.size - 1)
+def _corners(x: Expr, a: _Axis, r: Rounding) -> Expr:
+    return r(r(x * r(a.extent - 1)) / r(maximum(a.size - 1, 1)))
+
+
+def _half_pixel(x: Expr, a: _Axis, r: Rounding) -> Expr:
+    return r(r(r(x + 0.5) / r(a.scale)) - 0.5)
+
+
+def _symmetric(x: Expr, a: _Axis, r: Rounding) -> Expr:
+    offset = r(r(a.extent) / 2 * r(1 - r(r(a.size) / r(r(a.scale) * r(a.extent)))))
+    return r(offset + (x + 0.5) / r(a.scale) - 0.5)
+
+
+def _cropped(x: Expr, a: _Axis, r: Rounding) -> Expr:
+    (start, end), last = map(r, a.roi), r(a.extent - 1)
+    several = r(r(start * last) + r(r(r(x * r(end - start)) * last) / r(a.size - 1)))
+    return (r(a.size) > 1).where(several, r(r(start + end) / 2 * last))
 
 
 # Where in the input each output lies.
-_CENTRES: dict[str, Callable[[np.ndarray, _Axis], np.ndarray]] = {
+_CENTRES: dict[str, Callable[[Expr, _Axis, Rounding], Expr]] = {
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": _symmetric,
-    "pytorch_half_pixel": lambda x, a: _half_pixel(x, a) if a.size > 1 else x,
+    "pytorch_half_pixel": lambda x, a, r: (r(a.size) > 1).where(_half_pixel(x, a, r), x),
     "align_corners": _corners,
-    "asymmetric": lambda x, a: x / a.scale,
-    "tf_half_pixel_for_nn": lambda x, a: (x + 0.5) / a.scale,
+    "asymmetric": lambda x, a, r: r(x / r(a.scale)),
+    "tf_half_pixel_for_nn": lambda x, a, r: r(r(x + 0.5) / r(a.scale)),
     "tf_crop_and_resize": _cropped,
 }
 _TIE = 1e-6  # a position this near to a half is one that float32 has missed
-_NEAREST: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE),
-    "floor": np.floor,
-    "ceil": np.ceil,
+_NEAREST: dict[str, Callable[[Expr], Expr]] = {
+    "round_prefer_floor": lambda x: (x - 0.5 - _TIE).ceil(),
+    "round_prefer_ceil": lambda x: (x + 0.5 + _TIE).floor(),
+    "floor": lambda x: x.floor(),
+    "ceil": lambda x: x.ceil(),
 }
 _POLICIES = {"stretch": None, "not_larger": min, "not_smaller": max}
 
 
-def _picked(g: Reading, x: Value, sources: Mapping[int, np.ndarray]) -> Value:
+def _at_outputs(g: Reading, blend: Blend, dtype: DType, then: Callable[..., Expr], *operands: Any) -> Value:
+    """A vector of `then(position, *operands)`, for a blend that picks."""
+
+    def function(output: Expr, *numbers: Any) -> Expr:
+        count = len(blend.numbers)
+        return then(Expr("to_float64", *blend.rule(output, 0, *numbers[:count])), *numbers[count:])
+
+    return g.map(function, arange(g, blend.size), *blend.numbers, *operands, dtype=dtype, compute=DType.float64)
+
+
+def _picked(g: Reading, x: Value, blends: Mapping[int, Blend]) -> Value:
     if x.dtype in FLOATS and not x.constant:
-        return blended(g, x, {dim: Blend.picking(positions) for dim, positions in sources.items()})
-    indices = {dim: g.constant(positions.astype(np.int64)) for dim, positions in sources.items()}
+        return blended(g, x, blends)
+    indices = {
+        dim: _at_outputs(g, blend, DType.int64, lambda at, last: at.clamp(0, last), x.shape[dim] - 1)
+        for dim, blend in blends.items()
+    }
     return reordered(g, x, indices) if indices else x
 
 
-def _blend(g: Reading, axis: _Axis, centres: np.ndarray, cubic: float | None, antialias: int, exclude: int) -> Blend:
-    stretch = max(1 / axis.scale, 1) if antialias else 1
-    g.reserve(axis.size * filter_width(cubic, stretch))
-    return filtered(axis.extent, centres, cubic, stretch, bool(exclude))
+def _scaled(extent: Size, scale: Any) -> Size:
+    """In float32, like the scale: ten elements times 0.7 are to give seven."""
+    if not is_open(product := extent * scale):
+        return int(np.float32(product))
+    return math.trunc(product if product.exact else product.single())
 
 
 def _resized_axes(x: Value, dims: list[int], scales: Any, sizes: Any, policy: str) -> list[_Axis]:
     extents = [x.shape[dim] for dim in dims]
     if sizes is not None and sizes.size:
         counts = ints(sizes)
-        factors = [size / extent for size, extent in zip(counts, extents, strict=True)]
+        pairs = list(zip(counts, extents, strict=True))
+        if not all(known(size == extent) or (must(size >= 1) and must(extent >= 1)) for size, extent in pairs):
+            raise ShapeError(f"the sizes {extents} and {counts} must be positive")
+        factors = [1.0 if known(size == extent) else size / extent for size, extent in pairs]
         if choose := _POLICIES[policy]:
             factors = [choose(factors)] * len(dims)
-            counts = [int(extent * factors[0] + 0.5) for extent in extents]
+            counts = [math.trunc(extent * factors[0] + 0.5) for extent in extents]
     else:
         factors = np.ravel(scales).tolist()
-        # In float32, like the scale: ten elements times 0.7 are to give seven.
-        counts = [int(np.float32(extent * scale)) for extent, scale in zip(extents, factors, strict=True)]
-    if min(factors, default=1) <= 0:
-        raise ShapeError(f"the scales {factors} must be positive")
+        counts = [_scaled(extent, scale) for extent, scale in zip(extents, factors, strict=True)]
+        if not all(must(factor > 0) for factor in factors):
+            raise ShapeError(f"the scales {factors} must be positive")
     return list(map(_Axis, extents, counts, factors))
 
 
@@ -130,25 +155,33 @@ def _resize(
         if not np.isfinite(roi).all():
             raise ShapeError("the region of interest must be finite")
         found = [a._replace(roi=tuple(ends)) for a, ends in zip(found, roi.reshape(2, -1).T.tolist(), strict=True)]
-    changed = {dim: axis for dim, axis in zip(dims, found, strict=True) if (axis.scale, axis.roi) != (1, (0, 1))}
-    g.reserve(sum(axis.size for axis in changed.values()))
-    # Which input is nearest turns on the last digit, so that is computed as ONNX Runtime does, in float32.
-    real = np.float32 if mode == "nearest" else np.float64
-    centres = {dim: _CENTRES[placing](np.arange(axis.size, dtype=real), axis) for dim, axis in changed.items()}
-
-    def nearest(dim: int, axis: _Axis) -> np.ndarray:
-        rounding = ("ceil" if axis.scale < 1 else "floor") if is_old else nearest_mode
-        return _NEAREST[rounding](centres[dim].astype(np.float64)).clip(0, axis.extent - 1)
-
-    if mode == "nearest":
-        y = _picked(g, x, {dim: nearest(dim, axis) for dim, axis in changed.items()})
-    else:
+    changed = {dim: axis for dim, axis in zip(dims, found, strict=True) if not known(axis.stays)}
+    if mode != "nearest":
         require_floats(x)
-        settings = cubic_coeff_a if mode == "cubic" else None, antialias, exclude_outside
-        y = blended(g, x, {dim: _blend(g, axis, centres[dim], *settings) for dim, axis in changed.items()})
+    # Which input is nearest turns on the last digit, so that is computed as ONNX Runtime does, in float32.
+    rounded = functools.partial(Expr, "to_float32" if mode == "nearest" else "to_float64")
+
+    def centre(axis: _Axis, output: Expr) -> Expr:
+        return _CENTRES[placing](rounded(output), axis, rounded)
+
+    def nearest(axis: _Axis, output: Expr) -> Expr:
+        at = centre(axis, output)
+        return Expr("lt", axis.scale, 1).where(at.ceil(), at.floor()) if is_old else _NEAREST[nearest_mode](at)
+
+    def blend(axis: _Axis) -> Blend:
+        cubic, stretch = cubic_coeff_a if mode == "cubic" else None, stretch_of(1 / axis.scale) if antialias else 1
+        g.reserve(typical(axis.size * (1 if mode == "nearest" else filter_width(cubic, stretch))))
+        if mode == "nearest":
+            return Blend.picking(axis.size, functools.partial(nearest, axis))
+        return filtered(*axis[:2], functools.partial(centre, axis), cubic, stretch, bool(exclude_outside))
+
+    blends = {dim: blend(axis).unless(axis.stays) for dim, axis in changed.items()}
+    y = (_picked if mode == "nearest" else blended)(g, x, blends)
     for dim, axis in changed.items() if crops else ():
-        outside = ((centres[dim] < 0) | (centres[dim] > axis.extent - 1)).reshape(-1, *[1] * (x.ndim - dim - 1))
-        y = g.map(lambda a, beyond: beyond.where(extrapolation_value, a), y, g.constant(outside))
+        centres = Blend.picking(axis.size, functools.partial(centre, axis))
+        outside = _at_outputs(g, centres, DType.bool, lambda at, last: (at < 0) | (at > last), axis.extent - 1)
+        outside = g.reshape(outside, (axis.size, *[1] * (x.ndim - dim - 1)))
+        y = g.map(lambda a, beyond: beyond.where(extrapolation_value, a), y, outside)
     return y
 
 
@@ -166,7 +199,7 @@ def _pad(
         raise ShapeError(f"pads {amounts} must have two entries for each of {len(dims)} dimensions")
     named = dict(zip(dims, zip(amounts[: len(dims)], amounts[len(dims) :], strict=True), strict=True))
     pairs = [named.get(dim, (0, 0)) for dim in range(x.ndim)]
-    crops, borders = ([(limit(before, 0), limit(after, 0)) for before, after in pairs] for limit in (min, max))
+    crops, borders = ([(end(before, 0), end(after, 0)) for before, after in pairs] for end in (minimum, maximum))
     if mode == "constant":
         number = np.asarray(value).item() if value is not None and np.size(value) else 0
         y = constant_pad(g, x, borders, number)
@@ -175,6 +208,9 @@ def _pad(
             y = g.map(lambda a, kept: kept.where(a, number), constant_pad(g, x, borders), inside)
         return constant_pad(g, y, crops)
     x = constant_pad(g, x, crops)
-    widened = [dim for dim in dims if any(borders[dim])]
-    g.reserve(sum(x.shape[dim] + sum(borders[dim]) for dim in widened))
-    return _picked(g, x, {dim: np.pad(np.arange(x.shape[dim]), borders[dim], mode) for dim in widened})
+    widened = [dim for dim in dims if not known(sum(borders[dim]) == 0)]
+    if not all(must(x.shape[dim] >= 1) for dim in widened):
+        raise ShapeError(f"an empty dimension of {list(x.shape)} has no edge to pad with")
+    g.reserve(typical(sum(x.shape[dim] + sum(borders[dim]) for dim in widened)))
+    edge = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}[mode]
+    return _picked(g, x, {dim: edge_blend(edge, x.shape[dim], *borders[dim]) for dim in widened})

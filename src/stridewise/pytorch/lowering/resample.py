@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.fx import Node
 
@@ -20,6 +19,7 @@ from stridewise.layout import (
     preserve,
     suggested_format,
 )
+from stridewise.layout.symbolic import known, maximum, must
 from stridewise.pytorch.eager_layout.common import (
     follow_first,
 )
@@ -85,10 +85,12 @@ def _antialiased(cubic: float | None, g: Lowering, x: Value, size: Sequence[int]
     """`corners` changes the step between samples, but not that the first lies half a step in."""
     blends = {}
     for dim, count, scale in zip((2, 3), size, (*scales, None, None), strict=False):
-        if (extent := x.shape[dim]) != count:
-            aligned = (extent - 1) / (count - 1) if count > 1 else 0
+        if not known((extent := x.shape[dim]) == count):
+            aligned = (extent - 1) * (count > 1) / maximum(count - 1, 1)
             step = aligned if corners else 1 / scale if scale and scale > 0 else extent / count
-            blends[dim] = resample.filtered(extent, (np.arange(count) + 0.5) * step - 0.5, cubic, max(step, 1), True)
+            centre = functools.partial(lambda step, output: (output + 0.5) * step - 0.5, step)
+            blend = resample.filtered(extent, count, centre, cubic, resample.stretch_of(step), True)
+            blends[dim] = blend.unless(extent == count)
     return resample.blended(g, x, blends)
 
 
@@ -117,7 +119,7 @@ def pairs(pad: Sequence[int]) -> tuple[tuple[int, int], ...]:
 
 def edge_pad(mode: Any, g: Lowering, x: Value, pad: Sequence[int]) -> Value:
     y = resample.edge_pad(g, x, mode, pairs(pad))
-    if mode != "circular" and 0 in y.shape[-len(pad) // 2 - 1 :]:
+    if mode != "circular" and not all(must(n >= 1) for n in y.shape[-len(pad) // 2 - 1 :]):
         raise ShapeError(f"pad: {mode} padding of {list(pad)} on input {list(x.shape)} leaves nothing")
     return y
 

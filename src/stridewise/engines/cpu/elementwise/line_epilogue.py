@@ -46,7 +46,7 @@ def _as_lines(array: Array, shape: Shape, planar: bool, columns: int) -> Array |
     """The array, broadcast to `shape`, as a matrix whose elements follow that format's order; if it can be seen so."""
     spread = Layout(shape, broadcast_strides(array, shape))
     ordered = spread if planar else layout.permute(spread, (0, *range(2, len(shape)), 1))
-    viewed = layout.try_view(ordered, (ordered.numel // columns, columns))
+    viewed = layout.try_view(ordered, (-1, columns))
     if viewed is None or not (known(columns <= 1) or known(viewed.strides[1] == 0) or known(viewed.strides[1] == 1)):
         return None
     return array.at(0, viewed.shape, viewed.strides)

@@ -15,6 +15,7 @@ from stridewise.engines.cpu.indexing.lookup import Lookup, offset_of
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Scatter
 from stridewise.ir.ops.reduce import neutral
+from stridewise.layout.symbolic import has_elements, known, maximum
 
 _COLUMNS = 256
 _BLOCK_BYTES = 256 << 10
@@ -78,7 +79,7 @@ class ScatterEngine(CpuEngine):
     def add_launches(self, b: Builder) -> None:
         op, (y, *indices), (table,) = b.problem.op, b.inputs, b.outputs
         assert isinstance(op, Scatter)
-        if 0 in y.shape:
+        if not has_elements(y.shape):
             add_fill(b, table, neutral(op.how, table.dtype))
             return
         sizes, rest = op.shape[: len(indices)], op.shape[len(indices) :]
@@ -88,14 +89,16 @@ class ScatterEngine(CpuEngine):
             table, flat = copied_out(b, table, layout.contiguous(op.shape)), layout.contiguous((entries, *rest))
         arrays = [y, *indices, table.at(0, rest, flat.strides[1:])]
         axes = axes_of(arrays, y.shape, 0)
-        owned, summed = [axis for axis in axes if axis.strides[-1]], [axis for axis in axes if not axis.strides[-1]]
-        steady = [axis for axis in owned if not any(axis.strides[1:-1])]
+        owned = [axis for axis in axes if not known(axis.strides[-1] == 0)]
+        summed = [axis for axis in axes if known(axis.strides[-1] == 0)]
+        steady = [axis for axis in owned if all(known(stride == 0) for stride in axis.strides[1:-1])]
         columns = steady[-1] if steady else Axis(1, (0,) * len(arrays))
         outer = [axis for axis in owned if axis is not columns]
 
-        lanes = loops.fitting_lanes(columns.size, b.target.lanes(y.type)) if max(columns.strides) <= 1 else 1
+        by_vectors = all(known(stride <= 1) for stride in columns.strides)
+        lanes = loops.fitting_lanes(columns.size, b.target.lanes(y.type)) if by_vectors else 1
         column_block = even_block(columns.size, _COLUMNS, lanes)
-        entry_block = even_block(entries, max(_BLOCK_BYTES // (column_block * F64.size), entries // _MOST_BLOCKS))
+        entry_block = even_block(entries, maximum(_BLOCK_BYTES // (column_block * F64.size), entries // _MOST_BLOCKS))
         arguments = ScatterArguments(
             loops.nest_of(arrays, outer),
             tuple(map(loops.axis_arguments, summed)),

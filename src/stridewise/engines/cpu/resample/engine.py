@@ -3,8 +3,8 @@
 from stridewise.engines.cpu.builder import Builder, CpuEngine, check_result_fits
 from stridewise.engines.cpu.elementwise.pointwise import add_copy
 from stridewise.engines.cpu.resample.separable import add_windows
+from stridewise.engines.cpu.resample.tables import taps_of
 from stridewise.engines.registry import register
-from stridewise.engines.taps import resampling_taps
 from stridewise.ir.ops import EdgePad, Permute, Regroup, Reshape, Upsample
 
 
@@ -17,7 +17,7 @@ class ResampleEngine(CpuEngine):
         op, x = b.problem.anchor, b.inputs[0]
         assert isinstance(op, Upsample | EdgePad)
         check_result_fits(b)
-        add_windows(b, x, [resampling_taps(op, axis, extent) for axis, extent in enumerate(x.shape[2:])])
+        add_windows(b, x, [taps_of(b, op, axis, extent) for axis, extent in enumerate(x.shape[2:])])
 
 
 @register

@@ -17,10 +17,11 @@ from stridewise.engines.cpu.elementwise.epilogue import (
     channel_blocks,
 )
 from stridewise.engines.cpu.resample.separable import add_windows
-from stridewise.engines.procedure import Ref, Table
+from stridewise.engines.cpu.resample.tables import OpenTaps, rows_of, taps_of, transposed
 from stridewise.engines.registry import register
-from stridewise.engines.taps import Taps, pooling_taps, resampling_taps
-from stridewise.ir.ops import AvgPoolGrad, EdgePad, MaxPoolGrad, Pool, ResampleGrad, SpatialGrad, Upsample
+from stridewise.engines.taps import Taps
+from stridewise.ir.ops import AvgPoolGrad, MaxPoolGrad, ResampleGrad, SpatialGrad
+from stridewise.layout.symbolic import pinned
 
 
 class Covering(NamedTuple):
@@ -94,24 +95,17 @@ class Unpool:
         return total.value
 
 
-def _add_unpool(b: Builder, taps: Sequence[Taps]) -> None:
+def _add_unpool(b: Builder, taps: Sequence[Taps | OpenTaps]) -> None:
     dy = b.inputs[0]
     gradients, indices = (as_matrix(b, array, 1) for array in b.inputs[:2])
     batch, channels, *size = b.outputs[0].shape
-    epilogue, matrices = bind_epilogue(b)
+    channels, (epilogue, matrices) = pinned(channels), bind_epilogue(b)
     block = even_block(size[-1], ITEM_ELEMENTS // channels)
     blocks = ceil_div(size[-1], block)
-    axes = (Covering(n, Ref(Table(t.starts)), Ref(Table(t.positions))) for n, t in zip(dy.shape[2:], taps, strict=True))
+    axes = (Covering(n, *rows_of(t)[:2]) for n, t in zip(dy.shape[2:], taps, strict=True))
     arguments = UnpoolArguments(gradients, indices, Fixed(channels), block, blocks, tuple(size), tuple(axes), matrices)
     kernel = Unpool(dy.type, I32 if math.prod(size) < 2**31 else I64, len(size), 4 * b.target.lanes(dy.type), epilogue)
     b.launch(kernel, arguments, batch * math.prod(size[:-1]) * blocks)
-
-
-def _forward_taps(op: SpatialGrad, axis: int) -> Taps:
-    if isinstance(op.forward, Upsample | EdgePad):
-        return resampling_taps(op.forward, axis, op.size[axis])
-    assert isinstance(op.forward, Pool)
-    return pooling_taps(op.forward, axis, op.size[axis])
 
 
 @register
@@ -122,7 +116,7 @@ class SpatialGradientEngine(CpuEngine):
     def add_launches(self, b: Builder) -> None:
         op = b.problem.anchor
         assert isinstance(op, SpatialGrad)
-        taps = [_forward_taps(op, axis).transposed(extent) for axis, extent in enumerate(op.size)]
+        taps = [transposed(b, taps_of(b, op.forward, axis, n), n) for axis, n in enumerate(op.size)]
         if isinstance(op, MaxPoolGrad):
             _add_unpool(b, taps)
         else:

@@ -9,16 +9,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
-
 from stridewise.codegen import BOOL, F64, I32, I64, Address, Fixed, Index, Int, Kernel, Pointer, Type, Value
 from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, even_block
 from stridewise.engines.cpu.elementwise.epilogue import Epilogue, Matrices, channel_blocks
 from stridewise.engines.cpu.elementwise.line_epilogue import bind_lines, walk
-from stridewise.engines.cpu.loops import fitting_lanes
-from stridewise.engines.procedure import Ref, Table
+from stridewise.engines.cpu.loops import fitting_lanes, fixed_among
+from stridewise.engines.cpu.resample.tables import ColumnTables, OpenTaps, by_columns, rows_of
 from stridewise.engines.taps import Taps
+from stridewise.layout.symbolic import Size, is_open, known, typical
 
 
 class TapTables(NamedTuple):
@@ -29,18 +28,6 @@ class TapTables(NamedTuple):
     weights: Address = None
     picks: bool = False  # is every output a copy of one input?
     pairs: bool = False  # does every output have two taps?
-
-
-class ColumnTables(NamedTuple):
-    """The last dimension's taps for `PlanarWindows`, with a row for each tap and a column for each output."""
-
-    positions: Address
-    picks: bool
-    straight: Address = None  # if it picks, whether a vector from here reads neighbours
-    weights: Address = None
-    taps: Int = None
-    ragged: bool = False
-    counts: Address = None
 
 
 class SeparableArguments(NamedTuple):
@@ -61,12 +48,13 @@ class SeparableArguments(NamedTuple):
     epilogue: Matrices
 
 
-def _tables(taps: Taps) -> TapTables:
+def _tables(taps: Taps | OpenTaps) -> TapTables:
     """Those that a kernel cannot do without."""
+    starts, positions, weights = rows_of(taps)
     if taps.only_picks:
-        return TapTables(Ref(Table(taps.positions)), picks=True)
-    positions, starts, weights = (Ref(Table(table)) for table in (taps.positions, taps.starts, taps.weights))
-    return TapTables(positions, starts, weights, pairs=bool((taps.counts == 2).all()))
+        return TapTables(positions, picks=True)
+    pairs = (taps.counts == 2).all() if isinstance(taps, Taps) else taps.is_even and known(taps.width == 2)
+    return TapTables(positions, starts, weights, pairs=bool(pairs))
 
 
 def _weighted(
@@ -202,40 +190,38 @@ class PlanarWindows(_Separable):
         return total.value
 
 
-def _by_columns(taps: Taps, lanes: int, compute: Type) -> ColumnTables:
-    if taps.only_picks:
-        breaks = np.concatenate(([0], np.cumsum(np.diff(taps.positions) != 1)))
-        straight = breaks[lanes - 1 :] == breaks[: len(breaks) - lanes + 1]
-        return ColumnTables(Ref(Table(taps.positions)), True, Ref(Table(straight)))
-    counts = taps.counts
-    present = np.arange(counts.max()) < counts[:, None]
-    positions, weights = np.zeros(present.shape, np.int64), np.zeros(present.shape, f"f{compute.size}")
-    positions[present], weights[present] = taps.positions, taps.weights
-    tables = ColumnTables(Ref(Table(positions.T.copy())), False, None, Ref(Table(weights.T.copy())), present.shape[1])
-    return tables if present.all() else tables._replace(ragged=True, counts=Ref(Table(counts.astype(np.int32))))
+def _taps_per_output(taps: Taps | OpenTaps) -> float:
+    entries, outputs = (
+        (len(taps.positions), len(taps.counts)) if isinstance(taps, Taps) else (taps.entries, taps.outputs)
+    )
+    return max(typical(entries) / max(typical(outputs), 1), 1)
 
 
-def add_windows(b: Builder, x: Array, taps: Sequence[Taps]) -> None:
+def _row_lanes(size: Size, extent: Size, vector: int) -> tuple[int, int]:
+    """For the result's rows and for the input's. Open ones have a case for the typical lengths, and one for any."""
+    lanes, row_lanes = fitting_lanes(typical(size), vector), fitting_lanes(typical(extent), 2 * vector)
+    return (lanes, row_lanes) if (size >= lanes) & (extent >= row_lanes) else (1, 1)
+
+
+def add_windows(b: Builder, x: Array, taps: Sequence[Taps | OpenTaps]) -> None:
     """The problem's first result, through its epilogue, from x [batch, channels, *space] and a table per dimension."""
     (batch, channels, *size), vector = b.outputs[0].shape, b.target.lanes(x.type)
-    planar = channels == 1 or x.strides[1] != 1
+    planar = is_open(channels) or channels == 1 or not known(x.strides[1] == 1)
     planes, channels = (channels, 1) if planar else (1, channels)
-    lanes = fitting_lanes(size[-1], vector) if planar else 4 * vector
-    epilogue, matrices = bind_lines(b, planar, size[-1] if planar else channels)
-    reads = math.prod(max(len(table.positions) / count, 1) for table, count in zip(taps, size, strict=True))
-    pixels, lines = int(4 * ITEM_ELEMENTS / (channels * reads)), batch * planes * math.prod(size[:-1])
-    buffered = planar and len(size) > 1
-    column_block = size[-1] if buffered else even_block(size[-1], pixels, lanes if planar else 1)
+    along = planar and (isinstance(taps[-1], Taps) or taps[-1].width is not None)  # or one number at a time
+    lanes, row_lanes = _row_lanes(size[-1], x.shape[-1], vector) if along else (4 * vector, 1)
+    epilogue, matrices = bind_lines(b, planar, size[-1] if along else channels)
+    pixels = int(4 * ITEM_ELEMENTS / (channels * math.prod(map(_taps_per_output, taps))))
+    lines, buffered = batch * planes * math.prod(size[:-1]), along and len(size) > 1
+    column_block = size[-1] if buffered else even_block(size[-1], pixels, lanes if along else 1)
     line_block, column_blocks = even_block(lines, pixels // column_block), ceil_div(size[-1], column_block)
     arguments = SeparableArguments(
-        *(x.ref, x.strides[0], x.strides[1], (*x.strides[2:-1], Fixed(1) if x.strides[-1] == 1 else x.strides[-1])),
+        *(x.ref, x.strides[0], x.strides[1], (*x.strides[2:-1], fixed_among(x.strides[-1], (1,)))),
         *(x.shape[-1], planes, Fixed(channels), tuple(size), lines, line_block, column_block, column_blocks),
-        tables=tuple(map(_tables, taps[:-1] if planar else taps)),
-        last=_by_columns(taps[-1], lanes, x.type.computed) if planar else None,
+        tables=tuple(map(_tables, taps[:-1] if along else taps)),
+        last=by_columns(b, taps[-1], lanes, x.dtype.accumulator) if along else None,
         epilogue=matrices,
     )
-    kernel: _Separable = Windows(x.type, lanes, epilogue)
-    if planar:
-        kernel = PlanarWindows(x.type, lanes, epilogue, fitting_lanes(x.shape[-1], 2 * vector))
+    kernel = PlanarWindows(x.type, lanes, epilogue, row_lanes) if along else Windows(x.type, lanes, epilogue)
     scratch = x.shape[-1] * x.type.computed.size if buffered else 0
     b.launch(kernel, arguments, ceil_div(lines, line_block) * column_blocks, scratch)

@@ -191,10 +191,9 @@ class PlanarWindows(_Separable):
 
 
 def _taps_per_output(taps: Taps | OpenTaps) -> float:
-    entries, outputs = (
-        (len(taps.positions), len(taps.counts)) if isinstance(taps, Taps) else (taps.entries, taps.outputs)
-    )
-    return max(typical(entries) / max(typical(outputs), 1), 1)
+    if isinstance(taps, Taps):
+        return max(len(taps.positions) / len(taps.counts), 1)
+    return max(typical(taps.entries) / max(typical(taps.outputs), 1), 1)
 
 
 def _row_lanes(size: Size, extent: Size, vector: int) -> tuple[int, int]:

@@ -20,7 +20,7 @@ from stridewise import layout
 from stridewise.codegen import F32, I64, Address, Index, Int, Kernel, Pointer, Target, Type, Value
 from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu import costs
-from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
+from stridewise.engines.cpu.builder import Builder, CpuEngine, even_block, target_of
 from stridewise.engines.cpu.elementwise.copy import add_pad
 from stridewise.engines.cpu.elementwise.pointwise import with_inner_channels
 from stridewise.engines.cpu.product.form import Form
@@ -29,6 +29,7 @@ from stridewise.engines.cpu.wgrad.partial_sums import (
     STRIP,
     UNROLL,
     Multiplier,
+    gradient_candidate,
     gradient_form,
     partial_results,
     require_floats,
@@ -41,6 +42,7 @@ from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import ConvWgrad
 from stridewise.ir.types import DType
+from stridewise.layout.symbolic import is_open, maximum, minimum, typical
 
 _MIN_CHANNELS = 12
 _MAX_POSITIONS = 64  # the transforms are unrolled
@@ -301,6 +303,10 @@ def add_winograd_wgrad(b: Builder, tile: str) -> None:
     total, chunk = ceil_div(count, UNROLL) * UNROLL, even_block(count, _CHUNK, UNROLL)
     fitting = _PORTION_BYTES * max(b.threads // 2, 1) // (positions * chunk * (form.inputs + form.outputs) * F32.size)
     chunks = even_block(ceil_div(total, chunk), fitting)
+    portions = typical(ceil_div(total, chunks * chunk))
+    if is_open(total):  # the launches are counted now, so portions grow once they are all in use
+        portions = min(4 * portions + 4, _PORTIONS)
+        chunks = even_block(ceil_div(total, chunk), maximum(fitting, ceil_div(ceil_div(total, chunk), portions)))
 
     spreads = []
     for source, is_x, width in zip(b.inputs, (True, False), (multiplier.width, STRIP), strict=True):
@@ -321,13 +327,13 @@ def add_winograd_wgrad(b: Builder, tile: str) -> None:
         )
         spreads.append((Spread(source.type, outputs, taps, width, not is_x), arguments))
     x, dy = (arguments for _, arguments in spreads)
-    firsts = range(0, total, chunks * chunk)
     # Portions add to the results of those before them, but only so many to the same ones.
-    rounds, size = ceil_div(len(firsts), _PORTIONS), b.outputs[0].layout.numel * F32.size
+    rounds, size = ceil_div(portions, _PORTIONS), b.outputs[0].layout.numel * F32.size
     partials = partial_results(b, rounds * chunks).ref
     scratch = positions * (math.prod(_block(multiplier.width)) * STRIP * multiplier.width + _SKEW) * F32.size
-    for index, first in enumerate(firsts):
-        portion, partial = min(chunks * chunk, total - first), partials.moved(index % rounds * chunks * size)
+    for index in range(portions):
+        first, partial = index * chunks * chunk, partials.moved(index % rounds * chunks * size)
+        portion = maximum(minimum(chunks * chunk, total - first), 0)
         for kernel, arguments in spreads:
             b.launch(kernel, arguments._replace(first=first), portion // UNROLL)
         gathered = GatherArguments(
@@ -366,12 +372,12 @@ class WinogradWeightGradientEngine(CpuEngine):
             raise Declined("it computes in float32")
         if min(form.inputs, form.outputs) < _MIN_CHANNELS or form.inputs % lanes:
             raise Declined(f"it needs at least {_MIN_CHANNELS} channels, and inputs in multiples of {lanes}")
-        offers = []
+        offers, notes = [], frozenset({"winograd"})
         for outputs in itertools.product(*choices):
             positions = math.prod(m + r - 1 for m, r in zip(outputs, op.taps, strict=True))
             if positions <= _MAX_POSITIONS:
                 knobs, cost = {"tile": "x".join(map(str, outputs))}, _cost(problem, form, outputs, positions)
-                offers.append(candidate(problem, add_winograd_wgrad, knobs, cost=cost, notes=frozenset({"winograd"})))
+                offers.append(gradient_candidate(problem, add_winograd_wgrad, knobs, cost=cost, notes=notes))
         if not offers:
             raise Declined(f"a tile would have more than {_MAX_POSITIONS} positions")
         return offers

@@ -36,6 +36,7 @@ from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Conv, ConvDgrad
 from stridewise.ir.types import FLOATS, DType
+from stridewise.layout.symbolic import is_open, minimum, typical
 
 _MIN_CHANNELS = 12
 _MAX_POSITIONS = 144  # F(4, 3) in all three dimensions would lose too many digits
@@ -57,7 +58,7 @@ def _tile_counts(form: Form, scheme: Scheme) -> list[int]:
     counts = []
     for sweep, m in zip(form.parts[0], scheme.outputs, strict=True):
         runs, rest = divmod(sweep.outputs, m * abs(sweep.gap))
-        counts.append(runs * abs(sweep.gap) + min(rest, abs(sweep.gap)))
+        counts.append(runs * abs(sweep.gap) + minimum(rest, abs(sweep.gap)))
     return counts
 
 
@@ -118,11 +119,18 @@ def _block(problem: Problem, form: Form, scheme: Scheme, threads: int) -> tuple[
     fitting = target.l2_bytes * 5 // 8 // (scheme.positions * (scheme.words(form.inputs) + scheme.columns) * F32.size)
     limit = max(fitting, 4 * scheme.rows)
     if weights <= 8 * target.l2_bytes and count >= 4 * threads * limit * (weights > target.l2_bytes):
-        return even_block(count, min(limit, ceil_div(count, 4 * threads)), scheme.rows), True
+        return even_block(count, minimum(limit, ceil_div(count, 4 * threads)), scheme.rows), True
     most = max(target.l2_bytes // 2 // (scheme.positions * scheme.columns * F32.size), 4 * scheme.rows)
-    if problem.dynamic or not problem.inputs[1].constant:  # one block alone may transform live weights for itself
+    if not problem.inputs[1].constant:  # one block alone may transform live weights for itself
         return even_block(count, most, scheme.rows), False
     fewest, columns = ceil_div(count, most), min(scheme.columns, form.outputs)
+    if is_open(count):  # the way that suits the typical size, in blocks that keep every thread busy
+        usual = typical(problem)
+        if _block(usual, form_of(usual), scheme, threads)[1] and count >= threads * scheme.rows:
+            blocks = ceil_div(count, threads * (fitting + scheme.rows)) * threads
+            return ceil_div(count, blocks * scheme.rows) * scheme.rows, True
+        shares = ceil_div(threads, ceil_div(form.outputs, columns))
+        return even_block(count, minimum(most, ceil_div(count, shares) + scheme.rows - 1), scheme.rows), False
 
     def items(choice: tuple[int, bool]) -> int:
         return ceil_div(count, choice[0]) * (1 if choice[1] else ceil_div(form.outputs, columns))
@@ -158,7 +166,7 @@ def add_winograd(b: Builder, tile: str, rows: int) -> None:
     )
     panels = packing.word_panels(b, w, scheme.width, scheme.arithmetic)
     untransformed = None if zero else _screened(b, w, panels, scheme)
-    filters, weights = _weights(b, w, panels, scheme, flipped, read_once=blocks == 1 and not local)
+    filters, weights = _weights(b, w, panels, scheme, flipped, read_once=typical(blocks) == 1 and not local)
     walk = walk_of(x, sweeps, form)
     if len(sweeps) > 1:  # it spares the inner loops of the transforms some arithmetic
         walk = walk._replace(axes=tuple(axis._replace(gap=Fixed(1)) if axis.gap == 1 else axis for axis in walk.axes))
@@ -180,7 +188,7 @@ def add_winograd(b: Builder, tile: str, rows: int) -> None:
         blocks=blocks,
         product_stride=product_stride,
         lookahead=max(words * scheme.width, 2048),
-        sparsity=Fixed(Lookahead.sparsity(1 if b.problem.dynamic else block // rows)),
+        sparsity=Fixed(Lookahead.sparsity(typical(block) // rows)),
         redo=None if zero else _redo_arguments(w, flipped, scratch),
         starts=zero and packing.first_sums(b, w, zero, DType.int8, 1).ref,
         epilogue=matrices,
@@ -191,7 +199,7 @@ def add_winograd(b: Builder, tile: str, rows: int) -> None:
 
 def _cost(problem: Problem, target: Target, form: Form, scheme: Scheme) -> float:
     count, lanes = form.batch * math.prod(_tile_counts(form, scheme)), target.lanes(F32)
-    groups = count / scheme.rows + 0.5 if problem.dynamic else ceil_div(count, scheme.rows)
+    groups = ceil_div(count, scheme.rows)
     words = scheme.words(form.inputs)
     product = (
         groups
@@ -237,9 +245,6 @@ class WinogradEngine(CpuEngine):
         if problem.inputs[0].constant:
             raise Declined("the input is a constant")
         schedules = itertools.product(itertools.product(*choices), range(target.tiles[0][0], 3, -1))
-        if problem.dynamic and len(choices) < 3:  # the extremes must do, or each new shape would bring new kernels
-            extremes = dict.fromkeys(tuple(map(pick, choices)) for pick in (max, min)[: len(choices)])
-            schedules = itertools.product(extremes, [target.tiles[0][0]])
         offers = []
         for axes, rows in schedules:
             tile = "x".join(str(axis.outputs) for axis in axes)

@@ -4,6 +4,7 @@ from stridewise.ir.formula import Formula
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import ConvWgrad, Linear, Permute, Pointwise, Reshape, View
 from stridewise.ir.passes.simplify import simplify
+from stridewise.layout.symbolic import same
 
 _POINTWISE_WGRAD = ConvWgrad((1,), ((0, 0),), (1,), 1, (1,))
 
@@ -58,7 +59,7 @@ def _absorb(node: Node, unary: Node) -> bool:
     """Make a pointwise node give the results of a unary one on one of its inputs too, if they are alike."""
     op, other, position = node.op, unary.op, node.inputs.index(unary.inputs[0])
     assert isinstance(op, Pointwise) and isinstance(other, Pointwise)
-    if op.compute is not other.compute or node.outputs[0].shape != unary.outputs[0].shape:
+    if op.compute is not other.compute or not same(node.outputs[0].shape, unary.outputs[0].shape):
         return False
     formula = Formula.trace(lambda *terms: [*op.formula(*terms), *other.formula(terms[position])], len(node.inputs))
     node.op, node.outputs = Pointwise(formula, op.dtypes + other.dtypes, op.compute), node.outputs + unary.outputs

@@ -7,6 +7,7 @@ import torch
 
 from stridewise.compat.schemas import tensor_positions
 from stridewise.layout import Layout, elementwise, preserve, suggested_format
+from stridewise.layout.symbolic import same
 from stridewise.pytorch.eager_layout.table import SCALAR, Call, Rule, TensorMeta, converted
 
 
@@ -32,7 +33,7 @@ def tensor_operands(call: Call) -> Layout:
 
 def into(output: Layout, call: Call, *operands: Layout) -> Layout:
     """A pass that writes to `output`, which eager replaces if broadcasting has made the result larger."""
-    return output if output.shape == call.shape else elementwise(*operands)
+    return output if same(output.shape, call.shape) else elementwise(*operands)
 
 
 def preserving(call: Call) -> Layout:

@@ -22,6 +22,8 @@ from stridewise.layout import (
     expand,
     reshape,
 )
+from stridewise.layout.sizes import Open
+from stridewise.layout.symbolic import is_open, must
 from stridewise.pytorch.eager_layout.common import (
     preserving,
 )
@@ -119,14 +121,18 @@ def _cumsum(g: Lowering, x: Value, dim: int, dtype: Any = None) -> Value:
 @lowers("arange", "arange.start", "arange.start_step", unless=pins_memory)
 def _arange(g: Lowering, *bounds: Any, **_: Any) -> Value:
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    if step == 0 or (stop - start) * step < 0 or not math.isfinite(stop - start):
+    is_finite = is_open(stop - start) or math.isfinite(stop - start)
+    if not (is_finite and must(step != 0) and must((stop - start) * step >= 0)):
         raise ShapeError(f"arange: cannot count from {start} to {stop} in steps of {step}")
     wide = DType.float64 if g.dtype in FLOATS else DType.int64
     if g.dtype is DType.int64:
-        start, stop, step = int(start), int(stop), int(step)
-    whole = all(isinstance(number, int) for number in (start, stop, step))
-    steps = indexing.arange(g, len(range(start, stop, step)) if whole else math.ceil((stop - start) / step))
-    first, gap = (g.literal(number if g.dtype in FLOATS else int(number), wide) for number in (start, step))
+        start, stop, step = map(math.trunc, (start, stop, step))
+    if all(isinstance(number, int | Open) for number in (start, stop, step)):
+        count = (abs(stop - start) + abs(step) - 1) // abs(step)
+    else:
+        count = math.ceil((stop - start) / step)
+    steps = indexing.arange(g, count)
+    first, gap = (g.literal(number if g.dtype in FLOATS else math.trunc(number), wide) for number in (start, step))
     return g.map(lambda i, a, d: i * d + a, steps, first, gap, dtype=g.dtype, compute=wide)
 
 

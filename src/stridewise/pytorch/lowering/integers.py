@@ -13,6 +13,7 @@ from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import integers
 from stridewise.ir.types import FLOATS, HALVES, DType
+from stridewise.layout.symbolic import is_open
 from stridewise.pytorch.eager_layout.common import over, tensor_operands
 from stridewise.pytorch.eager_layout.table import rule
 from stridewise.pytorch.lowering.pointwise import hoisted, stored, wrapped
@@ -30,6 +31,7 @@ def _on_integers(g: Lowering, function: Callable[..., Any], a: Any, b: Any, divi
     """Eager first converts both operands to the result's type, in which a number or a 0-D tensor may wrap."""
 
     def held(x: Any) -> Any:
+        x = g.literal(x, DType.int64) if is_open(x) else x
         if not isinstance(x, Value):
             return wrapped(int(x), g.dtype)
         return x if x.dtype is g.dtype else g.map(lambda term: term, x, dtype=g.dtype, compute=DType.int64)
@@ -38,7 +40,7 @@ def _on_integers(g: Lowering, function: Callable[..., Any], a: Any, b: Any, divi
         raise UnsupportedError(f"{g.label}: it is not implemented for truth values")
     shape = layout.broadcast_shapes(*(x.shape for x in (a, b) if isinstance(x, Value)))
     a, b = held(a), held(b)
-    if divides and 0 not in shape:
+    if divides and (isinstance(b, Value) or b == 0) and 0 not in shape:
         b = integers.nonzero(g, b)
     return g.map(function, a, b, dtype=g.dtype, compute=DType.int64)
 

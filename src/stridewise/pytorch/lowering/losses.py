@@ -10,6 +10,7 @@ from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Count
 from stridewise.layout import Layout, elementwise, preserve
+from stridewise.layout.symbolic import maximum
 from stridewise.pytorch.eager_layout.table import Call, rule
 from stridewise.pytorch.lowering.pointwise import formula
 from stridewise.pytorch.lowering.table import Lowering, fake, lowers, not_floating
@@ -29,7 +30,7 @@ def _reduced(g: Lowering, reduction: int, function: Callable[..., Any], *operand
 def _spread(
     g: Lowering, reduction: int, slope: Callable[..., Any], dy: Value, x: Value, *operands: Value | None
 ) -> Value:
-    share = g.literal(1 / max(x.numel, 1) if reduction == _MEAN else 1, g.dtype.accumulator)
+    share = g.literal(1 / maximum(x.numel, 1) if reduction == _MEAN else 1, g.dtype.accumulator)
     return g.map(lambda d, n, *terms: slope(*terms) * (d * n), dy, share, x, *operands, dtype=g.dtype)
 
 

@@ -1,5 +1,6 @@
 """Lowers the nodes of a captured graph: a region's, or all of them."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.fx.node import map_arg
 
 from stridewise.compat.schemas import Operator
 from stridewise.engines.dtypes import FROM_TORCH
+from stridewise.layout.symbolic import maximum, minimum, select, space_of
 from stridewise.pytorch.lowering.pointwise import Varying
 from stridewise.pytorch.lowering.table import Lowering, fake_results
 
@@ -17,6 +19,18 @@ LAYOUT_QUERIES: dict[Any, Callable[..., int]] = {
     torch.ops.aten.sym_size.int: lambda x, dim: x.eager.shape[dim],
     torch.ops.aten.sym_stride.int: lambda x, dim: x.eager.strides[dim],
     torch.ops.aten.sym_numel.default: lambda x: x.eager.numel,
+}
+
+# Torch's arithmetic on sizes, where it would refuse an open one or pin it. Python's operators take them as they are.
+_ON_OPEN_SIZES: dict[str, Callable[..., Any]] = {
+    "sym_max": maximum,
+    "sym_min": minimum,
+    "sym_sum": lambda *terms: sum(terms[0] if isinstance(terms[0], list | tuple) else terms),
+    "sym_float": lambda a: a * 1.0,
+    "sym_int": math.trunc,
+    "sym_not": lambda a: a == 0,
+    "sym_ite": select,
+    **dict.fromkeys(("sqrt", "sym_sqrt", "_sym_sqrt"), lambda a: a**0.5),
 }
 
 
@@ -38,7 +52,12 @@ def lower_nodes(g: Lowering, nodes: Iterable[Node], known: dict[Node, Any]) -> N
             known[node] = g.call(node.target, args, dict(kwargs), dtypes)
         else:  # `getitem`, or arithmetic on sizes
             assert callable(node.target)
-            known[node] = node.target(*args, **kwargs)
+            known[node] = _arithmetic(node.target, args)(*args, **kwargs)
+
+
+def _arithmetic(target: Callable[..., Any], args: Any) -> Callable[..., Any]:
+    ours = _ON_OPEN_SIZES.get(getattr(target, "__name__", ""))
+    return ours if ours and space_of(args) else target
 
 
 def _varying(value: Any, source: Any) -> Any:

@@ -8,6 +8,7 @@ from stridewise.ir.builders import norms
 from stridewise.ir.graph import Value
 from stridewise.ir.types import DType
 from stridewise.layout import Format, Layout, contiguous, is_channels_last, is_contiguous, preserve, suggested_format
+from stridewise.layout.symbolic import must, same
 from stridewise.pytorch.eager_layout.common import follow_first
 from stridewise.pytorch.eager_layout.table import Call, rule
 from stridewise.pytorch.lowering.table import Lowering, lowers, not_floating
@@ -90,9 +91,9 @@ def _batch_norm_strides(call: Call) -> list[Layout]:
 def _group_norm(
     g: Lowering, x: Value, weight: Value | None, bias: Value | None, n: int, c: int, area: int, groups: int, eps: float
 ) -> list[Value]:
-    if x.numel != n * c * area:
+    if not must(x.numel == n * c * area):
         raise ShapeError(f"group_norm: input {list(x.shape)} is not {n} samples of {c} channels of {area} elements")
-    source = x if x.shape[:2] == (n, c) else g.reshape(x, (n, c, area))
+    source = x if same(x.shape[:2], (n, c)) else g.reshape(x, (n, c, area))
     y, mean, factor = norms.group_norm(g, source, groups, weight, bias, eps)
     dtype = _statistics_dtype(g.dtypes[1], x, weight, bias)
     return [g.reshape(y, x.shape), *(g.reshape(g.cast(s, dtype), (n, groups)) for s in (mean, factor))]

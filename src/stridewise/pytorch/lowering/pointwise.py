@@ -13,6 +13,8 @@ from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
 from stridewise.ir.types import FLOATS, HALVES, DType
 from stridewise.layout import Layout, elementwise, is_dense, preserve
+from stridewise.layout.reals import Real
+from stridewise.layout.symbolic import is_open
 from stridewise.pytorch.eager_layout.common import into, iterate, over, preserving, tensor_operands
 from stridewise.pytorch.eager_layout.table import BY_DEFAULT, Call, TensorMeta, all_contiguous, converted, rule
 from stridewise.pytorch.lowering.table import Lowering, Objection, fake, fake_results, lowers
@@ -169,12 +171,15 @@ def wrapped(number: int, dtype: DType) -> int:
 def _predicate(name: str) -> Callable[..., Value]:
     def lower(g: Lowering, *operands: Any) -> Value:
         kinds = [
-            (x.dtype, x.ndim > 0) if isinstance(x, Value) else float if isinstance(x, float) else int for x in operands
+            (x.dtype, x.ndim > 0) if isinstance(x, Value) else float if isinstance(x, float | Real) else int
+            for x in operands
         ]
         common = _promoted(kinds[0], kinds[-1])
 
         # A number or a 0-D tensor is compared as a tensor of the common type would hold it, and an integer wraps.
         is_whole = common not in FLOATS and common is not DType.bool
+        wide = DType.int64 if is_whole else common.accumulator
+        operands = tuple(g.literal(x, wide) if is_open(x) else x for x in operands)
         narrows = is_whole and any(isinstance(x, Value) and x.dtype.size > common.size for x in operands)
 
         def held(term: Any, operand: Any) -> Any:

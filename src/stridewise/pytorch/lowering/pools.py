@@ -10,6 +10,7 @@ from stridewise.ir.builders.pools import pool, windows
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Adaptive, AvgPool, MaxPool, Pool, Window
 from stridewise.layout import Layout, pooling
+from stridewise.layout.symbolic import must
 from stridewise.pytorch.eager_layout.table import Call, rule
 from stridewise.pytorch.lowering.table import Lowering, lowers, not_floating
 
@@ -23,11 +24,11 @@ def _takes_no_channels(op: Pool, batched: bool) -> bool:
 def _pool(g: Lowering, op: Pool, x: Value) -> Sequence[Value]:
     """With the checks that ATen adds to the operator's own."""
     rank = len(op.axes)
-    if x.ndim > rank and x.shape[-rank - 1] == 0 and not _takes_no_channels(op, batched=x.ndim > rank + 1):
+    if x.ndim > rank and not _takes_no_channels(op, batched=x.ndim > rank + 1) and not must(x.shape[-rank - 1] > 0):
         raise ShapeError(f"{op.kind}: input {list(x.shape)} has no channels; only the batch may be empty")
     if isinstance(op, AvgPool) and rank == 3:
         taps = [axis.taps for axis in op.axes if isinstance(axis, Window)]
-        if any(n < least for n, least in zip(x.shape[-3:], taps, strict=False)):
+        if not all(must(n >= least) for n, least in zip(x.shape[-3:], taps, strict=False)):
             raise ShapeError(f"avg_pool3d: kernel_size {taps} is larger than input {list(x.shape)}")
     return pool(g, op, x)
 

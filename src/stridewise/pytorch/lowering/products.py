@@ -14,6 +14,7 @@ from stridewise.ir.builders.matmul import matmul
 from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
 from stridewise.layout import Backend, Layout
+from stridewise.layout.symbolic import must, same, substituted
 from stridewise.layout.windows import convolution_into
 from stridewise.pytorch.eager_layout.table import Call, rule
 from stridewise.pytorch.lowering.table import Lowered, Lowering, lowers, not_floating
@@ -52,7 +53,9 @@ def backend_of(call: Call) -> Backend:
         extra = zip(itertools.cycle(call["output_padding"] or [0]), call["stride"] * (input.layout.ndim - 2))
         fits = input.dtype is not torch.float64 and all(padding < stride for padding, stride in extra)
         return Backend.CUDNN if fits and torch.backends.cudnn.enabled else Backend.CUDA
-    name = conv_backend(input.layout.shape, weight.layout.shape, input.dtype, *(call[name] for name in _ATTRIBUTES))
+    # Capture has asked torch the same, and its guards keep the answer for all the sizes of one graph.
+    settings = input.layout.shape, weight.layout.shape, input.dtype, *(call[name] for name in _ATTRIBUTES)
+    name = conv_backend(*substituted(settings, lambda size: size.example))
     if name.startswith(("Nnpack", "Winograd")):  # both write contiguous results
         return Backend.NNPACK
     return Backend.NATIVE if name.startswith("Slow") else Backend.ONEDNN
@@ -66,11 +69,12 @@ def _convolution_strides(call: Call) -> Layout:
 lowers("mm", unless=not_floating)(matmul)
 
 
-def _plus(g: Lowering, bias: Value, y: Value, beta: float, alpha: float, skips: bool) -> Value:
+def _plus(g: Lowering, bias: Value, y: Value, beta: float, alpha: float, skips: Any) -> Value:
     """alpha y + beta bias. A term whose factor is 0 is not read, so a NaN in it goes nowhere; y only if `skips`."""
     if bias.dtype is not y.dtype:
         raise DTypeError(f"{g.label}: input is {y.dtype} but bias is {bias.dtype}; they must be the same")
-    if bias.ndim > y.ndim or any(a not in (1, b) for a, b in zip(bias.shape[::-1], y.shape[::-1], strict=False)):
+    pairs = zip(bias.shape[::-1], y.shape[::-1], strict=False)
+    if bias.ndim > y.ndim or not all(must((a == 1) | (a == b)) for a, b in pairs):
         raise ShapeError(f"{g.label}: bias {list(bias.shape)} does not broadcast to the product, {list(y.shape)}")
     if alpha == 0 and skips and y.dtype is y.dtype.accumulator:  # BLAS does so, and serves no half type
         return g.expand(g.map(lambda c: c * beta, bias), y.shape) if beta else g.full(y.shape, 0, y.dtype)
@@ -85,7 +89,7 @@ def _plus(g: Lowering, bias: Value, y: Value, beta: float, alpha: float, skips: 
 def _addmm(g: Lowering, bias: Value, a: Value, b: Value, beta: float = 1, alpha: float = 1) -> Value:
     if bias.dtype is not a.dtype and b.dtype is a.dtype:
         raise DTypeError(f"linear: input is {a.dtype} but bias is {bias.dtype}; they must be the same")
-    if (beta, alpha) == (1, 1) and bias.shape == b.shape[1:]:
+    if (beta, alpha) == (1, 1) and same(bias.shape, b.shape[1:]):
         return matmul(g, a, b, bias)
     return _plus(g, bias, matmul(g, a, b), beta, alpha, skips=True)
 
@@ -97,14 +101,14 @@ def _addmm_activation(g: Lowering, *operands: Value, use_gelu: bool = False, **f
 
 
 def _bmm(g: Lowering, a: Value, b: Value, is_shared: bool) -> Value:
-    if a.ndim != 3 or b.ndim != 3 or a.shape[0] != b.shape[0]:
+    if a.ndim != 3 or b.ndim != 3 or not must(a.shape[0] == b.shape[0]):
         raise ShapeError(f"bmm: expected two batches of as many matrices, but got {list(a.shape)} and {list(b.shape)}")
     # A linear layer on an input that is not contiguous arrives with its weight repeated.
     return matmul(g, a, g.slice(b, 0, 0, 1) if is_shared and b.shape[0] else b)
 
 
 def _is_shared(b: Lowered) -> bool:
-    return b.eager.strides[:1] == (0,)
+    return same(b.eager.strides[:1], (0,))
 
 
 lowers("bmm", unless=not_floating)(lambda g, a, b: _bmm(g, a, b, _is_shared(g.arguments[1])))

@@ -9,6 +9,7 @@ from stridewise.ir.builders.indexing import arange, reordered
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Cat, Regroup
 from stridewise.layout import Layout, cat, contiguous, elementwise, is_empty, slice
+from stridewise.layout.symbolic import known, must
 from stridewise.pytorch.eager_layout.common import follow_first
 from stridewise.pytorch.eager_layout.table import Call, rule
 from stridewise.pytorch.lowering.table import Lowering, lowers, not_floating
@@ -16,7 +17,7 @@ from stridewise.pytorch.lowering.table import Lowering, lowers, not_floating
 
 @lowers("channel_shuffle")
 def _channel_shuffle(g: Lowering, x: Value, groups: int) -> Value:
-    if x.ndim < 3 or groups < 1 or x.shape[1] % groups:
+    if x.ndim < 3 or groups < 1 or not must(x.shape[1] % groups == 0):
         raise ShapeError(
             f"channel_shuffle: cannot split input {list(x.shape)}, of 3 or more dimensions, into {groups} groups"
         )
@@ -25,7 +26,7 @@ def _channel_shuffle(g: Lowering, x: Value, groups: int) -> Value:
 
 
 def _check_pixels(name: str, x: Value, factor: int, sizes: Sequence[int], divisor: int) -> None:
-    if x.ndim < 3 or factor < 1 or any(size % divisor for size in sizes):
+    if x.ndim < 3 or factor < 1 or not all(must(size % divisor == 0) for size in sizes):
         raise ShapeError(f"{name}: a factor of {factor} does not fit input {list(x.shape)}, read as [..., C, H, W]")
 
 
@@ -75,7 +76,7 @@ def _roll(g: Lowering, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()
     y = x if dims else g.reshape(x, (x.numel,))
     for shift, named in zip(shifts, dims or (0,), strict=True):
         dim = wrap(named, y.ndim)
-        if cut := y.numel and -shift % y.shape[dim]:
+        if not known((cut := y.numel and -shift % y.shape[dim]) == 0):
             y = g.apply(Cat(dim), g.slice(y, dim, cut, y.shape[dim] - cut), g.slice(y, dim, 0, cut))
     return g.reshape(y, x.shape)
 
@@ -93,7 +94,7 @@ def _roll_strides(call: Call) -> Layout:
 
 @lowers("glu", unless=not_floating)
 def _glu(g: Lowering, x: Value, dim: int = -1) -> Value:
-    if x.ndim == 0 or x.shape[wrap(dim, x.ndim)] % 2:
+    if x.ndim == 0 or not must(x.shape[wrap(dim, x.ndim)] % 2 == 0):
         raise ShapeError(f"glu: dimension {dim} of input {list(x.shape)} must have an even size")
     dim = wrap(dim, x.ndim)
     half = x.shape[dim] // 2

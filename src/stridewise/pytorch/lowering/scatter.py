@@ -14,6 +14,7 @@ from stridewise.ir.builders.scatter import put, scatter
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Expand
 from stridewise.ir.types import FLOATS, DType
+from stridewise.layout.symbolic import must_equal
 from stridewise.pytorch.eager_layout.common import preserving
 from stridewise.pytorch.eager_layout.table import rule
 from stridewise.pytorch.lowering.checks.speed import slower
@@ -76,7 +77,7 @@ def _cannot_put(node: Node) -> str | None:
 
 def _masked_fill(g: Lowering, x: Value, dim: int, mask: Value, values: Value, accumulate: bool) -> Value:
     rest = x.shape[dim + mask.ndim :]
-    if mask.shape != x.shape[dim : dim + mask.ndim]:
+    if not must_equal(mask.shape, x.shape[dim : dim + mask.ndim]):
         raise DimensionError(f"index_put: mask {list(mask.shape)} does not match input {list(x.shape)} at {dim}")
     if values.dtype is not x.dtype and (accumulate or values.numel > 1):
         raise DTypeError(f"index_put: the input is {x.dtype} but the source is {values.dtype}; they must be the same")
@@ -104,7 +105,7 @@ def _slices(g: Lowering, x: Value, dim: int, index: Value, source: Value) -> Val
     """`source`, which must have a slice for each index."""
     source, expected = with_rank(g, source, 1), [*(x.shape or (1,))]
     expected[wrap(dim, x.ndim)] = index.numel
-    if list(source.shape) != expected:
+    if not must_equal(source.shape, tuple(expected)):
         raise ShapeError(f"{g.label}: input {list(x.shape)} expects a source of {expected}, not {list(source.shape)}")
     return source
 

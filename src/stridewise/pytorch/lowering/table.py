@@ -15,7 +15,9 @@ from stridewise.engines.dtypes import FROM_TORCH, TO_TORCH
 from stridewise.ir.graph import Graph, Value
 from stridewise.ir.types import DType
 from stridewise.layout import Layout
+from stridewise.layout.symbolic import known
 from stridewise.pytorch.eager_layout import TensorMeta, result_layouts
+from stridewise.pytorch.eager_layout.deciding import deciding
 from stridewise.pytorch.lowering.checks.refusals import check_with_aten
 
 Objection = Callable[[Node], str | None]
@@ -44,15 +46,16 @@ class Lowering(Graph):
         self.label, self.dtypes, self.arguments = _label(op), dtypes, args
         operands, named = _replaced(args, _value), _replaced(kwargs, _value)
         returned = RULES[operator_name(op)].lower(self, *operands, **named)
-        check_with_aten(op, operands, named, self.device)  # second, since our own messages say more
+        check_with_aten(op, operands, named, dtypes, self.device)  # second, since our own messages say more
         values = [returned] if isinstance(returned, Value) else list(returned)
         device = torch.device(self.device)
 
         def meta(lowered: Lowered) -> TensorMeta:
             return TensorMeta(lowered.eager, TO_TORCH[lowered.value.dtype], device)
 
-        results = [None if value is None else (value.shape, TO_TORCH[value.dtype]) for value in values]
-        layouts = result_layouts(op, _replaced(args, meta), _replaced(kwargs, meta), results)
+        with deciding():
+            results = [None if value is None else (_shape(value), TO_TORCH[value.dtype]) for value in values]
+            layouts = result_layouts(op, _replaced(args, meta), _replaced(kwargs, meta), results)
         lowered = [value and Lowered(value, eager) for value, eager in zip(values, layouts, strict=True)]
         return lowered[0] if isinstance(returned, Value) else lowered
 
@@ -61,6 +64,11 @@ class Lowering(Graph):
 def _label(op: Operator) -> str:
     """The operator as a user knows it: `_native_batch_norm_legit_no_training` is batch_norm."""
     return re.sub(r"^_?(native_)?|_legit.*|_with_indices|_kernel|\..*", "", operator_name(op))
+
+
+def _shape(value: Value) -> tuple[int, ...]:
+    """Strides count an empty dimension as 1, and an open one as it is."""
+    return tuple(0 if known(size <= 0) else size for size in value.shape)
 
 
 def _value(lowered: Lowered) -> Value:

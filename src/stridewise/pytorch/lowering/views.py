@@ -12,7 +12,10 @@ from stridewise.ir.builders.axes import wrap
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import AsStrided, Cat
 from stridewise.layout import Layout, cat, is_overlapping, preserve, reshape, unsqueeze
+from stridewise.layout.sizes import HUGE
+from stridewise.layout.symbolic import Size, holds, known, must, select
 from stridewise.pytorch.eager_layout.common import preserving
+from stridewise.pytorch.eager_layout.deciding import deciding
 from stridewise.pytorch.eager_layout.table import Call, requested, rule
 from stridewise.pytorch.lowering.table import Lowering, lowers, pins_memory, rule_of
 
@@ -88,7 +91,7 @@ def _unsqueeze_strides(call: Call) -> Layout:
 @lowers("squeeze", "squeeze.dim", "squeeze.dims", view=True)
 def _squeeze(g: Lowering, x: Value, dim: int | Sequence[int] | None = None) -> Value:
     dims = range(x.ndim) if dim is None else [wrap(d, x.ndim) for d in ([dim] if isinstance(dim, int) else dim)]
-    return g.reshape(x, [size for d, size in enumerate(x.shape) if size != 1 or d not in dims])
+    return g.reshape(x, [size for d, size in enumerate(x.shape) if d not in dims or size != 1])
 
 
 @rule("squeeze")
@@ -96,13 +99,31 @@ def _squeeze_strides(call: Call) -> Layout:
     return layout.squeeze(call[0].layout, call["dim"])
 
 
+def extent(size: Size, start: Size, end: Size, step: Size = 1) -> tuple[Size, Size]:
+    """Where `[start:end:step]` starts in a dimension, and how many elements it takes."""
+    start = None if type(start) is int and start <= -HUGE else start
+    end = None if type(end) is int and end >= HUGE else end  # torch's way to leave it out
+    line = layout.contiguous((size,))
+    with deciding():  # as capture has done, so that sizes keep the plain spelling that it gave them
+        start, end = (size if bound is not None and known(bound > size) else bound for bound in (start, end))
+        (count,), (rest,) = layout.slice(line, 0, start, end, step).shape, layout.slice(line, 0, start).shape
+    return 0 if known(count == 0) else size - rest, count
+
+
+def position(name: str, shape: Sequence[Size], dim: int, index: Size) -> Size:
+    """An index counted from the front."""
+    if not (must(index >= -shape[dim]) and must(index < shape[dim])):
+        raise DimensionError(f"{name}: index {index} is out of range for dimension {dim} of {list(shape)}")
+    return select(index < 0, index + shape[dim], index)
+
+
 @lowers("slice.Tensor", view=True)
 def _slice(
     g: Lowering, x: Value, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Value:
     dim = wrap(dim, x.ndim)
-    taken = range(x.shape[dim])[start:end:step]
-    return g.slice(x, dim, taken.start if taken else 0, len(taken), step if len(taken) > 1 else 1)
+    first, count = extent(x.shape[dim], start, end, step)
+    return g.slice(x, dim, first, count, 1 if known(count <= 1) else step)
 
 
 @rule("slice.Tensor")
@@ -113,9 +134,7 @@ def _slice_strides(call: Call) -> Layout:
 @lowers("select.int", view=True)
 def _select(g: Lowering, x: Value, dim: int, index: int) -> Value:
     dim = wrap(dim, x.ndim)
-    if not -x.shape[dim] <= index < x.shape[dim]:
-        raise DimensionError(f"select: index {index} is out of range for dimension {dim} of {list(x.shape)}")
-    return g.reshape(g.slice(x, dim, index % x.shape[dim], 1), x.shape[:dim] + x.shape[dim + 1 :])
+    return g.reshape(g.slice(x, dim, position("select", x.shape, dim, index), 1), x.shape[:dim] + x.shape[dim + 1 :])
 
 
 @rule("select.int")
@@ -126,9 +145,13 @@ def _select_strides(call: Call) -> Layout:
 @lowers("split.Tensor", "split_with_sizes", view=True)
 def _split(g: Lowering, x: Value, sizes: int | Sequence[int], dim: int = 0) -> list[Value]:
     dim = wrap(dim, x.ndim)
-    if isinstance(sizes, int):
-        sizes = [min(sizes, x.shape[dim] - start) for start in range(0, x.shape[dim], sizes or 1)] or [0]
-    if sum(sizes) != x.shape[dim]:
+    fits = True
+    if not isinstance(sizes, Sequence):  # capture has fixed the number of parts
+        whole = len(g.dtypes) - 1
+        rest = x.shape[dim] - whole * sizes
+        fits = must(rest <= sizes) and must(rest >= min(whole, 1))
+        sizes = [*[sizes] * whole, rest]
+    if not (fits and must(sum(sizes) == x.shape[dim])):
         raise ShapeError(f"split: sizes {list(sizes)} do not add up to dimension {dim} of {list(x.shape)}")
     return [g.slice(x, dim, stop - size, size) for size, stop in zip(sizes, itertools.accumulate(sizes), strict=True)]
 
@@ -161,7 +184,7 @@ def _as_strided(
     g: Lowering, x: Value, shape: Sequence[int], strides: Sequence[int], storage_offset: int | None = None
 ) -> Value:
     source, result = g.arguments[0].eager, Layout(shape, strides)
-    if not storage_offset and layout.canonical(result) == layout.canonical(source):
+    if not storage_offset and layout.canonical(result).is_same(layout.canonical(source)):
         return x
     return g.apply(AsStrided(source, result, storage_offset or 0), x)
 
@@ -210,7 +233,9 @@ lowers("scalar_tensor", unless=pins_memory)(lambda g, number, **_: g.literal(num
 @lowers("cat")
 def _cat(g: Lowering, tensors: Sequence[Value], dim: int = 0) -> Value:
     # ATen ignores 1-D empty tensors, whatever the others' rank.
-    parts = [g.cast(x, g.dtype) for x in [x for x in tensors if x.shape != (0,)] or tensors]
+    is_empty = holds if any(x.ndim > 1 for x in tensors) else known
+    kept = [x for x in tensors if not (x.ndim == 1 and is_empty(x.numel == 0))]
+    parts = [g.cast(x, g.dtype) for x in kept or tensors]
     return parts[0] if len(parts) == 1 else g.apply(Cat(wrap(dim, parts[0].ndim)), *parts)
 
 

@@ -16,8 +16,11 @@ from stridewise.engines.dtypes import TO_TORCH
 from stridewise.errors import ArgumentError, DimensionError, DTypeError, ShapeError, UnsupportedError
 from stridewise.ir.graph import Value
 from stridewise.ir.types import FLOATS, DType, Shape
+from stridewise.layout.symbolic import holds, substituted, typical
 
 _FITS_EVERY_FLOAT = 65504
+_NARROW = {DType.int8, DType.uint8, DType.int16, DType.float16}
+_LIMITS = (-65505, -32769, -129, -1, 127, 255, 32767, 65504)
 _DIVISIONS = ("div", "floor_divide", "fmod", "remainder")  # these get ones, since integers do not divide by zero
 _OURS = {NotImplementedError: UnsupportedError, IndexError: DimensionError, ValueError: ArgumentError}
 
@@ -36,7 +39,7 @@ class _Number(NamedTuple):
 
 def _small(sizes: Sequence[int]) -> Shape:
     """One element would not do: ATen fills that without a check."""
-    return tuple(max(min(size, 2), 0) for size in sizes)
+    return tuple(max(min(size, 2), 0) for size in typical(tuple(sizes)))
 
 
 def _resized(args: Sequence[Any]) -> Sequence[Any]:
@@ -67,6 +70,13 @@ def _is_usual(arguments: Sequence[Any]) -> bool:
     return len(dtypes) == 1 and dtypes <= FLOATS and all(0 <= n <= _FITS_EVERY_FLOAT for n in numbers)
 
 
+def _stand_in(number: Any, is_narrow: bool) -> Any:
+    """For an open number. Only a narrow dtype could refuse another of its values."""
+    for limit in _LIMITS if is_narrow else ():
+        holds(number > limit)
+    return number.example
+
+
 def _described(argument: Any) -> Any:
     if isinstance(argument, Value):
         return _Zeros(_small(argument.shape), argument.dtype)
@@ -94,8 +104,10 @@ def _refusal(op: Operator, device: str, names: tuple[str, ...], *described: Any)
     return None
 
 
-def check_with_aten(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], device: str) -> None:
-    """Raise what eager would for these dtypes and numbers. Tensors are given as values."""
+def check_with_aten(
+    op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], dtypes: Sequence[DType | None], device: str
+) -> None:
+    """Raise what eager would for these dtypes and numbers. Tensors are values; `dtypes` are the results'."""
     name = operator_name(op).partition(".")[0]
     if op.namespace != "aten" or (name not in _FITTED and torch.Tag.pointwise not in op.tags):
         return
@@ -104,5 +116,7 @@ def check_with_aten(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]
     if device != "cpu" and not torch.cuda.is_available():  # a plan that is only looked at
         return
     arguments = (*_FITTED.get(name, tuple)(args), *kwargs.values())
+    is_narrow = name in _FITTED and not _NARROW.isdisjoint(dtypes)
+    arguments = substituted(arguments, lambda number: _stand_in(number, is_narrow))
     if refusal := _refusal(op, device, tuple(kwargs), *map(_described, arguments)):
         raise refusal[0](f"{name.lstrip('_')}: {refusal[1]}")

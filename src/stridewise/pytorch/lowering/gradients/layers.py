@@ -33,11 +33,13 @@ from stridewise.ir.ops import (
     Upsample,
 )
 from stridewise.layout import Layout, convolution_gradients, pooling
+from stridewise.layout.symbolic import known
 from stridewise.pytorch.eager_layout.common import follow_first, follow_second
 from stridewise.pytorch.eager_layout.table import Call, rule
 from stridewise.pytorch.lowering.products import backend_of
 from stridewise.pytorch.lowering.resample import pairs, used_scales
 from stridewise.pytorch.lowering.table import Lowering, fake, lowers, not_floating, pins_memory
+from stridewise.pytorch.lowering.views import extent, position
 
 
 @lowers("convolution_backward", unless=not_floating)
@@ -164,19 +166,20 @@ def _zero_padded(g: Lowering, x: Value, dim: int, before: int, after: int) -> Va
 @lowers("slice_backward", unless=not_floating)
 def _slice_backward(g: Lowering, dy: Value, shape: Sequence[int], dim: int, start: int, end: int, step: int) -> Value:
     dim = wrap(dim, dy.ndim)
-    taken, outer, inner = range(shape[dim])[start:end:step], dy.shape[:dim], dy.shape[dim + 1 :]
+    (first, count), outer, inner = extent(shape[dim], start, end, step), dy.shape[:dim], dy.shape[dim + 1 :]
     if dy.numel == 0:
         return g.full(shape, 0, dy.dtype)
-    if step > 1 and len(taken) > 1:  # zeros after every element
-        spaced = _zero_padded(g, g.reshape(dy, (*outer, len(taken), 1, *inner)), dim + 1, 0, step - 1)
-        dy = g.slice(g.reshape(spaced, (*outer, len(taken) * step, *inner)), dim, 0, taken[-1] - taken[0] + 1)
-    return _zero_padded(g, dy, dim, taken[0], shape[dim] - taken[-1] - 1)
+    reach = (count - 1) * step + 1
+    if step > 1 and not known(count == 1):  # zeros after every element
+        spaced = _zero_padded(g, g.reshape(dy, (*outer, count, 1, *inner)), dim + 1, 0, step - 1)
+        dy = g.slice(g.reshape(spaced, (*outer, count * step, *inner)), dim, 0, reach)
+    return _zero_padded(g, dy, dim, first, shape[dim] - first - reach)
 
 
 @lowers("select_backward", unless=not_floating)
 def _select_backward(g: Lowering, dy: Value, shape: Sequence[int], dim: int, index: int) -> Value:
     dim = wrap(dim, len(shape))
-    index %= shape[dim]
+    index = position("select_backward", shape, dim, index)
     return _zero_padded(g, g.reshape(dy, (*shape[:dim], 1, *shape[dim + 1 :])), dim, index, shape[dim] - index - 1)
 
 
@@ -190,18 +193,18 @@ def _slice_scatter(
     g: Lowering, x: Value, part: Value, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Value:
     dim = wrap(dim, x.ndim)
-    taken = range(x.shape[dim])[start:end]
-    if not taken:
+    first, count = extent(x.shape[dim], start, end)
+    if known(count == 0):
         return x
-    sides = g.slice(x, dim, 0, taken.start), g.slice(x, dim, taken.stop % x.shape[dim], x.shape[dim] - taken.stop)
-    parts = [piece for piece in (sides[0], g.cast(part, x.dtype), sides[1]) if piece.shape[dim]]
+    sides = g.slice(x, dim, 0, first), g.slice(x, dim, first + count, x.shape[dim] - first - count)
+    parts = [piece for piece in (sides[0], g.cast(part, x.dtype), sides[1]) if not known(piece.shape[dim] == 0)]
     return g.apply(Cat(dim), *parts) if len(parts) > 1 else parts[0]
 
 
 @lowers("select_scatter")
 def _select_scatter(g: Lowering, x: Value, part: Value, dim: int, index: int) -> Value:
     dim = wrap(dim, x.ndim)
-    index %= x.shape[dim]
+    index = position("select_scatter", x.shape, dim, index)
     return _slice_scatter(g, x, g.reshape(part, (*x.shape[:dim], 1, *x.shape[dim + 1 :])), dim, index, index + 1)
 
 

@@ -10,6 +10,7 @@ from stridewise.ir.builders.norms import instances_of, standardized
 from stridewise.ir.builders.reductions import reduce
 from stridewise.ir.graph import Graph, Value
 from stridewise.layout import Layout, contiguous, in_format, is_empty, suggested_format
+from stridewise.layout.symbolic import maximum, same
 from stridewise.pytorch.eager_layout.table import Call, find_rule, rule
 from stridewise.pytorch.lowering.norms import packed_format
 from stridewise.pytorch.lowering.table import Lowering, lowers, not_floating
@@ -28,7 +29,7 @@ def _input_gradient(g: Graph, dy: Value, x: Value, mean: Value, scale: Value, sl
 
 def _corrections(g: Graph, count: int, factor: Value, plain: Value, centred: Value, gain: Value | None) -> list[Value]:
     """The slope and the shift by which the statistics' own dependence on x enters its gradient."""
-    share = g.literal(-1 / max(count, 1), factor.dtype)
+    share = g.literal(-1 / maximum(count, 1), factor.dtype)
     common = g.map(lambda f, n, w: f * n if w is None else f * n * w, factor, share, gain)
     return [g.map(lambda c, s, f: c * s * f * f, common, centred, factor), g.map(lambda c, s: c * s, common, plain)]
 
@@ -67,7 +68,7 @@ def _batch_norm(
     dx = g.map(lambda d, s: d * s, dy, scale, dtype=x.dtype)
     plain, centred = _sums(g, dims, dy, source, mean)
     if training:
-        corrections = _corrections(g, x.numel // max(mean.numel, 1), factor, plain, centred, gain)
+        corrections = _corrections(g, math.prod(source.shape[dim] for dim in dims), factor, plain, centred, gain)
         dx = _input_gradient(g, dy, source, mean, scale, *corrections)
     totals = g.map(lambda s, f: s * f, centred, factor), plain
     return _wanted(g, wanted, g.reshape(dx, x.shape), totals, weight or x, x.shape[1:2])
@@ -134,7 +135,7 @@ def _group_norm(
 ) -> Gradients:
     """As in the forward pass, each channel is reduced alone, and a group's sums follow from those."""
     wide, grouped = x.dtype.accumulator, (n, groups, c // groups)
-    source = x if x.shape[:2] == (n, c) else g.reshape(x, (n, c, area))
+    source = x if same(x.shape[:2], (n, c)) else g.reshape(x, (n, c, area))
     dy, kept = g.reshape(dy, source.shape), (n, c, *[1] * (source.ndim - 2))
     mean, factor = (g.reshape(g.cast(statistic, wide), (n, groups, 1)) for statistic in (mean, factor))
 

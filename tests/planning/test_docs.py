@@ -32,7 +32,7 @@ def installed(tmp_path, monkeypatch):
     lines = [f"[{group}]", *(f"{name} = {target}" for name, target in entries.items()), "broken = my_package.absent:X"]
     (metadata / "entry_points.txt").write_text("\n".join(lines))
     monkeypatch.syspath_prepend(tmp_path)
-    registry._load.cache_clear()
+    registry._load_others.cache_clear()
     yield
     engines.unregister("example.matmul")
     for module in ("my_package.engine", "my_package"):

@@ -127,6 +127,10 @@ class Bound:
         scratch = min(self._threads, table[driver.USEFUL_THREADS]) * table[driver.SCRATCH_SIZE]
         return Sized(borrowed, table[driver.ARENA_SIZE], scratch, table[first : first + table[first - 1]].tolist())
 
+    def give_back(self, sized: Sized) -> None:
+        """For a table that will not run."""
+        self._idle.append(sized.table)
+
     def run(
         self, bases: array[int], scratch: int, seconds: list[float] | None = None, sized: Sized | None = None
     ) -> Faults:

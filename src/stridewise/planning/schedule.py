@@ -180,7 +180,7 @@ class Schedule:
             if back is None:
                 return False
             value, placed = source, placed._replace(layout=back[0])
-        if value in self._placed:
+        if value in self._placed or value.node is None:
             return False
         self._placed[value] = placed
         return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import graphlib
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -81,6 +82,8 @@ class File:
             if body.captured:
                 raise self.damaged(f"nothing defines the tensor {body.captured[0]!r}")
         self._sizes: dict[Body, int] = {}
+        self._titles: dict[tuple[Node, ...], str] = {}
+        self._title_counts = Counter[str]()
         if self._size(self.main, 0) > MAX_NODES:
             raise UnsupportedError(f"{path} has more than {MAX_NODES} nodes, counting each call of a function in full")
 
@@ -88,6 +91,13 @@ class File:
     def data_files(self) -> set[Path]:
         """Every file of external data that it names, with links resolved."""
         return {path for tensor in self._tensors if (path := tensor.data_file)}
+
+    def title(self, way: tuple[Node, ...], name: str) -> str:
+        """`name`, with a number if another node has had it. `way` is the calls that lead to a node, and then itself."""
+        if way not in self._titles:
+            self._title_counts[name] += 1
+            self._titles[way] = name + f" ({self._title_counts[name]})" * (self._title_counts[name] > 1)
+        return self._titles[way]
 
     def damaged(self, cause: str) -> FormatError:
         return FormatError(f"{self.path} is damaged, or is not an ONNX model: {cause}")

@@ -13,6 +13,7 @@ from stridewise.errors import ShapeError
 from stridewise.ir.passes.simplify import live
 from stridewise.ir.traced import Traced
 from stridewise.ir.types import DType
+from stridewise.layout.symbolic import must
 from stridewise.onnx.file import File
 from stridewise.onnx.patterns import with_safe_softmaxes
 from stridewise.onnx.reading import Reading
@@ -42,7 +43,7 @@ class Port(NamedTuple):
         """Sizes of one name need not agree. Files use names loosely, and a node that needs them equal will say so."""
         stated = shape if self.shape is None else self.shape
         pairs = zip(shape, stated, strict=False)
-        return len(shape) == len(stated) and all(a == b or not isinstance(b, int) for a, b in pairs)
+        return len(shape) == len(stated) and all(not isinstance(b, int) or must(a == b) for a, b in pairs)
 
 
 class OnnxModel:

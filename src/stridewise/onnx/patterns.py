@@ -8,6 +8,7 @@ from stridewise.ir.formula import Formula
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Linear, MatMul, Pointwise
 from stridewise.ir.passes.rewriting import Rewriting
+from stridewise.layout.symbolic import same
 
 _SOFTMAX = Formula.trace(lambda a, peak, total: (a - peak).exp() / total, 3)
 _IS_NAN = Formula.trace(lambda x: x.ne(x), 1)
@@ -27,7 +28,7 @@ def _unguarded(guarded: Value) -> Value | None:
         return None
     assert condition.node and weights.node
     scores, peak, _ = weights.node.inputs
-    return weights if condition.node.inputs == (weights,) and peak.shape == (*scores.shape[:-1], 1) else None
+    return weights if condition.node.inputs == (weights,) and same(peak.shape, (*scores.shape[:-1], 1)) else None
 
 
 def with_safe_softmaxes(graph: Graph) -> Graph:

@@ -14,6 +14,8 @@ from stridewise.errors import DTypeError, Error, FormatError, ShapeError, Unsupp
 from stridewise.ir.folding import NeverComputed
 from stridewise.ir.graph import Value
 from stridewise.ir.types import DType
+from stridewise.layout.space import Space
+from stridewise.layout.symbolic import known, typical
 from stridewise.onnx import rules  # noqa: F401  (fills the table)
 from stridewise.onnx.file import Body, File, Node, Reference
 from stridewise.onnx.reading import Reading, check_shape
@@ -85,7 +87,8 @@ class Walk:
     def __init__(self, file: File, g: Reading) -> None:
         self._file, self._g = file, g
         self._refused: dict[tuple[str, str], list[str]] = {}  # nodes' names, by operator and reason
-        self._callers: list[str] = []
+        self._callers: list[Node] = []
+        self._space = Space.current()
 
     def refuse(self, kind: str, name: str, reason: str) -> None:
         self._refused.setdefault((kind, reason), []).append(name)
@@ -101,6 +104,8 @@ class Walk:
                 self.refuse("input", repr(name), str(reason))
                 scope[name] = Unknown(constant=False)
         results = self._body(main, scope, main.opsets, {})
+        if self._space:
+            self._space.place = ""
         for name, y in zip(main.outputs, results, strict=True):
             if isinstance(y, Value) and y in self._g.widened:
                 self.refuse("output", repr(name), f"stridewise has no kernels for the type {self._g.widened[y]}")
@@ -141,7 +146,7 @@ class Walk:
 
     def _call(self, node: Node, function: Body, operands: Operands, attributes: Mapping[str, Any]) -> list[Tensor]:
         scope = dict.fromkeys(function.inputs) | dict(zip(function.inputs, operands, strict=False))
-        self._callers.append(self._name(node))
+        self._callers.append(node)
         results = self._body(function, scope, function.opsets, {**function.defaults, **attributes})
         self._callers.pop()
         if None in results:
@@ -149,8 +154,10 @@ class Walk:
         return results
 
     def _name(self, node: Node) -> str:
-        own = repr(node.proto.name) if node.proto.name else f"that makes {next(filter(None, node.proto.output))!r}"
-        return " in ".join([own, *self._callers[-1:]])
+        return " in ".join(
+            repr(proto.name) if proto.name else f"that makes {next(filter(None, proto.output))!r}"
+            for proto in (each.proto for each in (node, *self._callers[-1:]))
+        )
 
     def _kind(self, node: Node) -> str:
         return repr(f"{node.domain}.{node.proto.op_type}".lstrip("."))[1:-1] + " node"
@@ -189,12 +196,15 @@ class Walk:
                 raise self._file.damaged(f"{where} is not valid: {str(error).splitlines()[0]!r}") from cause
         return self._stand_ins(node, operands, opset)
 
+    def _is_known(self, x: Tensor) -> bool:
+        return self._g.is_known(x) if isinstance(x, Value) else x.constant
+
     def _unfit_operands(self, node: Node, entry: Rule, operands: Operands) -> list[str]:
         found = []
         for position, (name, x) in enumerate(zip(node.proto.input, operands, strict=True)):
-            if x is not None and not x.constant and entry.needs_known(position):
+            if x is not None and entry.needs_known(position) and not self._is_known(x):
                 found.append(f"its {entry.parameters[position]} ({name!r}) depends on the values of the model's inputs")
-            if isinstance(x, Value) and x.numel > MAX_INTS and entry.needs_list(position):
+            if isinstance(x, Value) and entry.needs_list(position) and known(x.numel > MAX_INTS):
                 found.append(f"its {entry.parameters[position]} has {x.numel} entries, above the limit of {MAX_INTS}")
             if isinstance(x, Value) and x in self._g.widened and not entry.widens:
                 found.append(f"stridewise has no kernels for the type {self._g.widened[x]}")
@@ -208,7 +218,15 @@ class Walk:
             _check_form(node, opset)
             _check_types(node.proto.op_type, opset, [None if x in g.widened else x for x in operands])
         g.label, g.opset, g.results = node.proto.op_type, opset, list(map(bool, node.proto.output))
-        inputs = [g.array(x) if x is not None and entry.needs_known(i) else x for i, x in enumerate(operands)]
+        g.key = self._file.title((*self._callers, node), f"{self._kind(node)} {self._name(node)}")
+        if self._space:
+            self._space.place = g.key
+        inputs: list[Any] = list(operands)
+        for position, (x, parameter) in enumerate(zip(operands, entry.parameters, strict=False)):
+            if x is not None and parameter in entry.known:
+                inputs[position] = g.array(x)
+            elif x is not None and parameter in entry.sizes:
+                inputs[position] = g.sizes(x, parameter, entry.sizes[parameter])
         results = entry.build(g, *inputs, **attributes)
         if isinstance(results, Body) and results.inputs:
             raise ShapeError("a branch takes no inputs")
@@ -216,12 +234,12 @@ class Walk:
 
     def _stand_ins(self, node: Node, operands: Operands, opset: int) -> list[Tensor]:
         """For the results of a node that was not built. With their shapes, the nodes that follow can be tried too."""
-        constant = node.proto.op_type in ("Shape", "Size") or all(x is None or x.constant for x in operands)
+        constant = node.proto.op_type in ("Shape", "Size") or all(x is None or self._is_known(x) for x in operands)
         constant &= not node.branches
         found: dict[str, onnx.TypeProto] = {}
         if not node.domain and not any(isinstance(x, Unknown) for x in operands):
             types = {
-                name: helper.make_tensor_type_proto(CODES[x.dtype], x.shape)
+                name: helper.make_tensor_type_proto(CODES[x.dtype], typical(x.shape))
                 for name, x in zip(node.proto.input, operands, strict=True)
                 if isinstance(x, Value)
             }

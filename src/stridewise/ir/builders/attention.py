@@ -12,6 +12,7 @@ from stridewise.ir.graph import Graph, Value
 from stridewise.ir.ops import Attention, AttentionGrad
 from stridewise.ir.ops.attention import ADD_MASK
 from stridewise.ir.types import FLOATS, DType
+from stridewise.layout.symbolic import is_open, known, maximum, must_equal
 
 
 def safe_softmax(g: Graph, x: Value, dim: int) -> Value:
@@ -23,7 +24,10 @@ def safe_softmax(g: Graph, x: Value, dim: int) -> Value:
 
 
 def scale_of(q: Value, scale: float | None) -> float:
-    return 1 / math.sqrt(max(q.shape[-1] if q.ndim else 1, 1)) if scale is None else float(scale)
+    if scale is not None:
+        return scale if is_open(scale) else float(scale)
+    depth = maximum(q.shape[-1] if q.ndim else 1, 1)
+    return 1 / (depth**0.5 if is_open(depth) else math.sqrt(depth))
 
 
 def additive_mask(g: Graph, mask: Value, dtype: DType) -> Value:
@@ -104,7 +108,7 @@ def attended(g: Graph, op: Attention, *inputs: Value, grouped: bool) -> list[Val
 def summed_to(g: Graph, x: Value, shape: Sequence[int]) -> Value:
     """The gradient of a tensor of `shape`, from that of its broadcast."""
     padded = (*[1] * (x.ndim - len(shape)), *shape)
-    dims = [dim for dim, size in enumerate(padded) if size != x.shape[dim]]
+    dims = [dim for dim, size in enumerate(padded) if not known(size == x.shape[dim])]
     return g.reshape(reduce(g, "sum", dims, lambda a: a, x, dtype=x.dtype)[0] if dims else x, shape)
 
 
@@ -157,7 +161,9 @@ def mask_gradient(g: Graph, *operands: Value, scale: float | None = None, groupe
 def rms_norm(g: Graph, x: Value, shape: Sequence[int], weight: Value | None, eps: float) -> list[Value]:
     """y, then 1 / sqrt(mean square + eps) over the trailing `shape`, whose dimensions it keeps with size 1."""
     outer = x.ndim - len(shape)
-    if x.shape[max(outer, 0) :] != tuple(shape) or (weight is not None and weight.shape != tuple(shape)):
+    if not all(
+        must_equal(own, tuple(shape)) for own in (x.shape[max(outer, 0) :], *([weight.shape] if weight else []))
+    ):
         raise ShapeError(f"rms_norm: input {list(x.shape)} and the weight must end in {list(shape)}")
     (square,) = reduce(g, "mean", range(outer, x.ndim), lambda a: a * a, x, dtype=x.dtype.accumulator)
     factor = g.map(lambda s: 1 / (s + eps).sqrt(), square)

@@ -6,6 +6,7 @@ from typing import Any
 from stridewise.errors import DimensionError, ShapeError
 from stridewise.ir.graph import Graph, Value
 from stridewise.ir.ops import Op
+from stridewise.layout.symbolic import must
 
 Ints = int | Sequence[int]
 
@@ -15,6 +16,12 @@ def wrap(dim: int, ndim: int) -> int:
     if not -max(ndim, 1) <= dim < max(ndim, 1):
         raise DimensionError(f"dimension {dim} is out of range for a {ndim}-D tensor")
     return dim % max(ndim, 1)
+
+
+def broadcasts_to(shape: Sequence[int], whole: Sequence[int]) -> bool:
+    """For a check, as `must` is."""
+    pairs = zip(shape[::-1], whole[::-1], strict=False)
+    return len(shape) <= len(whole) and all(must((a == 1) | (a == b)) for a, b in pairs)
 
 
 def spatial_rank(name: str, shape: Sequence[int]) -> int:

@@ -8,6 +8,7 @@ from stridewise.ir.builders.axes import Ints, per_axis, spatial_rank
 from stridewise.ir.graph import Graph, Value
 from stridewise.ir.ops import Conv, ConvDgrad, Convolution, ConvWgrad
 from stridewise.ir.types import Shape
+from stridewise.layout.symbolic import must, must_equal
 
 # A dimension's entry is one amount for both sides, or (before, after). The names are "valid" and "same".
 Padding = int | Sequence[Ints] | str
@@ -44,7 +45,7 @@ def geometry(
     if isinstance(padding, str):
         padding = named_padding(name, padding, w.shape, stride, dilation)
     pairs = tuple(per_axis(name, "padding", sides, 2) for sides in per_axis(name, "padding", padding, rank))
-    if min(map(min, pairs)) < 0:
+    if not all(must(amount >= 0) for pair in pairs for amount in pair):
         raise ShapeError(f"{name}: padding {list(pairs)} must not be negative")
     return Convolution(stride, pairs, dilation, groups)
 
@@ -61,7 +62,9 @@ def conv_transpose(
     """w is [inputs, outputs / groups, *taps]. Padding crops the result, and `output_padding` extends its far side."""
     form = geometry(name, x, w, **settings)
     extra = per_axis(name, "output_padding", output_padding, form.rank)
-    if any(not 0 <= n < max(step, gap) for n, step, gap in zip(extra, form.stride, form.dilation, strict=True)):
+    if not all(
+        must(n >= 0) and must(n < max(gaps)) for n, *gaps in zip(extra, form.stride, form.dilation, strict=True)
+    ):
         raise ShapeError(f"{name}: output_padding {list(extra)} must be 0 or more, and less than stride or dilation")
     size = tuple(n + more for n, more in zip(_least_input(form, x, w), extra, strict=True))
     return g.apply(ConvDgrad(form.stride, form.padding, form.dilation, form.groups, size), x, w, bias)
@@ -94,7 +97,7 @@ def _least_input(form: Convolution, y: Value, w: Value) -> Shape:
 
 
 def _check_gradient(name: str, form: Convolution, size: Shape, taps: Shape, dy: Value) -> None:
-    if min(size) < 1 or min(taps) < 1 or form.output_size(size, taps) != dy.shape[2:]:
+    if not all(must(n >= 1) for n in (*size, *taps)) or not must_equal(form.output_size(size, taps), dy.shape[2:]):
         raise ShapeError(
             f"{name}: an input of size {list(size)} and a filter of size {list(taps)} give an output of size "
             f"{list(form.output_size(size, taps))}, but loss is {list(dy.shape)}"

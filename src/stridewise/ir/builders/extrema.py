@@ -8,6 +8,7 @@ from stridewise.ir.builders.reductions import reduce
 from stridewise.ir.graph import Graph, Value
 from stridewise.ir.ops.reduce import neutral
 from stridewise.ir.types import DType
+from stridewise.layout.symbolic import greatest, must
 
 
 def extremum(
@@ -17,11 +18,11 @@ def extremum(
     dims = range(x.ndim) if dim is None else [wrap(dim, x.ndim)]
     shape = [1 if d in dims else size for d, size in enumerate(x.shape) if keepdim or d not in dims]
     lines, along = (g.reshape(x, (x.numel,)), 0) if dim is None else (with_rank(g, x, 1), dims[0])
-    if lines.shape[along] == 0:
+    if not must(lines.shape[along] >= 1):
         raise DimensionError(f"arg{how}: cannot reduce an empty dimension of {list(x.shape)}")
     (peak,) = reduce(g, how, [along], lambda a: a, lines, dtype=x.dtype)
     exact, choice = x.dtype.accumulator, "max" if last else "min"
-    if exact is DType.float32 and lines.shape[along] > 1 << 24:
+    if exact is DType.float32 and greatest(lines.shape[along]) > 1 << 24:
         exact = DType.float64
     positions, other = g.cast(counting(g, lines.shape, along), exact), neutral(choice, exact)
     (found,) = reduce(

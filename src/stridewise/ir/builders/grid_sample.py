@@ -12,6 +12,7 @@ from stridewise.ir.formula import Formula
 from stridewise.ir.graph import Graph, Value
 from stridewise.ir.ops import Gather, Pointwise
 from stridewise.ir.types import DType
+from stridewise.layout.symbolic import must, must_equal
 
 _OFFSETS = {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}
 _CUBIC = -0.75
@@ -57,12 +58,12 @@ def _clipped(i: Any, size: Any) -> Any:
 def grid_sample(g: Graph, x: Value, grid: Value, sampling: Sampling) -> Value:
     """x [N, C, ...] at grid [N, ..., rank], whose positions run from -1 to 1 and have the last dimension first."""
     rank, wide = x.ndim - 2, x.dtype.accumulator
-    if not 1 <= rank <= 3 or grid.ndim != x.ndim or (grid.shape[0], grid.shape[-1]) != (x.shape[0], rank):
+    if not 1 <= rank <= 3 or grid.ndim != x.ndim or not must_equal((grid.shape[0], grid.shape[-1]), (x.shape[0], rank)):
         raise ShapeError(
             f"grid_sample: grid {list(grid.shape)} must have a position in 1 to 3 spatial dimensions of input "
             f"{list(x.shape)} for each output"
         )
-    if 0 in x.shape[2:]:
+    if not all(must(size >= 1) for size in x.shape[2:]):
         raise ShapeError(f"grid_sample: input {list(x.shape)} has an empty spatial dimension")
     count, exact = len(_OFFSETS[sampling.mode]), grid.dtype.accumulator
     locate = Pointwise(Formula.trace(sampling.neighbours, 2), (DType.int64, wide, DType.bool) * count, exact)

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 from stridewise import layout
 from stridewise.errors import DimensionError, ShapeError
-from stridewise.ir.builders.axes import wrap
+from stridewise.ir.builders.axes import broadcasts_to, wrap
 from stridewise.ir.builders.matmul import with_rank
 from stridewise.ir.builders.resample import constant_pad
 from stridewise.ir.graph import Graph, Value
 from stridewise.ir.ops import Count, Gather, Scatter
 from stridewise.ir.types import DType, Shape
+from stridewise.layout.symbolic import known, maximum, minimum, must, same
 
 
 def arange(g: Graph, size: int, start: int = 0) -> Value:
@@ -63,9 +64,9 @@ def index(g: Graph, x: Value, indices: Sequence[Value | None], wraps: bool = Tru
 
 def spread(g: Graph, y: Value, shape: Sequence[int]) -> Value:
     """y broadcast as the right side of an assignment is, which may have more leading dimensions of size 1."""
-    while y.ndim > len(shape) and y.shape[0] == 1:
+    while y.ndim > len(shape) and must(y.shape[0] == 1):
         y = g.reshape(y, y.shape[1:])
-    if y.ndim > len(shape) or any(a not in (1, b) for a, b in zip(y.shape[::-1], shape[::-1], strict=False)):
+    if not broadcasts_to(y.shape, shape):
         raise ShapeError(f"index_put: values {list(y.shape)} cannot be broadcast to what is indexed, {list(shape)}")
     return g.expand(y, shape)
 
@@ -85,7 +86,7 @@ def take(g: Graph, x: Value, dim: int, positions: Value, wraps: bool = False) ->
 
 def _elementwise(shape: Sequence[int], dim: int, positions: Value) -> _Lookup:
     others = [d for d in range(len(shape)) if d != dim]
-    if positions.ndim != len(shape) or any(positions.shape[d] > shape[d] for d in others):
+    if positions.ndim != len(shape) or not all(must(positions.shape[d] <= shape[d]) for d in others):
         raise ShapeError(f"gather: index {list(positions.shape)} must fit in {list(shape)}, apart from dimension {dim}")
     rest = [1 if d == dim else size for d, size in enumerate(positions.shape)]
     return _Lookup([dim, *others], (shape[dim], *rest), [positions], positions.shape)
@@ -105,7 +106,7 @@ def _covered(shape: Sequence[int], dim: int, positions: Value) -> list[int]:
 def gather(g: Graph, x: Value, dim: int, positions: Value, wraps: bool = False) -> Value:
     """y[i, j] = x[positions[i, j], j] for dim 0, and so on."""
     dim, shape = wrap(dim, x.ndim), positions.shape
-    if positions.numel == 0:
+    if positions.is_empty:
         return g.full(shape, 0, x.dtype)
     x, positions = with_rank(g, x, 1), with_rank(g, positions, 1)
     lookup = _elementwise(x.shape, dim, positions)
@@ -117,14 +118,14 @@ def gather_gradient(
 ) -> Value:
     """Zeros of `shape`, with each element of y added where `gather` would read it. y may be larger than `positions`."""
     dim, full = wrap(dim, len(shape)), tuple(shape) or (1,)
-    if positions.numel == 0:
+    if positions.is_empty:
         return g.full(shape, 0, y.dtype)
     y, positions = with_rank(g, y, 1), with_rank(g, positions, 1)
     lookup, covered = _elementwise(full, dim, positions), _covered(full, dim, positions)
-    if y.ndim != positions.ndim or any(a < b for a, b in zip(y.shape, positions.shape, strict=True)):
+    if y.ndim != positions.ndim or not all(must(a >= b) for a, b in zip(y.shape, positions.shape, strict=True)):
         raise ShapeError(f"scatter_add: index {list(positions.shape)} must fit in the source, {list(y.shape)}")
     table = lookup.scatter(g, _cropped(g, y, positions.shape), covered, wraps, how)
-    if table.shape != full:
+    if not same(table.shape, full):
         table = constant_pad(g, table, [(0, size - part) for size, part in zip(full, covered, strict=True)])
     return g.reshape(table, shape)
 
@@ -140,7 +141,8 @@ def reordered(g: Graph, x: Value, sources: Mapping[int, Value]) -> Value:
 
 def flip(g: Graph, x: Value, dims: Sequence[int]) -> Value:
     named = [wrap(dim, x.ndim) for dim in dims]
-    sources = {d: g.map(lambda i: -i, arange(g, x.shape[d], 1)) for d in named if x.numel > 1 and x.shape[d] > 1}
+    moved = [] if x.is_empty or not x.ndim else [dim for dim in named if not known(x.shape[dim] <= 1)]
+    sources = {dim: g.map(lambda i: -i, arange(g, x.shape[dim], 1)) for dim in moved}
     return reordered(g, x, sources) if sources else x
 
 
@@ -149,6 +151,6 @@ def triangle(g: Graph, x: Value, diagonal: int, upper: bool) -> Value:
     if x.ndim < 2:
         raise ShapeError(f"tri{'u' if upper else 'l'}: expected at least 2 dimensions, but got {list(x.shape)}")
     m, n = x.shape[-2:]
-    rows, columns = g.reshape(arange(g, m, max(-m, min(diagonal, n))), (m, 1)), arange(g, n)
+    rows, columns = g.reshape(arange(g, m, maximum(-m, minimum(diagonal, n))), (m, 1)), arange(g, n)
     kept = g.map(lambda i, j: j >= i if upper else j <= i, rows, columns, dtype=DType.bool, compute=DType.int64)
     return g.map(lambda a, keep: keep.where(a, 0), x, kept)

@@ -9,11 +9,12 @@ from stridewise.ir.builders.axes import wrap
 from stridewise.ir.builders.reductions import moments, reduce
 from stridewise.ir.graph import Graph, Value
 from stridewise.ir.ops import Normalize, Reshape
+from stridewise.layout.symbolic import holds, is_open, known, must, must_equal, same
 
 
 def check_parameters(name: str, x: Value, shape: Sequence[int], *parameters: Value | None) -> None:
     for parameter in parameters:
-        if parameter is not None and parameter.shape != tuple(shape):
+        if parameter is not None and not must_equal(parameter.shape, tuple(shape)):
             raise ShapeError(
                 f"{name}: input {list(x.shape)} expects parameters of shape {list(shape)}, not {list(parameter.shape)}"
             )
@@ -45,9 +46,9 @@ def standardized(g: Graph, x: Value, mean: Value, factor: Value, weight: Value |
 
 def instances_of(x: Value) -> Value | None:
     """Instance norm arrives as a batch norm of x [N, C, ...] viewed as [1, N C, ...]; that view may cost a copy."""
-    if x.shape[0] == 1 and x.node is not None and isinstance(x.node.op, Reshape):
+    if known(x.shape[0] == 1) and x.node is not None and isinstance(x.node.op, Reshape):
         (source,) = x.node.inputs
-        if source.ndim == x.ndim and source.shape[2:] == x.shape[2:]:
+        if source.ndim == x.ndim and same(source.shape[2:], x.shape[2:]):
             return source
     return None
 
@@ -72,9 +73,10 @@ def batch_norm_training(
     factor = g.map(lambda v: 1 / (v + eps).sqrt(), variance)
     y = standardized(g, source, mean, factor, *(p and g.reshape(p, mean.shape) for p in (weight, bias)))
     mean, variance, factor = (g.reshape(statistic, x.shape[1:2]) for statistic in (mean, variance, factor))
-    if running and x.numel:
+    if running and holds(x.numel > 0):
         count = x.numel // x.shape[1]
-        rate, unbias = (g.literal(n, mean.dtype) for n in (momentum, count / (count - 1) if count > 1 else math.nan))
+        ratio = count / (count - 1) if is_open(count) or count > 1 else math.nan  # of one element, 0 times infinity
+        rate, unbias = (g.literal(n, mean.dtype) for n in (momentum, ratio))
         running = [
             g.map(lambda old, new, r: old * (1 - r) + new * r, running[0], mean, rate),
             g.map(lambda old, new, r, u: old * (1 - r) + new * u * r, running[1], variance, rate, unbias),
@@ -87,14 +89,14 @@ def group_norm(g: Graph, x: Value, groups: int, weight: Value | None, bias: Valu
 
     Each channel is reduced alone, which suits either memory format. A group's statistics follow from those.
     """
-    if x.ndim < 2 or groups < 1 or x.shape[1] % groups:
+    if x.ndim < 2 or groups < 1 or not must(x.shape[1] % groups == 0):
         raise ShapeError(f"group_norm: the channels of input {list(x.shape)} cannot be split into {groups} groups")
     n, c = x.shape[:2]
     check_parameters("group_norm", x, (c,), weight, bias)
     means, variances = moments(g, x, range(2, x.ndim))
     grouped, wide = (n, groups, c // groups), means.dtype
     mean, variance = g.reshape(means, grouped), g.reshape(variances, grouped)
-    if c > groups:
+    if not known(c <= groups):
         own, (mean,) = mean, reduce(g, "mean", [2], lambda m: m, mean, dtype=wide)
         (variance,) = reduce(g, "mean", [2], lambda v, a, m: v + (a - m) * (a - m), variance, own, mean, dtype=wide)
     factor = g.map(lambda v: 1 / (v + eps).sqrt(), variance)
@@ -108,7 +110,7 @@ def layer_norm(
 ) -> list[Value]:
     """y, then the mean and 1 / sqrt(variance + eps) over the trailing `shape`, in whose place they have one size 1."""
     outer = x.shape[: x.ndim - len(shape)]
-    if x.shape[len(outer) :] != tuple(shape):
+    if not must_equal(x.shape[len(outer) :], tuple(shape)):
         raise ShapeError(f"layer_norm: input {list(x.shape)} does not end in {list(shape)}")
     check_parameters("layer_norm", x, shape, weight, bias)
     count = math.prod(shape)

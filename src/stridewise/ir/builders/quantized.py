@@ -13,6 +13,7 @@ from stridewise.ir.formula import Formula
 from stridewise.ir.graph import Graph, Value
 from stridewise.ir.ops import Pointwise, View
 from stridewise.ir.types import FLOATS, DType
+from stridewise.layout.symbolic import must
 
 Factor = float | Value
 F32 = DType.float32
@@ -50,7 +51,7 @@ def _along(g: Graph, name: str, x: Value, factor: Factor, axis: int | None) -> F
         if axis is None:
             raise ShapeError(f"{name}: expected one scale and one zero point, but got {list(factor.shape)}")
         axis = wrap(axis, x.ndim)
-        if factor.numel != x.shape[axis]:
+        if not must(factor.numel == x.shape[axis]):
             raise ShapeError(
                 f"{name}: input {list(x.shape)} expects {x.shape[axis]} scales and zero points along axis {axis}, "
                 f"but got {list(factor.shape)}"
@@ -108,7 +109,7 @@ def covering(g: Graph, x: Value, low: int, high: int, least_scale: float, zero: 
 
     Given a `zero`, the range is symmetric about it.
     """
-    if not x.numel or low >= high:
+    if not must(x.numel > 0) or low >= high:
         raise ShapeError(f"choose_qparams: cannot cover input {list(x.shape)} with the range {low} to {high}")
     extremes = reduce(g, "max", range(x.ndim), lambda a: (a.maximum(0), (-a).maximum(0)), x, dtype=F32)
     above, below = (g.reshape(extreme, ()) for extreme in extremes)

@@ -10,6 +10,7 @@ from stridewise.ir.formula import Formula
 from stridewise.ir.graph import Graph, Value
 from stridewise.ir.ops import Pointwise, Reduce
 from stridewise.ir.types import FLOATS, DType
+from stridewise.layout.symbolic import known, minimum, must
 
 
 def reduce(
@@ -23,7 +24,7 @@ def reduce(
 
 def moments(g: Graph, x: Value, dims: Sequence[int], dtype: DType | None = None) -> tuple[Value, Value]:
     """The mean and the biased variance. Sums of x and its square would lose the variance under a large mean."""
-    if g.device == "cpu" and dtype is None and x.dtype is not DType.float64 and x.numel:
+    if g.device == "cpu" and dtype is None and x.dtype is not DType.float64 and not x.is_empty:
         return _moments_in_one_pass(g, x, dims)
     (mean,) = reduce(g, "mean", dims, lambda a: a, x, dtype=dtype or x.dtype.accumulator)
     return mean, reduce(g, "mean", dims, lambda a, m: (a - m) * (a - m), x, mean, dtype=mean.dtype)[0]
@@ -33,8 +34,15 @@ def _moments_in_one_pass(g: Graph, x: Value, dims: Sequence[int]) -> tuple[Value
     """From the distances to the first element, in float64. That lies within sqrt(n) deviations of the mean."""
     first = x
     for dim in dims:
-        first = g.slice(first, dim, 0, 1)
-    pivot = g.map(lambda a: (a.abs() < math.inf).where(a, 0), first, dtype=DType.float64)
+        first = g.slice(first, dim, 0, minimum(x.shape[dim], 1))
+
+    def finite(a: Any) -> Any:
+        return (a.abs() < math.inf).where(a, 0)
+
+    if all(known(x.shape[dim] >= 1) for dim in dims):
+        pivot = g.map(finite, first, dtype=DType.float64)
+    else:  # the sum of that one element, or of none
+        (pivot,) = reduce(g, "sum", dims, finite, first, dtype=DType.float64)
     shift, square = reduce(g, "mean", dims, lambda a, p: (a - p, (a - p) * (a - p)), x, pivot, dtype=DType.float64)
     both = Formula.trace(lambda p, m, s: (p + m, (s - m * m).maximum(0)), 3)
     mean, variance = g.add(Pointwise(both, (x.dtype.accumulator,) * 2, DType.float64), pivot, shift, square)
@@ -55,7 +63,7 @@ def _dropped(g: Graph, y: Value, dims: Sequence[int], keepdim: bool) -> Value:
 def reduction(g: Graph, how: str, x: Value, dim: Ints | None = None, keepdim: bool = False) -> Value:
     """The "sum", "mean", "prod", "max" or "min"."""
     dims = _dims(x, dim)
-    if how in ("max", "min") and any(x.shape[d] == 0 for d in dims):
+    if how in ("max", "min") and not all(must(x.shape[d] >= 1) for d in dims):
         raise DimensionError(f"a{how}: cannot reduce an empty dimension of {list(x.shape)}")
     wide = DType.int64 if how in ("sum", "prod") and x.dtype not in FLOATS else x.dtype  # so that small ones wrap
     return _dropped(g, g.cast(reduce(g, how, dims, lambda a: a, x, dtype=wide)[0], x.dtype), dims, keepdim)
@@ -73,9 +81,9 @@ def var_mean(
     dims = _dims(x, dim)
     # As in eager: on a CPU the squares of the largest and the smallest numbers still count.
     mean, variance = moments(g, x, dims, DType.float64 if g.device == "cpu" else None)
-    count = x.numel // max(mean.numel, 1)
-    freedom = g.literal(max(count - (1 if correction is None else correction), 0), mean.dtype)
-    variance = g.map(lambda v, n, d: v * (n / d), variance, g.literal(count, mean.dtype), freedom)
+    count = math.prod(x.shape[d] for d in dims)
+    freedom = g.literal(count - (1 if correction is None else correction), mean.dtype)
+    variance = g.map(lambda v, n, d: v * (n / d.maximum(0)), variance, g.literal(count, mean.dtype), freedom)
     spread = g.map(lambda v: v.sqrt(), variance) if root else variance
     return [_dropped(g, g.cast(y, x.dtype), dims, keepdim) for y in (spread, mean)]
 
@@ -95,7 +103,7 @@ def vector_norm(
 
 def log_sum_exp(g: Graph, x: Value, dim: Ints | None = None, keepdim: bool = False) -> Value:
     dims, wide = _dims(x, dim), x.dtype.accumulator
-    if x.numel == 0:
+    if x.is_empty:
         return _dropped(
             g, g.full([1 if d in dims else n for d, n in enumerate(x.shape)], -math.inf, x.dtype), dims, keepdim
         )

@@ -11,7 +11,7 @@ from typing import Any
 
 from stridewise import layout
 from stridewise.ir.builders.attention import safe_softmax
-from stridewise.ir.builders.matmul import transposed, with_rank
+from stridewise.ir.builders.matmul import only_regroups, transposed, with_rank
 from stridewise.ir.builders.reductions import softmax
 from stridewise.ir.formula import IDENTITY, Formula
 from stridewise.ir.graph import Graph, Node, Value
@@ -19,6 +19,7 @@ from stridewise.ir.ops import Attention, Expand, Linear, MatMul, Op, Permute, Po
 from stridewise.ir.passes.rewriting import Rewriting
 from stridewise.ir.passes.views import refinement
 from stridewise.ir.types import FLOATS, DType, Shape
+from stridewise.layout.symbolic import known, same
 
 Readers = dict[Value, list[Node | None]]
 
@@ -36,7 +37,7 @@ def with_fused_attention(graph: Graph) -> Graph:
 def _is_product(node: Node | None) -> bool:
     if node is None or len(node.inputs) != 2 or not (isinstance(node.op, MatMul) or node.op == Linear()):
         return False
-    return all(x.dtype in FLOATS and x.ndim > 1 and x.numel for x in node.inputs)
+    return all(x.dtype in FLOATS and x.ndim > 1 and not x.is_empty for x in node.inputs)
 
 
 def _before_reshapes(x: Value, readers: Readers) -> Value:
@@ -44,13 +45,13 @@ def _before_reshapes(x: Value, readers: Readers) -> Value:
     found = source = x
     while (node := source.node) and (source is x or len(readers[source]) == 1) and _keeps_order(node):
         (source,) = node.inputs
-        found = source if source.shape[-2:] == x.shape[-2:] else found
+        found = source if only_regroups(source.shape, x.shape, 2) else found
     return found
 
 
 def _keeps_order(node: Node) -> bool:
     if isinstance(node.op, Permute):  # `einsum` moves dimensions of size 1 about
-        moved = [dim for dim in node.op.dims if node.inputs[0].shape[dim] != 1]
+        moved = [dim for dim in node.op.dims if not known(node.inputs[0].shape[dim] == 1)]
         return moved == sorted(moved)
     return isinstance(node.op, Reshape)
 
@@ -122,7 +123,7 @@ class _Match:
 
 
 def _match(last: Node, readers: Readers) -> _Match | None:
-    if not _is_product(last) or last.inputs[0].shape[:-2] != last.outputs[0].shape[:-2]:
+    if not _is_product(last) or not same(last.inputs[0].shape[:-2], last.outputs[0].shape[:-2]):
         return None
     weights = last.inputs[0]
     while (node := weights.node) and len(readers[weights]) == 1:
@@ -150,7 +151,7 @@ def _from_product(scores: Value, readers: Readers, start: Callable[[Node], _Matc
         source = _before_reshapes(scores, readers)
         return _from_product(source, readers, start) if source is not scores and len(readers[source]) == 1 else None
     for source in node.inputs:
-        is_own = source.shape == scores.shape and set(readers[source]) == {node}
+        is_own = same(source.shape, scores.shape) and set(readers[source]) == {node}
         if is_own and (match := _from_product(source, readers, start)):
             match.chain += [(node, source)] * (not _is_cast(node))
             return match

@@ -2,6 +2,7 @@
 
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Cat, Conv, Pointwise, Slice
+from stridewise.layout.symbolic import known, same
 
 
 def with_late_cats(graph: Graph) -> Graph:
@@ -32,9 +33,9 @@ def with_late_cats(graph: Graph) -> Graph:
 
 def _takes_parts(node: Node, x: Value) -> bool:
     """Whether it is a formula of x, and of other operands that an epilogue reads in place."""
-    if not isinstance(node.op, Pointwise) or [y.shape for y in node.outputs] != [x.shape]:
+    if not isinstance(node.op, Pointwise) or len(node.outputs) > 1 or not same(node.outputs[0].shape, x.shape):
         return False
-    return all(z.constant or z.shape == x.shape for z in node.inputs)
+    return all(z.constant or same(z.shape, x.shape) for z in node.inputs)
 
 
 def _on_parts(g: Graph, node: Node, cat: Node) -> Node:
@@ -51,4 +52,4 @@ def _on_parts(g: Graph, node: Node, cat: Node) -> Node:
 def _beside(g: Graph, z: Value, whole: Value, view: Slice) -> Value:
     """What meets that slice of `whole`, of an operand that broadcasts against it."""
     dim = view.dim - whole.ndim + z.ndim
-    return g.slice(z, dim, view.start, view.count) if dim >= 0 and z.shape[dim] > 1 else z
+    return g.slice(z, dim, view.start, view.count) if dim >= 0 and not known(z.shape[dim] <= 1) else z

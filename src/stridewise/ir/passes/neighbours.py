@@ -9,6 +9,7 @@ from stridewise.ir.formula import Formula
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Conv, Fused, Linear, Pointwise, Reduce
 from stridewise.ir.ops.base import anchor_of
+from stridewise.ir.passes.rewriting import are_alike
 from stridewise.ir.types import FLOATS, DType
 
 Readers = dict[Value, list[Node | None]]
@@ -43,7 +44,7 @@ def _as_fused(node: Node) -> Fused:
 
 
 def _stands_for(value: Value, result: Value) -> bool:
-    return value.type == result.type and not value.constant
+    return are_alike(value, result) and not value.constant
 
 
 def _with_first(node: Node, first: Value) -> Pointwise:
@@ -62,7 +63,7 @@ def _prologue(node: Node, readers: Readers) -> Node | None:
     (x, w, *_), source = node.inputs, node.inputs[0].node
     if isinstance(op, Conv) and (op.groups, {*w.shape[2:], *op.stride}, set(op.padding)) != (1, {1}, {(0, 0)}):
         return None
-    if source is None or not isinstance(source.op, Pointwise) or x.dtype not in FLOATS or not x.numel:
+    if source is None or not isinstance(source.op, Pointwise) or x.dtype not in FLOATS or x.is_empty:
         return None
     is_own = source.outputs == (x,) and readers[x] == [node] and len(set(source.inputs)) == len(source.inputs)
     return source if is_own and any(_stands_for(value, x) for value in source.inputs) else None

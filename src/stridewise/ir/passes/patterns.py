@@ -138,9 +138,12 @@ def _rotation(y: Value) -> tuple[Value, int, int] | None:
         return None
     dim, (tail, head) = y.node.op.dim, y.node.inputs
     cut = head.shape[dim]
-    if not (tail.node and head.node) or tail.node.inputs != head.node.inputs or tail.node.inputs[0].shape != y.shape:
+    if not (tail.node and head.node) or tail.node.inputs != head.node.inputs or not tail.node.inputs:
         return None
-    is_rotated = (tail.node.op, head.node.op) == (Slice(dim, cut, tail.shape[dim]), Slice(dim, 0, cut))
+    is_rotated = same(tail.node.inputs[0].shape, y.shape) and all(
+        isinstance(op, Slice) and same((op.dim, op.start, op.step), (dim, start, 1))
+        for op, start in ((tail.node.op, cut), (head.node.op, 0))
+    )
     return (tail.node.inputs[0], dim, cut) if is_rotated else None
 
 
@@ -233,7 +236,7 @@ class _Recognizer(Rewriting):
             return None
         for y, bias in (node.inputs, node.inputs[::-1]):
             product = y.node
-            is_bias = bias.constant and bias.shape == y.shape[-1:] and len(self.readers[y]) == 1
+            is_bias = bias.constant and same(bias.shape, y.shape[-1:]) and len(self.readers[y]) == 1
             if is_bias and product and product.op == Linear() and len(product.inputs) == 2:
                 self.g.label = product.labels[0]
                 return self.g.apply(product.op, *map(self.new, (*product.inputs, bias)))

@@ -30,9 +30,10 @@ from stridewise.ir.ops import (
     View,
     Window,
 )
-from stridewise.ir.passes.quantized_sums import Affine, Grid, Term, plus, times
+from stridewise.ir.passes.quantized_sums import Affine, Grid, Term, is_several, plus, times
 from stridewise.ir.passes.simplify import simplify
 from stridewise.ir.types import FLOATS, DType
+from stridewise.layout.symbolic import greatest, same
 
 _MAX_TERMS = 3
 _CLAMPS = {"relu": (0, math.inf), "relu6": (0, 6)}
@@ -123,16 +124,16 @@ def _obstacle(x: Term | None, w: Term | None) -> str | None:
     """Why a convolution or a linear layer cannot be summed in integers."""
     if x is None or w is None:
         return f"its {'input' if x is None else 'weight'} is not dequantised from 8 bits"
-    if any(isinstance(factor, Value) and factor.numel > 1 for factor in x[1:]):
+    if any(map(is_several, x[1:])):
         return "its input has more than one scale"
     if not _is_byte(x.zero, x.value.dtype):
         return f"its input's zero point may lie outside {x.value.dtype}"
     outputs = (w.value.shape[0], *[1] * (w.value.ndim - 1))
-    if any(isinstance(factor, Value) and factor.numel > 1 and factor.shape != outputs for factor in w[1:]):
+    if any(is_several(factor) and not same(factor.shape, outputs) for factor in w[1:]):
         return "its weight is scaled along another dimension than its outputs"
-    if math.prod(w.value.shape[1:]) * 255 * 128 >= 1 << 31:
+    if greatest(math.prod(w.value.shape[1:])) * 255 * 128 >= 1 << 31:
         return "its sums could overflow 32 bits"
-    return None if x.value.numel and w.value.numel else "it is empty"
+    return "it is empty" if x.value.is_empty or w.value.is_empty else None
 
 
 class _Rewriter:
@@ -215,7 +216,7 @@ class _Rewriter:
         def per_output(factor: Factor) -> Factor:
             if not isinstance(factor, Value):
                 return factor
-            return g.reshape(factor, (factor.numel, *[1] * after) if factor.numel > 1 else ())
+            return g.reshape(factor, (factor.numel, *[1] * after) if is_several(factor) else ())
 
         dtype = x.value.dtype
         zero = g.reshape(g.cast(x.zero, dtype), ()) if isinstance(x.zero, Value) else g.literal(int(x.zero), dtype)
@@ -226,7 +227,7 @@ class _Rewriter:
         if offset == 0:
             sums = g.apply(op, x.value, weight, zero)
         else:  # Σ x (w - offset) = Σ x w - offset Σ x. These may all but cancel, so neither is rounded first
-            op = replace(op, wide=math.prod(weight.shape[1:]) * 255 * 128 > 1 << 24)
+            op = replace(op, wide=greatest(math.prod(weight.shape[1:])) * 255 * 128 > 1 << 24)
             outputs = 1 if isinstance(op, Linear) or op.groups == 1 else weight.shape[0]  # a group shares Σ x
             total = g.apply(op, x.value, g.full((outputs, *weight.shape[1:]), 1, DType.int8), zero)
             parts = g.apply(op, x.value, weight, zero), total, operand(g, offset)
@@ -256,7 +257,7 @@ class _Rewriter:
         (form,) = op.formula.evaluate(self._apply, arguments)
         if form is None or len(form.terms) > _MAX_TERMS:
             return None
-        if tuple(layout.broadcast_shapes(*(term.value.shape for term in form.terms))) != result.shape:
+        if not same(layout.broadcast_shapes(*(term.value.shape for term in form.terms)), result.shape):
             return None
         return replace(form, labels=(*form.labels, *node.labels))
 

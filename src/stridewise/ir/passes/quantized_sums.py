@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -13,6 +13,11 @@ from stridewise.ir.formula import BYTE_RANGES, Expr
 from stridewise.ir.graph import Graph, Value
 from stridewise.ir.ops import View
 from stridewise.ir.types import DType
+from stridewise.layout.symbolic import known, space_of
+
+
+def is_several(factor: Factor) -> TypeGuard[Value]:
+    return isinstance(factor, Value) and not known(factor.numel <= 1)
 
 
 class Term(NamedTuple):
@@ -34,13 +39,15 @@ class Term(NamedTuple):
         """A view of bytes that have a scale for each channel, if its scales still lie along one dimension."""
         factors = []
         for factor in self[1:]:
-            if isinstance(factor, Value) and factor.numel > 1:
+            if is_several(factor):
                 spread = op.view(layout.expand(layout.contiguous(factor.shape), self.value.shape))
-                if spread is None:
+                if spread is None or space_of(factor.shape):
                     return None
-                sizes = [n if stride else 1 for n, stride in zip(spread[0].shape, spread[0].strides, strict=True)]
-                steps = [stride for n, stride in zip(sizes, spread[0].strides, strict=True) if n > 1]
-                if len(steps) != 1 or 0 in sizes:
+                sizes = [
+                    1 if known(stride == 0) else n for n, stride in zip(spread[0].shape, spread[0].strides, strict=True)
+                ]
+                steps = [stride for n, stride in zip(sizes, spread[0].strides, strict=True) if not known(n <= 1)]
+                if len(steps) != 1 or space_of(sizes) or 0 in sizes:
                     return None
                 factor = g.reshape(g.slice(g.reshape(factor, (factor.numel,)), 0, spread[1], max(sizes), *steps), sizes)
             elif isinstance(factor, Value):

@@ -4,6 +4,12 @@ from collections.abc import Callable
 
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.passes.simplify import live
+from stridewise.layout.symbolic import same
+
+
+def are_alike(a: Value, b: Value) -> bool:
+    """Whether they are known to have one type."""
+    return a.dtype is b.dtype and same(a.shape, b.shape)
 
 
 class Rewriting:
@@ -24,7 +30,7 @@ class Rewriting:
         g = self.g
         for node in self._nodes:
             g.label = node.labels[0]
-            if len(node.outputs) == 1 and (y := replacement(node)) and y.type == node.outputs[0].type:
+            if len(node.outputs) == 1 and (y := replacement(node)) and are_alike(y, node.outputs[0]):
                 self._renamed[node.outputs[0]] = y
             elif self._renamed.keys().isdisjoint(node.inputs):
                 g.nodes.append(node)

@@ -13,6 +13,7 @@ from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Cat, Pointwise, Reshape, Slice
 from stridewise.ir.passes.simplify import live
 from stridewise.ir.types import FLOATS, DType
+from stridewise.layout.symbolic import known, same
 
 _NEGATION = Formula.trace(lambda x: -x, 1)
 
@@ -39,7 +40,7 @@ def with_fused_rotations(graph: Graph) -> Graph:
 
 def _is_read_whole(x: Value, node: Node) -> bool:
     is_live = isinstance(node.op, Pointwise) and not x.constant and x.dtype in FLOATS
-    return is_live and x.ndim > 0 and x.numel > 0 and x.shape == node.outputs[0].shape
+    return is_live and x.ndim > 0 and not x.is_empty and same(x.shape, node.outputs[0].shape)
 
 
 def _unshaped(x: Value) -> Value:
@@ -51,7 +52,7 @@ def _parts(x: Value) -> list[_Part] | None:
     join, half = _unshaped(x).node, (*x.shape[:-1], x.shape[-1] // 2)
     if join is None or join.op != Cat(join.outputs[0].ndim - 1) or len(join.inputs) != 2:
         return None
-    if {part.shape for part in join.inputs} not in ({half}, {(*half, 1)}):
+    if not any(all(same(part.shape, shape) for part in join.inputs) for shape in (half, (*half, 1))):
         return None
     parts = []
     for part in map(_unshaped, join.inputs):
@@ -62,7 +63,7 @@ def _parts(x: Value) -> list[_Part] | None:
             parts.append(_Part(part, IDENTITY))
     slices = [node for part in parts if (node := part.source.node) and isinstance(node.op, Slice)]
     is_rotation = len(slices) == 2 and slices[0].inputs == slices[1].inputs
-    return parts if is_rotation and all(part.source.type == (half, x.dtype) for part in parts) else None
+    return parts if is_rotation and all(same(y.shape, half) and y.dtype is x.dtype for y, _ in parts) else None
 
 
 def _rewrite(g: Graph, node: Node, x: Value) -> None:
@@ -72,7 +73,7 @@ def _rewrite(g: Graph, node: Node, x: Value) -> None:
     split, one = ((half, 2), (half, 1)) if alternates else ((2, half), (1, half))
 
     def in_two(z: Value) -> Value:
-        return g.reshape(z, (*z.shape[:-1], *(split if z.shape[-1] > 1 else (1, 1)))) if z.ndim else z
+        return g.reshape(z, (*z.shape[:-1], *((1, 1) if known(z.shape[-1] == 1) else split))) if z.ndim else z
 
     def formula(*arguments: Any) -> Any:
         *others, first, second, is_first = arguments

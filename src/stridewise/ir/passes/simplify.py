@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
+from stridewise.ir.builders.matmul import only_regroups
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Conv, Linear, Pad, Permute, Pointwise, Reshape, View
 from stridewise.ir.ops.control import Control
-from stridewise.ir.passes.views import follows_linear, merged_once, rows_first, splits
-from stridewise.layout.symbolic import same
+from stridewise.ir.passes.views import follows_linear, merged_once, rows_first, splits, squeezed
+from stridewise.layout.symbolic import known, same
 
 
 def simplify(graph: Graph) -> Graph:
@@ -52,7 +53,7 @@ def live(graph: Graph) -> tuple[list[Node], set[Value]]:
 
 def _convolution(graph: Graph, op: Conv, inputs: list[Value]) -> tuple[Value, ...]:
     producer = None if op.zero_point else inputs[0].node  # a quantised one pads with its zero point
-    if producer and isinstance(pad := producer.op, Pad) and pad.value == 0 and pad.padding[:2] == ((0, 0), (0, 0)):
+    if producer and isinstance(pad := producer.op, Pad) and pad.value == 0 and same(sum(pad.padding[:2], ()), (0,) * 4):
         padding = tuple((a + c, b + d) for (a, b), (c, d) in zip(op.padding, pad.padding[2:], strict=True))
         return graph.add(replace(op, padding=padding), producer.inputs[0], *inputs[1:])
     return graph.add(op, *inputs)
@@ -61,8 +62,7 @@ def _convolution(graph: Graph, op: Conv, inputs: list[Value]) -> tuple[Value, ..
 def _linear(graph: Graph, op: Linear, inputs: list[Value]) -> tuple[Value, ...]:
     """Capture flattens a linear layer's input and unflattens its result; work on the unflattened tensor instead."""
     x, producer = inputs[0], inputs[0].node
-    # Without elements, equal last sizes do not mean as many rows.
-    if x.numel and producer and isinstance(producer.op, Reshape) and producer.inputs[0].shape[-1:] == x.shape[-1:]:
+    if producer and isinstance(producer.op, Reshape) and only_regroups(producer.inputs[0].shape, x.shape, 1):
         y = graph.apply(op, producer.inputs[0], *inputs[1:])
         return (graph.reshape(y, (*x.shape[:-1], y.shape[-1])),)
     return graph.add(op, *inputs)
@@ -83,21 +83,23 @@ def _pointwise(graph: Graph, op: Pointwise, inputs: list[Value]) -> tuple[Value,
             moved = [graph.permute(graph.reshape(z, (1,) * (len(shape) - z.ndim) + z.shape), back) for z in inputs]
             return tuple(graph.permute(y, view.op.dims) for y in graph.add(op, *moved))
         # Reshaping another operand could cost a copy, unless only dimensions of size 1 come and go.
-        squeezes = [size for size in shape if size != 1] == [size for size in source.shape if size != 1]
-        if all(z is value or z.numel == 1 or (squeezes and z.numel == value.numel) for z in inputs):
-            moved = [graph.reshape(z, source.shape if z.numel == value.numel else ()) for z in inputs]
+        squeezes = same(squeezed(shape), squeezed(source.shape))
+        whole = [z for z in inputs if z is value or (squeezes and known(z.numel == value.numel))]
+        if all(z in whole or known(z.numel == 1) for z in inputs):
+            moved = [graph.reshape(z, source.shape if z in whole else ()) for z in inputs]
             return tuple(graph.reshape(y, shape) for y in graph.add(op, *moved))
         if _joins_windows(value, source, inputs):
-            moved = [graph.reshape(z, source.shape if z.shape == shape else (z.numel,)) for z in inputs]
+            moved = [graph.reshape(z, source.shape if same(z.shape, shape) else (z.numel,)) for z in inputs]
             return tuple(graph.reshape(y, shape) for y in graph.add(op, *moved))
     return graph.add(op, *inputs)
 
 
 def _joins_windows(value: Value, source: Value, operands: list[Value]) -> bool:
     """Whether a reshape only merges a linear layer's rows, which the other operands can be split into for nothing."""
-    if source.node is None or not isinstance(source.node.op, Linear) or source.shape[-1:] != value.shape[-1:]:
+    if source.node is None or not isinstance(source.node.op, Linear) or not same(source.shape[-1:], value.shape[-1:]):
         return False
     others = [z for z in operands if z is not value]
     if any(z.node is not None and z.node.op.takes_epilogue for z in others):
         return False
-    return splits(value.shape, source.shape) and all(z.shape in (value.shape, value.shape[-1:], ()) for z in others)
+    fitting = value.shape, value.shape[-1:], ()
+    return splits(value.shape, source.shape) and all(any(same(z.shape, shape) for shape in fitting) for z in others)

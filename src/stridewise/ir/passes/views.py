@@ -4,22 +4,30 @@ import itertools
 import operator
 from collections.abc import Sequence
 
+from stridewise.ir.builders.matmul import only_regroups
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Linear, Permute, Reshape
 from stridewise.ir.types import Shape
+from stridewise.layout.symbolic import known, same, when_large
 
 
 def refinement(shapes: Sequence[Shape]) -> Shape | None:
     """The coarsest shape that only splits the dimensions of each of these, so that reshaping to it never copies."""
-    if len(set(shapes)) == 1:
+    if all(same(shape, shapes[0]) for shape in shapes):
         return shapes[0]
-    bounds = sorted({1, *(n for shape in shapes for n in itertools.accumulate(shape, operator.mul))})
-    pairs = list(itertools.pairwise(bounds))
-    return None if bounds[0] == 0 or any(b % a for a, b in pairs) else tuple(b // a for a, b in pairs)
+    bounds = dict.fromkeys([1, *(n for shape in shapes for n in itertools.accumulate(shape, operator.mul))])
+    if 0 in bounds:
+        return None
+    pairs = list(itertools.pairwise(sorted(bounds, key=when_large)))
+    return tuple(b // a for a, b in pairs) if all(known(b // a * a == b) for a, b in pairs) else None
+
+
+def squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if not known(size == 1))
 
 
 def splits(coarse: Shape, fine: Shape) -> bool:
-    return coarse == fine or refinement([coarse, fine]) == tuple(size for size in fine if size != 1)
+    return same(coarse, fine) or ((parts := refinement([coarse, fine])) is not None and same(parts, squeezed(fine)))
 
 
 def merged_once(graph: Graph, x: Value, shape: Shape) -> Value:
@@ -31,8 +39,9 @@ def merged_once(graph: Graph, x: Value, shape: Shape) -> Value:
     parts = refinement([source.shape, inner.shape])
     if parts is None or splits(source.shape, inner.shape) or splits(x.shape, shape):
         return graph.reshape(x, shape)
-    ends, stops = (list(itertools.accumulate(sizes, operator.mul)) for sizes in (parts, inner.shape))
-    owners = [next(dim for dim, stop in enumerate(stops) if end <= stop) for end in ends]
+    counts = {end: count for count, end in enumerate(itertools.accumulate(parts, operator.mul, initial=1))}
+    stops = [counts[stop] for stop in itertools.accumulate(inner.shape, operator.mul)]
+    owners = [next(dim for dim, stop in enumerate(stops) if part < stop) for part in range(len(parts))]
     dims: Sequence[int] = x.node.op.dims  # type: ignore[union-attr]
     order = sorted(range(len(parts)), key=lambda part: dims.index(owners[part]))
     return graph.reshape(graph.permute(graph.reshape(source, parts), order), shape)
@@ -53,7 +62,7 @@ def rows_first(graph: Graph, y: Value) -> Value:
 
     The kernel finds its input's rows wherever they are, and what follows can then be its epilogue.
     """
-    if y.node is None or not isinstance(y.node.op, Reshape) or y.node.inputs[0].shape[-1:] != y.shape[-1:]:
+    if y.node is None or not isinstance(y.node.op, Reshape) or not only_regroups(y.node.inputs[0].shape, y.shape, 1):
         return y
     (source,) = y.node.inputs
     order = source.node.op if source.node and isinstance(source.node.op, Permute) else None

@@ -12,6 +12,7 @@ from stridewise.ir.formula import Formula
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Attention
 from stridewise.ir.types import DType
+from stridewise.layout.symbolic import known, maximum, must
 from stridewise.onnx.reading import Reading
 from stridewise.onnx.rules.shapes import concat
 from stridewise.onnx.table import require_floats, rule
@@ -44,7 +45,7 @@ def _key_bounds(g: Reading, q: Value, past: int, lengths: Value | None, left: in
     queries, real = q.shape[2], q.dtype.accumulator
     rows = g.reshape(indexing.arange(g, queries), (queries, 1))
     lengths = lengths and g.reshape(lengths, (lengths.numel, 1, 1, 1))
-    own = g.map(lambda i, n: i + (past if n is None else n - queries), rows, lengths)
+    own = g.map(lambda i, n, p, m: i + (p if n is None else n - m), rows, lengths, past, queries)
     first = g.map(lambda i: i - left, own) if left >= 0 else g.literal(0, real)
     stop = lengths or g.literal(math.inf, real)
     if right >= 0:
@@ -84,13 +85,13 @@ def _attention(
         if mask.dtype is not DType.bool:
             require_floats(mask)
         mask = additive_mask(g, mask, q.dtype)
-        if g.opset >= 24 and mask.ndim and mask.shape[-1] < keys:
-            mask = constant_pad(g, mask, [(0, keys - mask.shape[-1])], -math.inf)
+        if g.opset >= 24 and mask.ndim and not known(mask.shape[-1] >= keys):
+            mask = constant_pad(g, mask, [(0, maximum(keys - mask.shape[-1], 0))], -math.inf)
     left, right = left_window_size, 0 if is_causal else right_window_size
-    is_triangle = (left, right, past, lengths) == (-1, 0, 0, None)
+    is_triangle = (left, right, lengths) == (-1, 0, None) and known(past == 0)
     masks, bounds = [mask] if mask else [], []
     if lengths or max(left, right) >= 0:
-        if keys > _MAX_BOUNDED_KEYS:
+        if not must(keys <= _MAX_BOUNDED_KEYS):
             raise UnsupportedError(f"it limits the view of {keys} keys, above the limit of {_MAX_BOUNDED_KEYS}")
         bounds = [g.cast(indexing.arange(g, keys), q.dtype.accumulator), *_key_bounds(g, q, past, lengths, left, right)]
 
@@ -111,7 +112,7 @@ def _attention(
     results = [_by_token(g, y, query.ndim), k, v]
     if not any(g.results[3:]):
         return results
-    stages = [g.map(lambda s: s * factor, matmul(g, q, transposed(g, _for_each_head(g, k, heads))))]
+    stages = [g.map(lambda s, f: s * f, matmul(g, q, transposed(g, _for_each_head(g, k, heads))), factor)]
     stages.append(g.map(capped, stages[-1]))
     stages.append(g.map(biased, stages[-1], *masks, *bounds))
     stages.append(safe_softmax(g, stages[-1], -1))
@@ -134,7 +135,7 @@ def _rotary(
     *outer, width = heads.shape
     half = (rotary_embedding_dim or width) // 2
     tables = [indexing.take(g, table, 0, positions) if positions else table for table in (cos, sin)]
-    if any(table.ndim != 3 or table.shape[2] != half for table in tables):
+    if any(table.ndim != 3 or not must(table.shape[2] == half) for table in tables):
         raise ShapeError(f"the cosines and sines must have {half} entries for each token")
     cos, sin = (g.reshape(table, (table.shape[0], 1, *table.shape[1:])) for table in tables)
     a, b = (g.slice(heads, 3, i, half, 2) if interleaved else g.slice(heads, 3, i * half, half) for i in (0, 1))

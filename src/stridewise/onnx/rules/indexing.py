@@ -1,7 +1,7 @@
 """Reading and writing at indices."""
 
 import functools
-from typing import Any
+import math
 
 import numpy as np
 
@@ -13,35 +13,41 @@ from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
 from stridewise.ir.ops.scans import cumsum
 from stridewise.ir.types import FLOATS, DType
+from stridewise.layout.symbolic import Size, is_open, must, must_equal
 from stridewise.onnx.reading import Reading
-from stridewise.onnx.rules.shapes import taken
 from stridewise.onnx.table import dim_of, rule
 from stridewise.onnx.tensors import dtype_of
 
 _REDUCTIONS = {"none": "replace", "add": "sum", "mul": "prod", "max": "max", "min": "min", "mean": "mean"}
 
 
-def _wrapped(positions: np.ndarray, sizes: Any) -> np.ndarray:
-    if ((positions < -np.asarray(sizes)) | (positions >= sizes)).any():
-        raise DimensionError(f"an index is out of range for size {sizes}")
-    return np.where(positions < 0, positions + np.asarray(sizes), positions)
+def _check_indices(positions: np.ndarray, size: Size) -> None:
+    if positions.size and not (must(positions.min().item() >= -size) and must(positions.max().item() < size)):
+        raise DimensionError(f"an index is out of range for size {size}")
 
 
-def _as_range(g: Reading, indices: Value, size: int) -> range | None:
-    """Stored or single indices that rise in even steps, which a view can serve."""
-    if not isinstance(g.number(indices), Value) or (indices.numel and indices in g.arrays):
-        positions = _wrapped(g.array(indices), size).ravel()
-        steps = np.diff(positions)
-        if not steps.size or steps.min() == steps.max() > 0:
-            return range(positions[0], positions[-1] + 1, steps[0] if steps.size else 1)
+def _as_slice(g: Reading, indices: Value, size: Size) -> tuple[Size, int, int] | None:
+    """The start, count and step of stored or single indices that rise evenly, which a view can serve."""
+    if g.is_known(indices) and not indices.constant and indices.numel == 1:
+        first = g.array(indices).item()
+        if not (must(first >= -size) and must(first < size)):
+            raise DimensionError(f"the index {first} is out of range for size {size}")
+        return first + size * (first < 0), 1, 1
+    if not isinstance(g.number(indices), Value) or (indices in g.arrays and indices.numel):
+        _check_indices(positions := g.array(indices).ravel().astype(np.int64), size)
+        if not is_open(size):
+            positions = positions % size
+        steps, first = np.diff(positions), positions[0].item()
+        if not steps.size or (steps.min() == steps.max() > 0 and (first < 0) == (positions[-1] < 0)):
+            return first + size * (first < 0), positions.size, steps[0].item() if steps.size else 1
     return None
 
 
 @rule("Gather")
 def _gather(g: Reading, x: Value, indices: Value, *, axis: int = 0) -> Value:
     dim = dim_of(axis, x.ndim)
-    if positions := _as_range(g, indices, x.shape[dim]):
-        return g.reshape(taken(g, x, dim, positions), (*x.shape[:dim], *indices.shape, *x.shape[dim + 1 :]))
+    if found := _as_slice(g, indices, x.shape[dim]):
+        return g.reshape(g.slice(x, dim, *found), (*x.shape[:dim], *indices.shape, *x.shape[dim + 1 :]))
     return indexing.take(g, x, dim, indices, wraps=True)
 
 
@@ -53,7 +59,7 @@ def _gather_elements(g: Reading, x: Value, indices: Value, *, axis: int = 0) -> 
 @rule("GatherND")
 def _gather_nd(g: Reading, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     outer, count = indices.shape[:-1], indices.shape[-1]
-    if not 0 <= batch_dims <= len(outer) or outer[:batch_dims] != x.shape[:batch_dims]:
+    if not 0 <= batch_dims <= len(outer) or not must_equal(outer[:batch_dims], x.shape[:batch_dims]):
         raise ShapeError(f"the first {batch_dims} sizes of the data and the indices must agree")
     columns = [g.reshape(g.slice(indices, len(outer), i, 1), outer) for i in range(min(count, x.ndim + 1))]
     return indexing.index(g, x, [*(indexing.counting(g, outer, dim) for dim in range(batch_dims)), *columns])
@@ -63,10 +69,10 @@ def _gather_nd(g: Reading, x: Value, indices: Value, *, batch_dims: int = 0) -> 
 def _scatter_nd(g: Reading, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
     """An assignment to a slice arrives so."""
     outer, count = indices.shape[:-1], indices.shape[-1]
-    if count > x.ndim or updates.shape != (*outer, *x.shape[count:]):
+    if count > x.ndim or not must_equal(updates.shape, (*outer, *x.shape[count:])):
         raise ShapeError(f"indices of shape {list(indices.shape)} do not fit the data and the updates")
-    if indices in g.arrays:
-        _wrapped(g.array(indices), np.array(x.shape[:count], np.int64))
+    for dim in range(count) if indices in g.arrays else ():
+        _check_indices(g.array(indices)[..., dim], x.shape[dim])
     columns = [g.reshape(g.slice(indices, len(outer), i, 1), outer) for i in range(count)]
     table = x if count else g.reshape(x, (1, *x.shape))
     y = put(g, table, columns or [g.full(outer, 0, DType.int64)], updates, _REDUCTIONS[reduction])
@@ -77,11 +83,11 @@ def _scatter_nd(g: Reading, x: Value, indices: Value, updates: Value, *, reducti
 def _scatter_elements(
     g: Reading, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
-    if indices.shape != updates.shape:
+    if not must_equal(indices.shape, updates.shape):
         raise ShapeError(f"indices of shape {list(indices.shape)} do not fit the updates")
     dim = dim_of(axis, x.ndim)
     if indices in g.arrays:
-        _wrapped(g.array(indices), x.shape[dim])
+        _check_indices(g.array(indices), x.shape[dim])
     return scatter(g, x, dim, indices, updates, _REDUCTIONS[reduction], wraps=True)
 
 
@@ -92,18 +98,19 @@ def _non_zero(g: Reading, x: np.ndarray) -> Value:
     return g.constant(np.argwhere(x).T.astype(np.int64))
 
 
-@rule("OneHot", known="depth")
+@rule("OneHot", sizes="depth")
 def _one_hot(g: Reading, indices: Value, depth: np.ndarray, values: Value, *, axis: int = -1) -> Value:
-    dim, count = dim_of(axis, indices.ndim + 1), int(depth.item())
-    if count < 1 or values.shape != (2,):
+    dim, count = dim_of(axis, indices.ndim + 1), math.trunc(depth.item())
+    if not must(count >= 1) or not must_equal(values.shape, (2,)):
         raise ShapeError(f"expected a positive depth and two values, but got {count} and {list(values.shape)}")
     shape = (*indices.shape[:dim], count, *indices.shape[dim:])
     chosen = g.reshape(g.cast(indices, DType.int64), (*shape[:dim], 1, *shape[dim + 1 :]))
     wraps = g.opset >= 11
     is_hot = g.map(
-        lambda i, j: i.eq(j) | ((i + count).eq(j) & wraps),
+        lambda i, j, n: i.eq(j) | ((i + n).eq(j) & wraps),
         chosen,
         indexing.counting(g, shape, dim),
+        count,
         dtype=DType.bool,
         compute=DType.int64,
     )
@@ -118,7 +125,7 @@ def _eye(g: Reading, x: Value, *, dtype: int = 0, k: int = 0) -> Value:
     return g.elementwise(lambda i, j: Expr("eq", i + k, j), rows, columns, dtype=dtype_of(dtype) if dtype else x.dtype)
 
 
-@rule("Trilu", known="k")
+@rule("Trilu", sizes="k=0")
 def _trilu(g: Reading, x: Value, k: np.ndarray | None = None, *, upper: int = 1) -> Value:
     return indexing.triangle(g, x, 0 if k is None else k.item(), bool(upper))
 
@@ -128,6 +135,6 @@ def _cumsum(g: Reading, x: Value, axis: np.ndarray, *, exclusive: int = 0, rever
     dim = dim_of(axis.item(), x.ndim)
     y = g.cast(x, x.dtype if x.dtype in FLOATS else DType.int64)
     y = cumsum(g, indexing.flip(g, y, [dim]) if reverse else y, dim)
-    if exclusive and x.numel:
-        y = constant_pad(g, y, [(1, -1) if d == dim else (0, 0) for d in range(x.ndim)])
+    if exclusive:
+        y = g.slice(constant_pad(g, y, [(int(d == dim), 0) for d in range(x.ndim)]), dim, 0, x.shape[dim])
     return g.cast(indexing.flip(g, y, [dim]) if reverse else y, x.dtype)

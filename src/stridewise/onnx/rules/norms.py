@@ -13,6 +13,7 @@ from stridewise.ir.builders.resample import constant_pad
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Reshape
 from stridewise.ir.types import DType
+from stridewise.layout.symbolic import known, must_equal, same
 from stridewise.onnx.reading import Reading
 from stridewise.onnx.rules.pointwise import power
 from stridewise.onnx.table import dim_of, rule
@@ -57,7 +58,8 @@ def _instance_norm(g: Reading, x: Value, weight: Value, bias: Value, *, epsilon:
     source, groups = x, x.shape[1]
     if x.node and isinstance(x.node.op, Reshape):
         (whole,) = x.node.inputs
-        source = whole if whole.ndim > 2 and whole.shape[0] == x.shape[0] and whole.shape[1] % groups == 0 else x
+        if whole.ndim > 2 and same(whole.shape[:1], x.shape[:1]) and known(whole.shape[1] % groups == 0):
+            source = whole
     scale, shift = (
         None if g.is_filled(parameter, neutral) else _repeated(g, parameter, source.shape[1])
         for parameter, neutral in ((weight, 1), (bias, 0))
@@ -77,7 +79,7 @@ def _group_norm(
 def _scaled(g: Reading, y: Value, weight: Value, bias: Value | None) -> Value:
     """The parameters broadcast, so they need not have the normalised shape."""
     result = g.map(norms.affine, y, weight, bias, dtype=weight.dtype)
-    if result.shape != y.shape:
+    if not must_equal(result.shape, y.shape):
         raise ShapeError("the scale and the bias must broadcast to the input")
     return result
 

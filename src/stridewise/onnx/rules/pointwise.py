@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from stridewise import layout
-from stridewise.errors import UnsupportedError
+from stridewise.errors import ShapeError, UnsupportedError
 from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
 from stridewise.ir.ops.integers import floored, quotient, rest, shifted_left, shifted_right
 from stridewise.ir.passes.patterns import is_rounding_of
 from stridewise.ir.types import FLOATS, DType
+from stridewise.layout.symbolic import must
 from stridewise.onnx.reading import Reading
 from stridewise.onnx.table import require_floats, rule
 from stridewise.onnx.tensors import dtype_of
@@ -70,8 +71,15 @@ _formula("Max", lambda *terms: functools.reduce(functools.partial(Expr, "maximum
 _formula("Min", lambda *terms: functools.reduce(functools.partial(Expr, "minimum"), terms))
 
 
-@rule("Div", limits="an integer divided by 0 gives 0")
+def _check_divisor(g: Reading, b: Value) -> None:
+    """A quotient of sizes is a polynomial only if 0 is ruled out."""
+    if b.dtype not in FLOATS and g.is_known(b) and not b.constant and not all(must(n != 0) for n in g.array(b).flat):
+        raise ShapeError("it divides by a size of 0")
+
+
+@rule("Div", limits="an integer divided by 0 gives 0, unless the 0 is an open size, which is an error")
 def _div(g: Reading, a: Value, b: Value) -> Value:
+    _check_divisor(g, b)
     return g.elementwise(functools.partial(Expr, "div") if a.dtype in FLOATS else quotient, a, b)
 
 
@@ -83,6 +91,7 @@ def _mod(g: Reading, a: Value, b: Value, *, fmod: int = 0) -> Value:
             return left
         return floored(left, y).copysign(y) if a.dtype in FLOATS else floored(left, y)
 
+    _check_divisor(g, b)
     return g.elementwise(remainder, a, b, jumps=True)
 
 
@@ -107,7 +116,7 @@ def _pow(g: Reading, x: Value, exponent: Value) -> Value:
     number = g.number(exponent)
     if not isinstance(number, Value) and (x.dtype in FLOATS or number in (1, 2, 3, 4)):
         y = g.elementwise(lambda a: power(a, number), x)
-        return g.reshape(y, np.broadcast_shapes(x.shape, exponent.shape))
+        return g.reshape(y, layout.broadcast_shapes(x.shape, exponent.shape))
     wide = x.dtype if exponent.dtype is x.dtype and x.dtype in FLOATS else DType.float64
     return g.cast(g.elementwise(power, g.cast(x, wide), g.cast(exponent, wide)), x.dtype)
 

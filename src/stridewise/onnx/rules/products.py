@@ -10,6 +10,7 @@ from stridewise.ir.builders import conv
 from stridewise.ir.builders.matmul import matmul, transposed
 from stridewise.ir.builders.reductions import reduction
 from stridewise.ir.graph import Value
+from stridewise.layout.symbolic import maximum, minimum, must, must_equal, same
 from stridewise.onnx.reading import Reading
 from stridewise.onnx.rules.pools import AUTO_PAD, Axis, axes_of, halves
 from stridewise.onnx.table import Ints, ints, require_floats, rule
@@ -19,7 +20,7 @@ _MAX_PHASES = 4096  # of a transposed convolution: each is planned by itself
 
 
 def _filter(w: Value, kernel_shape: Ints | None) -> tuple[int, ...]:
-    if kernel_shape is not None and tuple(kernel_shape) != w.shape[2:]:
+    if kernel_shape is not None and not must_equal(tuple(kernel_shape), w.shape[2:]):
         raise ShapeError(f"kernel_shape {list(kernel_shape)} is not that of the weight")
     return w.shape[2:]
 
@@ -78,10 +79,10 @@ def _conv_transpose(
         sizes = [a.extent * a.stride for a in axes] if output_shape is None else ints(output_shape)[-len(axes) :]
         for index, (axis, size) in enumerate(zip(axes, sizes, strict=True)):
             total = (axis.extent - 1) * axis.stride + axis.reach + extra[index] - size
-            if total < (0 if output_shape is None else -1):
+            if not must(total >= (0 if output_shape is None else -1)):
                 raise UnsupportedError(f"the size {sizes} would take negative padding, on which runtimes disagree")
-            before, after = halves(max(total, 0), auto_pad)
-            axes[index], extra[index] = axis._replace(before=before, after=after), extra[index] - min(total, 0)
+            before, after = halves(maximum(total, 0), auto_pad)
+            axes[index], extra[index] = axis._replace(before=before, after=after), extra[index] - minimum(total, 0)
     return conv.conv_transpose(g, "conv_transpose", x, w, bias, groups=group, output_padding=extra, **_settings(axes))
 
 
@@ -107,13 +108,13 @@ def gemm(
     if b.ndim != 2:
         raise ShapeError("the second input must be a matrix")
     a, b = (transposed(g, x) if swaps and x.ndim > 1 else x for x, swaps in ((a, transA), (b, transB)))
-    if c is not None and (alpha, beta) == (1, 1) and c.shape in (b.shape[1:], (1, b.shape[1])):
+    if c is not None and (alpha, beta) == (1, 1) and any(same(c.shape, row) for row in (b.shape[1:], (1, b.shape[1]))):
         return matmul(g, a, b, g.reshape(c, b.shape[1:]))
     y = matmul(g, a, b)
     y = y if alpha == 1 else g.map(lambda p: p * alpha, y)
     if c is None or beta == 0:
         return y
-    if tuple(layout.broadcast_shapes(c.shape, y.shape)) != y.shape:
+    if not must_equal(layout.broadcast_shapes(c.shape, y.shape), y.shape):
         raise ShapeError(f"the third input does not broadcast to the product, {list(y.shape)}")
     return g.map(lambda p, bias: p + (bias if beta == 1 else bias * beta), y, c)
 
@@ -137,7 +138,7 @@ def _diagonals(g: Reading, x: Value, labels: list[str]) -> Labelled:
         return x, labels
     pair = [dim for dim, label in enumerate(labels) if label == twice][:2]
     others, size = [dim for dim in range(x.ndim) if dim not in pair], x.shape[pair[0]]
-    if x.shape[pair[1]] != size:
+    if not must(x.shape[pair[1]] == size):
         raise ShapeError(f"the dimensions named {twice!r} differ in size")
     flat = g.reshape(g.permute(x, others + pair), [*(x.shape[dim] for dim in others), size * size])
     return _diagonals(g, g.slice(flat, len(others), 0, size, size + 1), [*(labels[dim] for dim in others), twice])
@@ -155,7 +156,8 @@ def _contracted(g: Reading, left: Labelled, right: Labelled, needed: Sequence[st
     depth = [label for label in first if label in second and label not in needed]
     rows, columns = [x for x in first if x not in second], [x for x in second if x not in first]
     sizes = {label: a.shape[dim] for dim, label in enumerate(first)}
-    sizes |= {label: size for label, size in zip(second, b.shape, strict=True) if sizes.get(label, 1) == 1}
+    for label, size in zip(second, b.shape, strict=True):
+        (sizes[label],) = layout.broadcast_shapes((sizes.get(label, 1),), (size,))
 
     def matrices(x: Value, labels: list[str], down: list[str], across: list[str]) -> Value:
         whole = g.expand(x, [sizes[label] for label in labels])

@@ -8,11 +8,13 @@ from typing import Any
 
 from stridewise.errors import ShapeError, UnsupportedError
 from stridewise.ir.builders import quantized
+from stridewise.ir.builders.axes import broadcasts_to
 from stridewise.ir.builders.matmul import matmul
 from stridewise.ir.builders.quantized import F32, Factor
 from stridewise.ir.builders.reductions import reduce, softmax
 from stridewise.ir.graph import Value
 from stridewise.ir.types import FLOATS, DType
+from stridewise.layout.symbolic import known
 from stridewise.onnx.reading import Reading
 from stridewise.onnx.rules import pointwise, pools, products
 from stridewise.onnx.rules.shapes import concat
@@ -31,7 +33,7 @@ def _factor(g: Reading, x: Value | None) -> Factor:
 def _along(g: Reading, x: Value, factor: Value | None, axis: int, block_size: int) -> Factor:
     """A scale or a zero point that broadcasts over x."""
     found = _factor(g, factor)
-    if not isinstance(found, Value) or found.numel == 1:
+    if not isinstance(found, Value) or known(found.numel == 1):
         return g.reshape(found, ()) if isinstance(found, Value) else found
     dim = dim_of(axis, x.ndim)
     if block_size > 0:
@@ -40,7 +42,7 @@ def _along(g: Reading, x: Value, factor: Value | None, axis: int, block_size: in
         found = g.slice(g.reshape(spread, (*outer, blocks * block_size, *inner)), dim, 0, x.shape[dim])
     elif found.ndim == 1:
         found = g.reshape(found, (found.numel, *[1] * (x.ndim - dim - 1)))
-    if found.ndim > x.ndim or any(a not in (1, b) for a, b in zip(found.shape[::-1], x.shape[::-1], strict=False)):
+    if not broadcasts_to(found.shape, x.shape):
         raise ShapeError(f"scales or zero points {list(found.shape)} do not fit axis {axis} of {list(x.shape)}")
     return found
 
@@ -98,11 +100,11 @@ def _dequantize(
 
 @rule("DynamicQuantizeLinear")
 def _quantize_dynamically(g: Reading, x: Value) -> list[Value]:
-    if not x.numel:
+    if x.is_empty:
         return [g.full(x.shape, 0, DType.uint8), g.literal(1, F32), g.literal(0, DType.uint8)]
     extremes = reduce(g, "max", range(x.ndim), lambda a: (a.maximum(0), (-a).maximum(0)), x, dtype=F32)
-    above, below = (g.reshape(extreme, ()) for extreme in extremes)
-    scale = g.map(lambda a, b: (a + b).eq(0).where(1, (a + b) / 255), above, below)
+    above, below = (g.reshape(extreme, ()) for extreme in extremes)  # of no elements, minus infinity
+    scale = g.map(lambda a, b: (a + b <= 0).where(1, (a + b) / 255), above, below)
     zero = g.map(lambda b, s: (b / s).quantize(0, 0, 255), below, scale, dtype=DType.uint8)
     return [_quantized(g, x, scale, zero, DType.uint8), scale, zero]
 
@@ -165,7 +167,7 @@ def _integer_product(g: Reading, multiply: Callable[..., Value], a: Value, b: Va
 
 def _suits_byte_kernels(g: Reading, depth: int, input_zero: Value | None) -> bool:
     zero = _factor(g, input_zero)
-    return depth * 255 * 128 < 1 << 31 and (not isinstance(zero, Value) or zero.numel == 1)
+    return known(depth * 255 * 128 < 1 << 31) and (not isinstance(zero, Value) or known(zero.numel == 1))
 
 
 _SUMS = "on the 8-bit kernels if the result is cast to float32"
@@ -176,7 +178,7 @@ def _matmul_integer(g: Reading, a: Value, b: Value, a_zero: Value | None = None,
     depth = math.prod(a.shape[-1:])
     is_layer = b.ndim == 2 and (b_zero is None or b_zero.ndim < 2) and _suits_byte_kernels(g, depth, a_zero)
     operands = _real(g, a, None, a_zero, -2), _real(g, b, None, b_zero, -1)
-    return _integer_product(g, matmul, *operands, is_layer or depth * 255 * 255 <= 1 << 24)
+    return _integer_product(g, matmul, *operands, is_layer or known(depth * 255 * 255 <= 1 << 24))
 
 
 @rule("ConvInteger", choices=pools.AUTO_PAD, limits=_SUMS)

@@ -12,6 +12,7 @@ from stridewise.ir.builders.reductions import log_sum_exp, precise_log_softmax, 
 from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
 from stridewise.ir.types import FLOATS, DType
+from stridewise.layout.symbolic import holds, known
 from stridewise.onnx.reading import Reading
 from stridewise.onnx.rules.pointwise import quotient
 from stridewise.onnx.table import Ints, dim_of, dims_of, require_floats, rule
@@ -31,7 +32,8 @@ def _mean(g: Reading, x: Value, dims: Dims) -> Value:
     if x.dtype in FLOATS:
         return reduce(g, "mean", dims, lambda a: a, x, dtype=x.dtype)[0]
     count = math.prod(x.shape[dim] for dim in dims)
-    return g.elementwise(lambda total: quotient(total, count), _total(g, x, dims, wide=True), dtype=x.dtype)
+    total = _total(g, x, dims, wide=True)
+    return g.map(quotient, total, count, dtype=x.dtype, compute=total.dtype)
 
 
 def _product(g: Reading, x: Value, dims: Dims) -> Value:
@@ -39,10 +41,14 @@ def _product(g: Reading, x: Value, dims: Dims) -> Value:
 
 
 def _extreme(how: str, g: Reading, x: Value, dims: Dims) -> Value:
-    if not x.numel:
-        ends = (-math.inf, math.inf) if x.dtype in FLOATS else (0, 1) if x.dtype is DType.bool else limits(x.dtype)
+    """Of no elements, it is the other end of the type."""
+    ends = (-math.inf, math.inf) if x.dtype in FLOATS else (0, 1) if x.dtype is DType.bool else limits(x.dtype)
+    if x.is_empty:
         return g.full(_kept(x, dims), ends[how == "min"], x.dtype)
-    return reduce(g, how, dims, lambda a: a, x, dtype=x.dtype)[0]
+    if x.dtype in (*FLOATS, DType.int64) or all(known(x.shape[dim] >= 1) for dim in dims):
+        return reduce(g, how, dims, lambda a: a, x, dtype=x.dtype)[0]
+    (wide,) = reduce(g, how, dims, lambda a: a, x, dtype=x.dtype.accumulator)
+    return g.map(lambda a: a.clamp(*ends), wide, dtype=x.dtype)
 
 
 def _of_total(outer: str, term: Callable[[Any], Any], g: Reading, x: Value, dims: Dims) -> Value:
@@ -89,7 +95,7 @@ rule("ArgMin")(functools.partial(_position, "min"))
 
 
 def _hardmax(g: Reading, x: Value, dims: Dims) -> Value:
-    if not x.numel:
+    if x.is_empty or not all(holds(x.shape[dim] >= 1) for dim in dims):
         return x
     lines = g.reshape(
         x, (*x.shape[: dims[0]], math.prod(x.shape[dim] for dim in dims), math.prod(x.shape[dims[-1] + 1 :]))

@@ -79,12 +79,23 @@ def test_a_plain_number_is_built_in(tmp_path):
 
 
 def test_an_array_that_is_a_setting_is_built_in_and_checked(tmp_path):
-    text = "(float[4] x, int64[2] shape, float k) => (float[a, b] y) { s = Reshape(x, shape) y = Mul(s, k) }"
-    x, shape = np.arange(4, dtype=np.float32), np.array([2, 2])
-    model = saved(written(tmp_path, text), (x, shape, np.ones((), np.float32)))
-    np.testing.assert_array_equal(model(x + 1, shape, np.float32(3)), [[3, 6], [9, 12]])
-    with pytest.raises(sw.Error, match=r"shape must be \[2, 2\]"):
-        model(x, np.array([4, 1]), np.float32(3))
+    text = "(float[2] x, int64[1] axes, float k) => (float[a, b] y) { s = Unsqueeze(x, axes) y = Mul(s, k) }"
+    x, axes = np.arange(2, dtype=np.float32), np.array([1])
+    model = saved(written(tmp_path, text), (x, axes, np.ones((), np.float32)))
+    np.testing.assert_array_equal(model(x + 1, axes, np.float32(3)), [[3], [6]])
+    with pytest.raises(sw.Error, match=r"axes must be \[1\]"):
+        model(x, np.array([0]), np.float32(3))
+
+
+def test_an_array_of_sizes_is_read_in_each_call(tmp_path):
+    text = "(float[4] x, int64[2] shape) => (float[a, b] y) { y = Reshape(x, shape) }"
+    x = np.arange(4, dtype=np.float32)
+    model = saved(written(tmp_path, text), (x, np.array([2, 2])))
+    for shape, result in ([2, 2], (2, 2)), ([-1, 1], (4, 1)), ([0, -1], (4, 1)), ([1, 4], (1, 4)):
+        np.testing.assert_array_equal(model(x, np.array(shape)), x.reshape(result), strict=True)
+    for shape in [3, 1], [-1, -1], [-2, -2], [4, 0], [3, -1], [2**62, 4]:
+        with pytest.raises(sw.Error, match="Reshape node|2\\*\\*62"):
+            model(x, np.array(shape))
 
 
 @pytest.mark.parametrize("sizes", [(1,), (2, 4)])

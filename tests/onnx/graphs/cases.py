@@ -7,6 +7,7 @@ import onnx
 from onnx import defs
 
 import stridewise as sw
+from stridewise.codegen import host_target
 from stridewise.errors import UnsupportedError
 from stridewise.onnx.table import OPSETS
 from tests.onnx.graphs import arithmetic, layers, movement  # noqa: F401  (fill the table)
@@ -56,11 +57,20 @@ def exported_for_each_feed(path, feeds):
     return [run(path, feed) for feed in feeds]
 
 
-def check(case, folder, evaluate=exported_for_each_feed):
+def exported_once(path, feeds):
+    """With the file's sizes open. The first feed is the example, so the others may lie beyond its guards."""
+    result = path.with_suffix(".stridewise")
+    sw.export(path, feeds[0], result, dynamic_shapes={}, targets=host_target().name, threads=2)
+    model = sw.load(result, threads=2)
+    return [list(y) if isinstance(y := model(**feed), tuple) else [y] for feed in feeds]
+
+
+def check(case, folder, evaluate=None):
     """None if the results are right, and the error if the graph is refused. Anything else raises.
 
     `evaluate` takes the file's path and the feeds, and gives a list of outputs for each.
     """
+    evaluate = evaluate or (exported_once if len(case.feeds) > 1 else exported_for_each_feed)
     try:
         results = evaluate(saved(case.model, folder), case.feeds)
     except sw.Error as error:

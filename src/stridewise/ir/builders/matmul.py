@@ -21,7 +21,7 @@ def with_rank(g: Graph, x: Value, ndim: int) -> Value:
 
 
 def only_regroups(a: Shape, b: Shape, kept: int) -> bool:
-    """Whether a reshape from a to b is known to keep the last dimensions, and as many of them, even if they are empty."""
+    """Whether a reshape from a to b is known to keep the last dimensions, and as many of them even if empty."""
     return same(a[-kept:], b[-kept:]) and known(math.prod(a[:-kept]) == math.prod(b[:-kept]))
 
 

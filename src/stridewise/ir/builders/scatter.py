@@ -16,7 +16,6 @@ from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Graph, Value
 from stridewise.ir.ops import Gather
 from stridewise.ir.types import FLOATS, DType
-from stridewise.layout.symbolic import known, maximum, must
 
 _PRIMITIVES = {"sum": "add", "mean": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
@@ -39,7 +38,7 @@ def put(
         for a, b in ((0, lookup.place), (lookup.place, lookup.place + rank), (lookup.place + rank, None))
     )
     spread = indexing.spread(g, updates, lookup.result)
-    if spread.is_empty:
+    if spread.numel == 0:
         return x
 
     def by_entry(y: Value, how: str) -> Value:
@@ -59,13 +58,11 @@ def put(
         )
     count = math.prod(common)
     winners = by_entry(g.reshape(indexing.arange(g, count, 1), common), "max")
-    if known(updates.numel == 1):
+    if updates.numel == 1:
         return _replaced(g, x, winners, winners.shape, g.reshape(updates, ()))
     rows = g.reshape(spread, (*before, count, *after))
     rows = g.permute(rows, [len(before), *(d for d in range(rows.ndim) if d != len(before))])
     rows = g.reshape(rows, (count, *(1 if dim in dims else size for dim, size in enumerate(x.shape))))
-    # An element that gets no update reads the first row all the same.
-    rows = constant_pad(g, rows, [(0, maximum(1 - count, 0)), *[(0, 0)] * x.ndim])
     return _replaced(g, x, winners, winners.shape, g.apply(Gather(), rows, _positions(g, winners, winners.shape)))
 
 
@@ -82,13 +79,11 @@ def scatter(
     """y[positions[i, j], j] = updates[i, j] for dim 0, and so on. `updates` may be larger than `positions`, or 0-D."""
     _check_types(x, updates)
     dim, shape = wrap(dim, x.ndim), x.shape
-    if positions.is_empty:
+    if positions.numel == 0:
         return x
     x, positions = with_rank(g, x, 1), with_rank(g, positions, 1)
     spread = updates if updates.ndim else g.expand(updates, positions.shape)
-    if spread.ndim != positions.ndim or not all(
-        must(a >= b) for a, b in zip(spread.shape, positions.shape, strict=True)
-    ):
+    if spread.ndim != positions.ndim or any(a < b for a, b in zip(spread.shape, positions.shape, strict=True)):
         raise ShapeError(f"scatter: index {list(positions.shape)} must fit in the source, {list(updates.shape)}")
 
     def sent(y: Value, how: str) -> Value:
@@ -100,7 +95,7 @@ def scatter(
     winners = sent(g.expand(indexing.counting(g, positions.shape, dim, 1), positions.shape), "max")
     winners = g.reshape(winners, (x.numel,))  # the table has `dim` outermost, and is read in the order of x
     if updates.ndim:
-        lacking = [(0, maximum((1 if d == dim else n) - spread.shape[d], 0)) for d, n in enumerate(x.shape)]
+        lacking = [(0, 0 if d == dim else max(n - spread.shape[d], 0)) for d, n in enumerate(x.shape)]
         updates = indexing.gather(g, constant_pad(g, spread, lacking), dim, _positions(g, winners, x.shape))
     return g.reshape(_replaced(g, x, winners, x.shape, updates), shape)
 

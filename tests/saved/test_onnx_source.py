@@ -94,7 +94,7 @@ def test_an_array_of_sizes_is_read_in_each_call(tmp_path):
     for shape, result in ([2, 2], (2, 2)), ([-1, 1], (4, 1)), ([0, -1], (4, 1)), ([1, 4], (1, 4)):
         np.testing.assert_array_equal(model(x, np.array(shape)), x.reshape(result), strict=True)
     for shape in [3, 1], [-1, -1], [-2, -2], [4, 0], [3, -1], [2**62, 4]:
-        with pytest.raises(sw.Error, match="Reshape node|2\\*\\*62"):
+        with pytest.raises(sw.Error, match=r"Reshape node|2\*\*62"):
             model(x, np.array(shape))
 
 

@@ -1,9 +1,9 @@
 """What a warm call costs beside its kernels.
 
-python benchmarks/overhead.py [MODEL ...] [--weights live|frozen] [--train]
+python benchmarks/overhead.py [MODEL ...] [--weights live|checked|frozen] [--train]
 
-A call's time outside the native calls that run its kernels is set against a backend that does nothing, which is
-Dynamo's guards and its fetching of arguments. Both are timed after our kernels, with equally cold caches.
+It is a call's time outside the native calls that run its kernels, directly and through Dynamo's guards. Both are timed
+after our kernels, with equally cold caches. With `checked` the weights are read, as on a system that tracks no writes.
 """
 
 import functools
@@ -54,12 +54,13 @@ def medians(pairs: list[tuple[Callable[[], Any], Callable[[], Any]]], rounds: in
 @torch.no_grad()
 def inference(name: str, weights: str, rounds: int) -> bool:
     model, inputs = load_model(ModelSpec(name, 1))
-    fast, result = sw.compile(model, sw.Policy(weights=weights)), model(*inputs)
-    idle = torch.compile(model, backend=lambda *_: lambda *_: (result,))
-    ours, nothing = (lambda: fast(*inputs)), (lambda: idle(*inputs))
-    (kernels, beside), (_, dynamo) = medians([(ours, ours), (ours, nothing)], rounds)
-    print(f"{name}: kernels {kernels:.2f} ms, a backend that does nothing {dynamo:.3f}, ours {beside - dynamo:.3f}")
-    return beside - dynamo <= MOST_MS
+    fast = sw.compile(model, sw.Policy(weights=weights))
+    marked = inputs[0].clone()
+    marked.note = "an argument with attributes goes through Dynamo"
+    direct, guarded = (lambda: fast(*inputs)), (lambda: fast(marked, *inputs[1:]))
+    (kernels, beside), (_, with_guards) = medians([(direct, direct), (direct, guarded)], rounds)
+    print(f"{name}: kernels {kernels:.2f} ms, beside them {beside:.3f}, or {with_guards:.3f} through Dynamo")
+    return beside <= MOST_MS
 
 
 def training(name: str, rounds: int) -> None:
@@ -84,7 +85,7 @@ def main(
     train: bool = False,
     rounds: int | None = None,
 ) -> None:
-    """Without MODEL it takes MobileNetV2, and fails if a call costs more than 0.3 ms of ours."""
+    """Without MODEL it takes MobileNetV2, and fails if a call costs more than 0.3 ms beside its kernels."""
     time_all_images()
     for name in names or ["mobilenetv2_100"]:
         torch.compiler.reset()

@@ -302,7 +302,7 @@ def changes(m, net, stack):
     def hook(name, register):
         if name in handles:
             return handles.pop(name).remove()
-        handles[name] = register(lambda module, inputs, y: y + 1)
+        handles[name] = register(lambda module, inputs, y=None: (inputs[0] if y is None else y) + 1)
         stack.callback(handles[name].remove)
 
     def block():
@@ -329,6 +329,7 @@ def changes(m, net, stack):
         "an inner forward": lambda n: toggle(block().act, "forward", torch.tanh),
         "the outer forward": lambda n: toggle(net, "forward", types.MethodType(lambda self, x: x * 3, net)),
         "an inner hook": lambda n: hook("inner", block().act.register_forward_hook),
+        "a hook before a block": lambda n: hook("before", block().register_forward_pre_hook),
         "an outer hook": lambda n: hook("outer", net.register_forward_hook),
         "a global": lambda n: setattr(m, "GAIN", n),
         "an entry": lambda n: m.TABLE.update(b=n),
@@ -357,7 +358,7 @@ def changes(m, net, stack):
 def changing_net():
     module = types.ModuleType("changing")
     exec(SOURCE, vars(module))
-    settings = {"skip_nnmodule_hook_guards": False, "recompile_limit": 999, "accumulated_recompile_limit": 999}
+    settings = {"recompile_limit": 999, "accumulated_recompile_limit": 999}
     with contextlib.ExitStack() as stack, torch._dynamo.config.patch(settings):
         stack.callback(torch.set_default_dtype, torch.float32)
         stack.callback(torch.set_autocast_enabled, "cpu", False)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -36,6 +37,14 @@ def traced_modules() -> list[torch.nn.Module]:
     except AttributeError:  # the backend was called directly
         return []
     return [value for value in variables.values() if isinstance(value, torch.nn.Module)]
+
+
+def guard_on_absent_hooks() -> None:
+    """Have the graph now being compiled notice a module's first hook, which by default Dynamo would never run."""
+    if (context := TracingContext.try_get()) is not None:
+        skipped = GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT
+        for guard in [guard for guard in context.guards_context.dynamo_guards if guard.create_fn is skipped]:
+            install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
 def boxed(function: Callable[[list[Any]], Sequence[Any]]) -> Callable[[list[Any]], Sequence[Any]]:

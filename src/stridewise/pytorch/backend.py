@@ -12,6 +12,7 @@ from stridewise.codegen.permission import was_denied
 from stridewise.compat.capture import (
     aot_autograd,
     boxed,
+    guard_on_absent_hooks,
     raise_recompile_limit,
     traced_modules,
     unwatched,
@@ -133,6 +134,7 @@ def backend(
     policy = policy_of(options, mode)
     register("stridewise", backend)
     raise_recompile_limit()
+    guard_on_absent_hooks()
     if host_target() is None and not was_denied():
         _warn_once(
             "stridewise has no CPU kernels for this platform (they need Linux, and AVX2 or NEON), so ATen does the work"

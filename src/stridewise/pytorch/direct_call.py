@@ -30,7 +30,7 @@ class _Indescribable(Exception):
     pass
 
 
-def _describe(item: Any, tensors: dict[int, torch.Tensor]) -> Hashable:
+def _describe(item: Any, tensors: dict[int, torch.Tensor]) -> Any:
     """All that guards may test of an argument. `tensors` gains those in it, by their ids."""
     kind = type(item)
     if kind in TENSORS:

@@ -162,7 +162,7 @@ class Frame:
         self._fixed |= zip(code.co_freevars, map(watched.cell, function.__closure__ or ()), strict=True)
 
         self._root = entries[0].guard_manager.root
-        self._sizes = self._root.get_epilogue_lambda_guards()
+        self._sizes: list[Any] = self._root.get_epilogue_lambda_guards()
         try:
             self._sources = Walk(self._root, watched, self._locals(args, kwargs), given, function.__globals__).sources
         except LookupError:

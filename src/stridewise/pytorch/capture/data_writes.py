@@ -34,7 +34,7 @@ def drop_idle_assignments(module: fx.GraphModule) -> None:
         tensor, value = node.args
         while isinstance(value, Node) and _returns_its_operand(value):
             value = value.args[0]
-        is_data = isinstance(value, Node) and value.target is torch._C._autograd._get_data_attr
+        is_data = isinstance(value, Node) and value.target is torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
         if is_data and value.args[0] is tensor and tensor not in assigned:
             node.replace_all_uses_with(tensor)
             module.graph.erase_node(node)

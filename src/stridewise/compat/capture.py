@@ -92,9 +92,9 @@ def our_wrapper(compiler: Any) -> Any:
 
 
 def compile_options(model: Any) -> dict[str, Any]:
-    """The `options` and `mode` that a compiled module passes to our backend; nothing for any other model."""
+    """The `options`, `mode` and `dynamic` of a module that is compiled for our backend; nothing for any other model."""
     wrapper = our_wrapper(model.dynamo_ctx.callback) if isinstance(model, OptimizedModule) else None
-    return wrapper.kwargs if wrapper else {}
+    return {**wrapper.kwargs, "dynamic": wrapper.dynamic} if wrapper else {}
 
 
 def raise_recompile_limit() -> None:

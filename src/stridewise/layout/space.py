@@ -138,7 +138,7 @@ class Space:
             self._reads[key] = self.size({(len(self.atoms) - 1,): 1}), self._scope
         size, _ = self._reads[key]
         self._reads[key] = size, self._scope
-        most = min(self.range_of(high)[1], HUGE)
+        most = min(self.range_of(high)[1], HUGE >> 2)  # so that no check of it overflows
         for bound in dict.fromkeys((size - low, most - size, high - size)):
             self.refuse(self.apply("ge", bound), "its range")
         self.note(size, (low, most))

@@ -53,7 +53,7 @@ def try_view(layout: Layout, shape: Sequence[Size]) -> Layout | None:
         if old and (known(layout.shape[old - 1] == 1) or _steps_over(layout, old, run * step)):
             continue
         covered = 1
-        while new >= 0 and (known(shape[new] == 1) or not known(covered >= run)):
+        while new >= 0 and (known(shape[new] == 1) or not known(covered == run)):
             strides[new] = covered * step
             covered = covered * shape[new]
             new -= 1

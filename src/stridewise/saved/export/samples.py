@@ -17,6 +17,7 @@ from stridewise.ir.arrays import NUMPY
 from stridewise.ir.folding import evaluated
 from stridewise.ir.graph import Node, Value
 from stridewise.ir.ops.pool import Spatial
+from stridewise.ir.ops.selection.put import Put
 from stridewise.ir.traced import Traced
 
 _NOBODY = -1
@@ -95,7 +96,13 @@ def _reaches(node: Node) -> list[Reach]:
             return [leading(x, 0, 1) for x in node.inputs]
         case ops.Cat():
             return [along(x, without=[op.dim]) for x in node.inputs]
-    if op.kind == "running_sum":
+    if isinstance(op, Put):
+        whole = [
+            to if to is not None and first.shape[to] == n else None
+            for to, n in zip(op.along, rest[0].shape, strict=True)
+        ]
+        return [[dim if dim in whole else None for dim in range(rank)], *[whole] * len(rest)]
+    if op.kind in ("running_sum", "sort"):
         return [along(first, without=[op.dim])]  # type: ignore[attr-defined]
     if op.kind in ("pointwise", "divisor"):
         return list(map(along, node.inputs))

@@ -1,0 +1,1 @@
+"""Sorting, choosing by masks, boxes, and assigning at indices."""

@@ -1,0 +1,93 @@
+"""Stable sorting inside a kernel. An *entry* is two int64s: a key, whose unsigned order counts, and a position."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from stridewise.codegen import BOOL, I32, I64, Index, Kernel, Pointer, Value
+
+ENTRY_BYTES = 2 * I64.size
+_FEW = 40  # up to here, insertion beats clearing and summing the counters of a radix sort
+_DIGITS = 256
+
+
+def key_of(x: Value, descending: bool = False) -> Value:
+    """Integers of 32 or 64 bits. Both zeros have one key, and every NaN has that of the greatest number."""
+    k, whole = x.k, I64 if x.type.size == 8 else I32
+    top = 8 * whole.size - 1
+    if x.type.is_float:
+        bits = k.select(x.eq(0), 0, x.bitcast(whole))
+        key = k.select(x.is_nan(), -1, bits ^ (bits.signed_shift(top) | 1 << top))
+    else:
+        key = x.to(whole) ^ 1 << top
+    return ~key if descending else key
+
+
+def store_entry(entries: Pointer, place: Index, key: Value, position: Index) -> None:
+    (entries + 2 * place).store(key if key.type is I64 else key.convert("zext", I64))
+    (entries + (2 * place + 1)).store(position)
+
+
+def position_at(entries: Pointer, place: Index) -> Value:
+    return (entries + (2 * place + 1)).load()
+
+
+@contextmanager
+def set_bits(k: Kernel, bits: Value) -> Iterator[Value]:
+    """A loop over the places of the ones in an int64, from the lowest."""
+    left = k.var(bits)
+    with k.forever() as leave_if:
+        leave_if(left.value.eq(0))
+        yield k.call("llvm.cttz.i64", I64, left.value, k.constant(0, BOOL))
+        left.value &= left.value - 1
+
+
+def sort_entries(k: Kernel, entries: Pointer, count: Value) -> None:
+    """In place. As many entries again after them are overwritten."""
+    with k.when(count <= _FEW):
+        _by_insertion(k, entries, count)
+    with k.when(count > _FEW):
+        _by_digits(k, entries, count)
+
+
+def _by_insertion(k: Kernel, entries: Pointer, count: Value) -> None:
+    with k.loop(1, count) as taken:
+        entry, place = (entries + 2 * taken).load(2), k.var(taken)
+        with k.forever() as leave_if:
+            leave_if(place.value.eq(0))
+            before = entries + 2 * (place.value - 1)
+            leave_if(~entry[0].within(before.load()))
+            (before + 2).store(before.load(2))
+            place.value -= 1
+        (entries + 2 * place.value).store(entry)
+
+
+def _by_digits(k: Kernel, entries: Pointer, count: Value) -> None:
+    """A pass for each byte in which the keys differ, from the lowest, between the two halves of the memory."""
+    counters, differing, side = k.stack(I64, _DIGITS), k.var(0), k.var(0)
+    first = entries.load()
+    with k.loop(count) as place:
+        differing.value |= (entries + 2 * place).load() ^ first
+    with k.loop(0, 64, 8) as shift, k.when((differing.value >> shift & _DIGITS - 1).ne(0)):
+        source, destination = entries + side.value, entries + (2 * count - side.value)
+
+        def counter_of(place: Value) -> Pointer:
+            return counters + ((source + 2 * place).load() >> shift & _DIGITS - 1)
+
+        with k.loop(0, _DIGITS, 8) as digit:
+            (counters + digit).store(k.constant(0, I64, 8))
+        with k.loop(count) as place:
+            counter = counter_of(place)
+            counter.store(counter.load() + 2)
+        total = k.var(0)
+        with k.loop(_DIGITS) as digit:
+            own = (counters + digit).load()
+            (counters + digit).store(total.value)
+            total.value += own
+        with k.loop(count) as place:
+            counter = counter_of(place)
+            free = counter.load()
+            counter.store(free + 2)
+            (destination + free).store((source + 2 * place).load(2))
+        side.value = 2 * count - side.value
+    with k.when(side.value.ne(0)), k.loop(count) as place:
+        (entries + 2 * place).store((entries + 2 * (count + place)).load(2))

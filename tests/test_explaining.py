@@ -24,12 +24,22 @@ def ones(batch, height):
     return np.ones((batch, 8, height, 12), np.float32)
 
 
-def test_an_onnx_file_needs_inputs_only_for_open_sizes(tmp_path):
+def test_an_onnx_file_needs_no_inputs(tmp_path):
     (step,) = sw.explain(write_net(tmp_path, "1, 8, 5, 12")).steps
     assert step.ops == ["Conv", "Relu"] and step.engine.startswith("cpu.") and step.milliseconds > 0
     assert "[1, 8, 7, 12]" in str(sw.explain(str(write_net(tmp_path)), file=ones(1, 7)))
-    with pytest.raises(sw.Error, match="leaves dimension 2 of 'file' open"):
-        sw.explain(write_net(tmp_path))
+
+
+def test_open_sizes_are_shown_with_their_ranges(tmp_path):
+    assert "Open size height: from 0 up, planned for 256, and 256 here" in str(sw.explain(write_net(tmp_path)))
+    path, ranges = tmp_path / "net.stridewise", {"height": (3, 40)}
+    sw.export(write_net(tmp_path), (ones(1, 9),), path, dynamic_shapes=ranges, targets=host_target().name)
+    usual, other = sw.explain(path), sw.explain(sw.load(path), ones(1, 30))
+    assert other.open_sizes == {"height": {"low": 3, "high": 40, "typical": 9, "size": 30}}
+    assert "[1, 8, height, 12]" in other.steps[0].problem and other.milliseconds > 0
+    assert (usual.steps[0].flops, other.steps[0].flops) == (2 * 8 * 8 * 9 * 12, 0)
+    with pytest.raises(sw.errors.ShapeError, match="height <= 40"):
+        sw.explain(path, ones(1, 41))
 
 
 def test_the_policy_applies_to_an_onnx_file(tmp_path):

@@ -4,19 +4,40 @@ import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 import stridewise as sw
-from stridewise.errors import ArgumentError, FormatError, UnsupportedError
+from stridewise.errors import ArgumentError, FormatError, ShapeError, UnsupportedError
+from stridewise.ir.types import DType
+from stridewise.layout.space import LARGEST
+from stridewise.native.arena import check_allocatable
 from stridewise.optional import require
 from stridewise.pytorch.reporting.report import Report, StepReport
 from stridewise.saved.format import SavedFile
-from stridewise.saved.model import Model
+from stridewise.saved.model import Model, Shape
 
 _RUNS = 7
+_MOST_REFUSALS = 4096  # for each shape of a stream: a net may take one height and one width in 32
+OpenSizes = Mapping[str, Mapping[str, int]]  # by name: `low`, `high` and `typical`, and in a report the call's `size`
+
+
+def spelled_sizes(sizes: OpenSizes) -> Iterator[str]:
+    for name, each in sizes.items():
+        high = "up" if each["high"] == LARGEST else f"to {each['high']}"
+        now = f", and {each['size']} here" if "size" in each else ""
+        yield f"{name}: from {each['low']} {high}, planned for {each['typical']}{now}"
+
+
+@dataclass
+class FileReport(Report):
+    open_sizes: OpenSizes = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return "\n".join([super().__str__(), *(f"Open size {line}" for line in spelled_sizes(self.open_sizes))])
 
 
 def explain(model: Any, *inputs: Any, policy: "sw.Policy | None" = None, train: bool = False, **named: Any) -> Report:
@@ -25,8 +46,8 @@ def explain(model: Any, *inputs: Any, policy: "sw.Policy | None" = None, train: 
     A module or a function is called once, in the current grad mode. With `train`, gradients are on and a backward pass
     follows. One that is compiled already keeps its own policy, unless another is given.
 
-    A saved model, loaded or as a path, and the path of an .onnx or a .pt2 file take arrays. They need none if the file
-    states every shape.
+    A saved model, loaded or as a path, and the path of an .onnx or a .pt2 file take arrays. With none, it runs on
+    noise, and open sizes are at their typical values.
     """
     if not isinstance(model, str | os.PathLike | Model):
         in_torch = require("stridewise.pytorch.explain", "explain: a model that is not a file", "torch")
@@ -39,7 +60,7 @@ def explain(model: Any, *inputs: Any, policy: "sw.Policy | None" = None, train: 
     if policy is not None:
         raise ArgumentError("explain: a saved model's plans are fixed, so it takes no policy")
     loaded = model if isinstance(model, Model) else sw.load(model)
-    return _report_on(loaded, loaded._in_order(inputs, named) if inputs or named else draw_inputs(loaded, 0, None))
+    return _report_on(loaded, loaded._in_order(inputs, named) if inputs or named else draw_inputs(loaded))
 
 
 def is_source(name: str) -> bool:
@@ -48,7 +69,7 @@ def is_source(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def exported_here(source: Any, example: Any, threads: int | None = None, **settings: Any) -> Iterator[Model]:
+def exported_here(source: Any, example_inputs: Any, threads: int | None = None, **settings: Any) -> Iterator[Model]:
     """`sw.export` for this processor, into a temporary file, and `sw.load`."""
     from stridewise.codegen import host_target
 
@@ -56,7 +77,7 @@ def exported_here(source: Any, example: Any, threads: int | None = None, **setti
         raise UnsupportedError("a file cannot be run here, for stridewise has no kernels for this platform")
     with tempfile.TemporaryDirectory(prefix="stridewise-") as folder:
         path = os.path.join(folder, "model.stridewise")
-        sw.export(source, example, path, targets=target.name, threads=threads, **settings)
+        sw.export(source, example_inputs, path, targets=target.name, threads=threads, **settings)
         yield sw.load(path, threads)
 
 
@@ -68,33 +89,96 @@ def plans_of(model: Model) -> list[list[dict[str, Any]]]:
         return json.loads(file.part("steps"))[model.target]
 
 
-def draw_inputs(model: Model, program: int, batch: int | None) -> list[np.ndarray]:
+def open_sizes_of(model: Model) -> OpenSizes:
+    return (model._description.get("open") or {}).get("sizes", {})
+
+
+def _takes(model: Model, shapes: Sequence[Shape]) -> bool:
+    try:
+        model.program_number([np.broadcast_to(0, shape) for shape in shapes])
+    except ShapeError:
+        return False
+    return True
+
+
+def _open_shapes(model: Model, program: int, batch: int | None, sizes: Mapping[str, int]) -> list[Shape]:
+    """What is not given is typical; or as in the program's example, if the model would refuse that or pick another."""
+    known, examples = open_sizes_of(model), model._description["programs"][program]["inputs"]
+    names = {f"{port.name}:{dim}": size for port in model.inputs for dim, size in enumerate(port.shape)}
+    given = {port.shape[0]: batch for port in model.inputs if batch and port.shape and port.shape[0] in known}
+    for key, size in sorted(sizes.items(), key=lambda item: item[0] in names):
+        if (name := names.get(key, key)) not in known:
+            raise ArgumentError(f"the model has no open size {key!r}; it has {', '.join(known)}")
+        given[name] = size
+    pairs = [list(zip(port.shape, example, strict=True)) for port, example in zip(model.inputs, examples, strict=True)]
+    usual = [tuple(given.get(name, known[name]["typical"] if name in known else n) for name, n in x) for x in pairs]
+    other = [tuple(given.get(name, n) for name, n in x) for x in pairs]
+    return other if program or (not _takes(model, usual) and _takes(model, other)) else usual
+
+
+def draw_shapes(model: Model, program: int, batch: int | None, sizes: Mapping[str, int]) -> list[Shape]:
+    """`sizes` gives some open ones, by name or as `INPUT:DIMENSION`."""
+    if open_sizes_of(model):
+        shapes = _open_shapes(model, program, batch, sizes)
+        if any(port.shape and isinstance(port.shape[0], str) for port in model.inputs):
+            return shapes
+    elif sizes:
+        raise ArgumentError("--dim does not apply to a saved model that has no open size")
+    else:
+        shapes = [port.shapes[program * len(model.batch_sizes or [None])] for port in model.inputs]
+    if batch and model.batch_sizes:
+        return [(batch, *shape[1:]) for shape in shapes]
+    if wrong := [list(shape) for shape in shapes if batch and shape[:1] != (batch,)]:
+        raise ArgumentError(f"--batch {batch}: the model was exported without batch sizes, for {wrong[0]} only")
+    return shapes
+
+
+def draw_stream(
+    model: Model, batch: int | None, sizes: Mapping[str, int], ranges: Mapping[str, tuple[int, int]], count: int
+) -> list[list[Shape]]:
+    """For each of `count` calls its shapes, drawn evenly from those within the ranges that the model takes."""
+    generator, stream = np.random.default_rng(0), list[list[Shape]]()
+    for _ in range(_MOST_REFUSALS * count):
+        drawn = {name: int(generator.integers(low, high + 1)) for name, (low, high) in ranges.items()}
+        if _takes(model, shapes := draw_shapes(model, 0, batch, {**sizes, **drawn})):
+            stream.append(shapes)
+        if len(stream) == count:
+            return stream
+    raise ArgumentError(f"the model takes hardly any shape within these ranges, such as {list(map(list, shapes))}")
+
+
+def draw_inputs(model: Model, shapes: Sequence[Shape] | None = None) -> list[np.ndarray]:
     """Seeded noise. Wide integers may be indices, and are zero, which every table has."""
-    count = len(model.batch_sizes or [None])
     generator, inputs = np.random.default_rng(0), []
-    for _, dtype, shapes in model.inputs:
-        shape = shapes[program * count]
-        if batch and model.batch_sizes:
-            shape = (batch, *shape[1:])
-        elif batch and shape[:1] != (batch,):
-            raise ArgumentError(f"--batch {batch}: the model was exported without batch sizes, for {list(shape)} only")
+    for (_, dtype, _), shape in zip(model.inputs, shapes or draw_shapes(model, 0, None, {}), strict=True):
+        check_allocatable(shape, DType.float64)
         noise = generator.standard_normal(shape) if dtype.kind == "f" else np.full(shape, dtype.itemsize == 1)
         inputs.append(np.asarray(noise, dtype))
     return inputs
 
 
+def _plan_for(model: Model, inputs: Sequence[Any]) -> dict[str, Any]:
+    pieces = plans_of(model)[model.program_number(inputs)]
+    if not model.batch_sizes:
+        return pieces[0]
+    if (batch := inputs[0].shape[0]) not in model.batch_sizes:
+        sizes = ", ".join(map(str, model.batch_sizes))
+        raise ArgumentError(f"explain: the model has plans for batches of {sizes}, and serves {batch} in pieces")
+    return pieces[model.batch_sizes.index(batch)]
+
+
 def _report_on(model: Model, inputs: Sequence[Any]) -> Report:
     model(*inputs)  # which checks them
-    shapes, plans = [tuple(x.shape) for x in inputs], [plan for program in plans_of(model) for plan in program]
-    plan = next((p for i, p in enumerate(plans) if [port.shapes[i] for port in model.inputs] == shapes), None)
-    if plan is None:
-        sizes = ", ".join(map(str, model.batch_sizes or ()))
-        raise ArgumentError(f"explain: the model has plans for batches of {sizes}, and serves {shapes[0][0]} in pieces")
+    plan, pairs = _plan_for(model, inputs), zip(model.inputs, inputs, strict=True)
+    given = {name: int(size) for port, x in pairs for name, size in zip(port.shape, x.shape, strict=True)}
+    sizes = {name: {**each, "size": given[name]} for name, each in open_sizes_of(model).items()}
+    # The file has each step's work only for the sizes that it was planned for.
+    unknown = {"flops": 0, "bytes": 0} if any(each["size"] != each["typical"] for each in sizes.values()) else {}
     counts = [step.pop("launches") for step in plan["steps"]]
     runs = np.array([model.launch_seconds(inputs, sum(counts)) for _ in range(_RUNS)])
     spent = [part.sum(axis=1) for part in np.split(runs, np.cumsum(counts), axis=1)]
     steps = [
-        StepReport(**step, milliseconds=1e3 * float(np.median(seconds)))
+        StepReport(**step | unknown, milliseconds=1e3 * float(np.median(seconds)))
         for step, seconds in zip(plan["steps"], spent, strict=False)
     ]
-    return Report(steps, regions=1, arena_bytes=plan["arena"])
+    return FileReport(steps, regions=1, arena_bytes=plan["arena"], open_sizes=sizes)

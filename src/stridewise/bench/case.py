@@ -33,6 +33,7 @@ class CaseFiles:
     folder: Path
     shelf: Shelf
     source: Path = Path()  # the folder of the converted model that this contender reads; or a file to run as it is
+    calls: int = 1  # each has its own inputs, and they are timed as one
 
     @property
     def state(self) -> Path:
@@ -41,7 +42,10 @@ class CaseFiles:
     @property
     def inputs(self) -> Path:
         """As NumPy arrays, for those who run without torch."""
-        return self.folder / "inputs.npz"
+        return self.inputs_of(0)
+
+    def inputs_of(self, call: int) -> Path:
+        return self.folder / f"inputs{call or ''}.npz"
 
     @property
     def calibration(self) -> Path:

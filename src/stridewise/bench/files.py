@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,32 +13,58 @@ from stridewise.bench.results import CaseResult, Entry
 from stridewise.bench.runners.onnx_runners import loaded
 from stridewise.bench.session import TOLERANCES, Session
 from stridewise.bench.timing import alternate, time_calls
-from stridewise.explaining import draw_inputs, plans_of
-from stridewise.saved.model import Model
-
-Batches = Sequence[int | None] | None
+from stridewise.explaining import draw_inputs, draw_shapes, draw_stream, open_sizes_of, plans_of
+from stridewise.saved.model import Model, Shape
 
 
-def alone(name: str, model: Model, batches: Batches, rounds: int, seconds: float) -> list[CaseResult]:
-    """A case for each program and batch size. There is no other form of the model to check it against."""
-    results = []
-    for program in range(len(plans_of(model))):
-        for batch in batches or model.batch_sizes or [None]:
-            inputs = draw_inputs(model, program, batch)
-            target, runner = loaded(model.path, inputs, model.threads)
-            (times,) = alternate([functools.partial(time_calls, runner.call, seconds)], rounds)
-            entries = {OURS: Entry(settings=target, first_call_s=runner.first_call, rounds_ms=[1e3 * t for t in times])}
-            shapes = [list(x.shape) for x in inputs]
-            results.append(CaseResult(name, "inference", "as saved", "cpu", model.threads, shapes, entries=entries))
-    return results
+class Workload(NamedTuple):
+    """The input shapes of each call in turn: of one, or of a stream that was drawn from `ranges`."""
+
+    calls: Sequence[Sequence[Shape]]
+    ranges: Mapping[str, tuple[int, int]]
 
 
-def beside_peers(session: Session, case: Case, model: Model, batch: int | None) -> CaseResult:
+def workloads(
+    model: Model,
+    batches: Sequence[int | None] | None,
+    sizes: Mapping[str, int],
+    ranges: Mapping[str, tuple[int, int]],
+    count: int,
+) -> list[Workload]:
+    """One for each batch size; and where no size is open, for each program."""
+    batches, is_open = batches or model.batch_sizes or [None], bool(open_sizes_of(model))
+    if ranges := {name: (low, high) for name, (low, high) in ranges.items() if is_open or low < high}:
+        return [Workload(draw_stream(model, batch, sizes, ranges, count), ranges) for batch in batches]
+    programs = range(1 if is_open else len(plans_of(model)))
+    return [Workload([draw_shapes(model, program, batch, sizes)], {}) for program in programs for batch in batches]
+
+
+def _result(name: str, model: Model, work: Workload, **more: Any) -> CaseResult:
+    stream = {"calls": len(work.calls), "ranges": {name: list(ends) for name, ends in work.ranges.items()}}
+    shapes, more["stream"] = list(map(list, work.calls[0])), stream if work.ranges else None
+    return CaseResult(
+        name, "inference", "as saved", "cpu", model.threads, shapes, open_sizes=open_sizes_of(model), **more
+    )
+
+
+def alone(name: str, model: Model, work: Workload, rounds: int, seconds: float) -> CaseResult:
+    """There is no other form of the model to check it against."""
+    target, runner = loaded(model.path, [draw_inputs(model, shapes) for shapes in work.calls], model.threads)
+    (times,) = alternate([functools.partial(time_calls, runner.call, seconds)], rounds)
+    entry = Entry(settings=target, first_call_s=runner.first_call, rounds_ms=[1e3 * t / len(work.calls) for t in times])
+    return _result(name, model, work, entries={OURS: entry})
+
+
+def beside_peers(session: Session, case: Case, model: Model, work: Workload) -> CaseResult:
     """`model` is our export of the case's ONNX file."""
-    drawn = zip((port.name for port in model.inputs), draw_inputs(model, 0, batch), strict=True)
-    # A mask of zeros would hide every token, and with them any wrong answer.
-    inputs = {port: np.ones_like(x) if "mask" in port and x.dtype.kind != "f" else x for port, x in drawn}
-    return session.measure_file(case, model.path, inputs, _tolerance(model))
+
+    def feed(shapes: Sequence[Shape]) -> dict[str, np.ndarray]:
+        drawn = zip((port.name for port in model.inputs), draw_inputs(model, shapes), strict=True)
+        # A mask of zeros would hide every token, and with them any wrong answer.
+        return {port: np.ones_like(x) if "mask" in port and x.dtype.kind != "f" else x for port, x in drawn}
+
+    result = _result(case.spec.name, model, work)
+    return session.measure_file(case, result, model.path, list(map(feed, work.calls)), _tolerance(model))
 
 
 def _tolerance(model: Model) -> float:

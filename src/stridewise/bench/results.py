@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -54,6 +54,10 @@ class CaseResult:
     reference: str | None = None  # the dtype of the eager run that errors are measured against
     entries: dict[str, Entry] = field(default_factory=dict)
     autocast: bool = False
+    open_sizes: Mapping[str, Any] = field(default_factory=dict)
+    stream: dict[str, Any] | None = (
+        None  # its `calls` and `ranges`. The shapes are the first call's, and times the mean
+    )
 
     @property
     def batch(self) -> int:
@@ -61,6 +65,9 @@ class CaseResult:
 
     @property
     def label(self) -> str:
+        if self.stream:
+            ranges = ", ".join(f"{name!r} {low} to {high}" for name, (low, high) in self.stream["ranges"].items())
+            return f"{self.model} {self.stream['calls']} shapes of {ranges}, from {'x'.join(map(str, self.shapes[0]))}"
         return f"{self.model} {', '.join('x'.join(map(str, shape)) for shape in self.shapes)}"
 
     @property

@@ -80,16 +80,18 @@ class Session:
             self._check(case, files, result, variants, functools.partial(_tolerance, case))
         return self._timed(result, announce)
 
-    def measure_file(self, case: Case, export: str, inputs: Mapping[str, np.ndarray], tolerance: float) -> CaseResult:
+    def measure_file(
+        self, case: Case, result: CaseResult, export: str, feeds: Sequence[Mapping[str, np.ndarray]], tolerance: float
+    ) -> CaseResult:
         """Time an ONNX file, and our `export` of it. Raises `WorkerError` if the reference cannot run the file."""
-        files = CaseFiles(self._folder, Shelf(self._folder, ""), Path(case.spec.name).absolute())
-        with zipfile.ZipFile(files.inputs, "w") as archive:  # as `numpy.savez`, which cannot take every name
-            for name, array in inputs.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array)
+        files = CaseFiles(self._folder, Shelf(self._folder, ""), Path(case.spec.name).absolute(), len(feeds))
+        for call, inputs in enumerate(feeds):
+            with zipfile.ZipFile(files.inputs_of(call), "w") as archive:  # `numpy.savez` cannot take every name
+                for name, array in inputs.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array)
         self._workers[FILE_REFERENCE].ask("run", "onnx_runners:reference", files)
-        shapes, threads = [list(x.shape) for x in inputs.values()], self._threads or 1
-        result = CaseResult(case.spec.name, case.mode, "as saved", "cpu", threads, shapes, reference=FILE_REFERENCE)
+        threads, result.reference = result.threads, FILE_REFERENCE
         result.entries, variants = self._entries(case), {}
         ours = dataclasses.replace(files, source=Path(export)), threads, "onnx_runners:exported"
         for name, entry in result.running().items():
@@ -107,7 +109,8 @@ class Session:
             if entry.status == "ok":
                 announce(f"round {len(entry.rounds_ms) + 1} of {self._rounds}")
                 with recording_failure(entry):
-                    entry.rounds_ms.append(1e3 * self._workers[name].ask("time_round", self._round_seconds))
+                    seconds = self._workers[name].ask("time_round", self._round_seconds)
+                    entry.rounds_ms.append(1e3 * seconds / (result.stream["calls"] if result.stream else 1))
 
         alternate([functools.partial(turn, *item) for item in result.entries.items()], self._rounds)
         for name, entry in result.running().items():

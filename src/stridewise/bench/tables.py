@@ -2,16 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 
-from rich.console import RenderableType
+from rich.console import Group, RenderableType
 from rich.text import Text
 
 from stridewise.bench.contenders import CONTENDERS, EAGER, OURS, SAVED, TUNED
 from stridewise.bench.results import FASTEST_PEER, CaseResult, Entry, Results, spread
 from stridewise.bench.terminal import figures_table
+from stridewise.explaining import spelled_sizes
+
+
+def _open_sizes(cases: Sequence[CaseResult]) -> list[Text]:
+    lines = (f"{case.model} has the open size {line}" for case in cases for line in spelled_sizes(case.open_sizes))
+    return [Text(line, style="dim") for line in dict.fromkeys(lines)]
 
 
 def describe_case(case: CaseResult) -> Iterator[RenderableType]:
     yield Text(f"{case.label} ({case.conditions})", style="bold")
+    yield from _open_sizes([case])
     table = figures_table("", "ms", "spread", "we are", "error", "first call", "settings")
     speedups = case.speedups()
     for name, entry in case.running().items():
@@ -44,7 +51,7 @@ def timed_alone(cases: Sequence[CaseResult]) -> RenderableType:
         entry = case.entries[OURS]
         times = f"{entry.median_ms:.3f}", f"{spread(entry.rounds_ms):.0%}", f"{entry.first_call_s:.3f} s"
         table.add_row(case.label, *times, str(case.threads), entry.settings)
-    return table
+    return Group(table, *_open_sizes(cases))
 
 
 def _speedups(results: Results, subject: str, batch: int) -> Iterator[RenderableType]:

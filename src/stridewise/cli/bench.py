@@ -14,7 +14,7 @@ from stridewise import __version__
 from stridewise.bench import contenders, kept, machine, tables, timing
 from stridewise.bench import plot as plots
 from stridewise.bench.case import Case
-from stridewise.bench.files import alone, beside_peers
+from stridewise.bench.files import Workload, alone, beside_peers, workloads
 from stridewise.bench.models.spec import ModelSpec
 from stridewise.bench.results import CaseResult, Results, compare
 from stridewise.bench.session import FILE_REFERENCE, Session
@@ -34,6 +34,7 @@ Against = Annotated[
     ),
 ]
 FreezeNorm = Annotated[bool, typer.Option("--freeze-norm", help="With --train: keep batch norm in eval mode.")]
+Stream = Annotated[int, typer.Option(min=1, max=4096, help="Shapes to draw from the ranges that --dim gives a file.")]
 Rounds = Annotated[int, typer.Option(min=1, help="Turns that each contender takes.")]
 RoundSeconds = Annotated[float, typer.Option(min=0, max=60, help="Length of a turn; it holds at least one call.")]
 Jobs = Annotated[int | None, typer.Option(min=1, help="Contenders to set up at once.", show_default="one for each CPU")]
@@ -62,6 +63,7 @@ def bench(
     shape: options.Shape = None,
     sequence_length: options.SequenceLength = None,
     dim: options.Dims = None,
+    stream: Stream = 32,
     dtype: options.DType = "float32",
     autocast: options.Autocast = False,
     device: options.Device = "cpu",
@@ -93,11 +95,13 @@ def bench(
     if files.is_file(models[0]):
         _check_destinations(output, None, None)
         results, pace = Results(_environment(1, "system")), {"rounds": rounds, "round_seconds": round_seconds}
+        dims, ranges = _with_ranges(files.Dims.of(dim))
         for name in models:
             readers = _readers(name, against)
-            with files.loaded(name, dim, batch, threads, tune=tune) as model:
-                timed = _beside(readers, Case(ModelSpec(name), tune=tune), model, batch, verbose=verbose, **pace)
-                results.cases += timed or alone(name, model, batch, rounds, round_seconds)
+            with files.loaded(name, dims, batch, threads, tune=tune) as (model, sizes):
+                work = workloads(model, batch, sizes, ranges, stream)
+                timed = _beside(readers, Case(ModelSpec(name), tune=tune), model, work, verbose=verbose, **pace)
+                results.cases += timed or [alone(name, model, each, rounds, round_seconds) for each in work]
             for result in () if as_json else timed:
                 console().print(*tables.describe_case(result), sep="\n")
         if output:
@@ -175,6 +179,16 @@ def bench(
         raise Error("; ".join(dict.fromkeys(problems)))
 
 
+def _with_ranges(dims: files.Dims) -> tuple[files.Dims, dict[str, tuple[int, int]]]:
+    """The ranges to draw a stream from. Unless a size says otherwise, the middle of each is typical."""
+    ranges = {}
+    for name, (low, high) in dims.ranges.items():
+        if high is None:
+            raise ArgumentError(f"--dim {name!r}: a range to draw shapes from needs an upper end")
+        ranges[name] = min(1, high) if low is None else low, high
+    return dims._replace(sizes={name: [sum(ends) // 2] for name, ends in ranges.items()} | dims.sizes), ranges
+
+
 def _readers(name: str, against: str) -> list[str]:
     """The peers that are named and read the file. There are none without the reference, which runs if any does."""
     chosen = [each.name for each in contenders.choose(against) if each.conversion == "conversions:onnx"]
@@ -186,14 +200,14 @@ def _readers(name: str, against: str) -> list[str]:
     return list(dict.fromkeys([FILE_REFERENCE, *chosen]))
 
 
-def _beside(peers: list[str], case: Case, model: Model, batches: Sequence[Any] | None, **pace: Any) -> list[CaseResult]:
-    """A result for each batch size; none if there are no peers, or if the reference cannot run the file."""
+def _beside(peers: list[str], case: Case, model: Model, work: Sequence[Workload], **pace: Any) -> list[CaseResult]:
+    """A result for each workload; none if there are no peers, or if the reference cannot run the file."""
     if not peers:
         return []
     everyone = [contenders.CONTENDERS[name] for name in (contenders.OURS, *peers)]
     try:
         with Session(everyone, threads=model.threads, jobs=1, allocator="system", **pace) as session:
-            return [beside_peers(session, case, model, batch) for batch in batches or [None]]
+            return [beside_peers(session, case, model, each) for each in work]
     except WorkerError as error:
         console(stderr=True).print(f"{case.spec.name} is timed alone, since ONNX Runtime cannot run it: {error}")
         return []

@@ -11,7 +11,7 @@ import stridewise as sw
 from stridewise.bench.models.spec import ModelSpec
 from stridewise.cli import files, options
 from stridewise.errors import ArgumentError
-from stridewise.explaining import draw_inputs, plans_of
+from stridewise.explaining import draw_inputs, draw_shapes, plans_of
 from stridewise.optional import require
 
 if TYPE_CHECKING:
@@ -42,10 +42,12 @@ def explain(
     """Show each step of a model's plan: its operators, engine and time, and why other engines declined."""
     files.check_options(context, model)
     if files.is_file(model):
-        with files.loaded(model, dim, [batch] if batch else None, threads, tune=tune) as saved:
+        if (dims := files.Dims.of(dim)).ranges and not files.is_source(model):
+            raise ArgumentError(f"--dim takes only sizes for {model}, whose plans are fixed")
+        with files.loaded(model, dims, [batch] if batch else None, threads, tune=tune) as (saved, sizes):
             if program >= (count := len(plans_of(saved))):
                 raise ArgumentError(f"--program {program}: {model} has {count}, numbered from 0")
-            report = sw.explain(saved, *draw_inputs(saved, program, batch))
+            report = sw.explain(saved, *draw_inputs(saved, draw_shapes(saved, program, batch, sizes)))
     else:
         sample = options.sample_shape(size, shape)
         spec = ModelSpec(

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,6 +16,13 @@ from stridewise.cli import files, info, options
 from stridewise.errors import ArgumentError
 from stridewise.optional import require
 
+_PLACES = {  # by an input's rank
+    1: {"batch": 0},
+    2: {"batch": 0, "length": 1},
+    3: {"batch": 0, "length": -1},
+    4: {"batch": 0, "height": -2, "width": -1},
+}
+
 Output = Annotated[
     Path | None, typer.Option("--output", "-o", help="The file to write.", show_default="MODEL's name.stridewise")
 ]
@@ -25,7 +32,7 @@ Batches = Annotated[
         "--batch",
         "-b",
         min=1,
-        help="Serve any batch, in pieces of this size; repeat for several.",
+        help="Serve any batch, in pieces of this size; repeat for several. `--dim batch=1:` needs no pieces.",
         show_default="fixed",
     ),
 ]
@@ -74,6 +81,7 @@ def export(
     files.check_options(context, model)
     if c_name and not with_c:
         raise ArgumentError("give either --c-name or --no-c, not both")
+    dims = files.Dims.of(dim)
     samples = [options.sample_shape(*pair) for pair in itertools.product(size or [None], shape or [None])]  # type: ignore[list-item]
 
     from stridewise.saved import c_files, format
@@ -85,32 +93,39 @@ def export(
     settings: dict[str, Any] = {"targets": target or None, "policy": sw.Policy(tune=tune), "c_name": name}
     with contextlib.redirect_stdout(sys.stderr):  # what the model prints is not part of the report
         if files.is_source(model):
-            sw.export(
-                *files.open_source(model, dim, batch), path, batch_sizes=batch or None, threads=threads, **settings
-            )
+            sw.export(**files.open_source(model, dims, batch), path=path, threads=threads, **settings)
         else:
             first = ModelSpec(model, None, None, dtype, "cpu", False, pretrained, image, None, autocast, as_built=True)
             specs = [
                 dataclasses.replace(first, shape=sample, sequence_length=length)
                 for sample, length in itertools.product(samples, sequence_length or [None])  # type: ignore[list-item]
             ]
-            _export_built(specs, path, batch or None, settings | {"threads": threads})
+            _export_built(specs, path, batch or None, dims, settings | {"threads": threads})
 
     facts = info.gather_saved(path)
     print(info.describe_saved(facts))
     if name:
         written = [*c_files.object_paths(path, facts["targets"]).values(), c_files.header_path(path)]
-        print(f"{'for C':<10} {', '.join(written)}: {name}_create, {name}_run, {name}_destroy")
+        run = "run_allocating" if facts["open"] else "run"
+        print(f"{'for C':<10} {', '.join(written)}: {name}_create, {name}_{run}, {name}_destroy")
 
 
-def _export_built(specs: list[ModelSpec], path: str, batches: list[int] | None, settings: dict[str, Any]) -> None:
+def _export_built(
+    specs: list[ModelSpec], path: str, batches: list[int] | None, dims: files.Dims, settings: dict[str, Any]
+) -> None:
     require("torch", f"the model {specs[0].name!r}", "torch")
 
     from stridewise.bench.models import int8, loading
     from stridewise.bench.models.encoders import Encoder
 
     spec = specs[0]
-    if spec.quantized and batches:  # the quantised graph must leave the batch open, and torch takes 1 for a constant
+    if dims.sizes:
+        raise ArgumentError(
+            f"--dim takes only ranges for {spec.name}; --size, --shape and --seq-len say what is typical"
+        )
+    if spec.quantized and (
+        batches or dims.ranges
+    ):  # the quantised graph must leave the batch open, and torch takes 1 for a constant
         spec = dataclasses.replace(spec, batch=2)
     module, inputs, calibration = loading.load_float_model(spec)
     examples: list[Any] = [inputs, *(loading.load_float_model(other)[1] for other in specs[1:])]
@@ -121,12 +136,32 @@ def _export_built(specs: list[ModelSpec], path: str, batches: list[int] | None, 
         if spec.image is None and not loading.is_factory(spec.name):
             print("warning: --dtype int8 calibrates on noise; quantise on your own data for accuracy", file=sys.stderr)
         loading.try_model(spec.name, module, inputs)
-        source = int8.quantize(module, calibration, any_size=bool(batches or specs[1:]))
+        source = int8.quantize(module, calibration, any_size=bool(batches or specs[1:] or dims.ranges))
     if isinstance(module, Encoder):
         source = _by_name(source, list(loading.try_model(spec.name, module.named_outputs, inputs)))
         examples = [dict(zip(module.input_names, example, strict=True)) for example in examples]
+    if dims.ranges:
+        settings["dynamic_shapes"] = _dynamic_shapes(loading.tensors_in(inputs), dims)
     with loading.autocast(spec):
         sw.export(source, examples, path, batch_sizes=batches, **settings)
+
+
+def _dynamic_shapes(inputs: Sequence[Any], dims: files.Dims) -> Any:
+    """A built model's open dimensions go by where they usually are."""
+    import torch
+
+    shapes = torch.export.ShapesCollection()
+    for name, (low, high) in dims.ranges.items():
+        places = [(x, place) for x in inputs if (place := _PLACES.get(min(x.ndim, 4), {}).get(name)) is not None]
+        if not places:
+            names = dict.fromkeys(name for x in inputs for name in _PLACES.get(min(x.ndim, 4), {}))
+            raise ArgumentError(f"--dim: the model's inputs have no {name!r}, but only {', '.join(names)}")
+        if (low or 0) == high:
+            raise ArgumentError(f"--dim: the range of {name} has one size; leave it out, and it stays as it is")
+        dim = torch.export.Dim(name, min=low, max=high)
+        for x, place in places:
+            shapes[x][place % x.ndim] = dim
+    return shapes
 
 
 def _by_name(encoder: Callable[..., Any], outputs: list[str]) -> Callable[..., Any]:

@@ -4,15 +4,16 @@ import contextlib
 import itertools
 import os
 import re
+import statistics
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import typer
 
 import stridewise as sw
 from stridewise.errors import ArgumentError
-from stridewise.explaining import exported_here, is_source
+from stridewise.explaining import exported_here, is_source, open_sizes_of
 from stridewise.saved.model import Model
 
 _FOR_BUILT_MODELS = (
@@ -37,43 +38,84 @@ def check_options(context: typer.Context, name: str) -> None:
         idle, kind = (*_FOR_BUILT_MODELS, "program"), "a file that states its own inputs and weights"
         idle = tuple(option for option in idle if option != "against" or not is_onnx(name))
     elif is_file(name):
-        idle, kind = (*_FOR_BUILT_MODELS, "dim", "tune"), "a saved model, whose plans are fixed"
+        idle, kind = (*_FOR_BUILT_MODELS, "tune"), "a saved model, whose plans are fixed"
     else:
-        idle, kind = ("dim", "program"), "a model that is built, and not read from a file"
+        idle, kind = ("dim", "program", "stream"), "a model that is built, and not read from a file"
+        idle = idle[context.command.name == "export" :]
     for parameter in context.command.params:
         source = context.get_parameter_source(parameter.name) if parameter.name in idle else None
         if source is not None and source.name == "COMMANDLINE":
             raise ArgumentError(f"{parameter.opts[0]} does not apply to {name}, which is {kind}")
 
 
-def open_source(name: str, dims: Sequence[str] | None, batches: Sequence[int] | None) -> tuple[Any, list[Any]]:
-    """What `sw.export` takes for a .pt2 or an .onnx file, and an example for each combination of the `dims`."""
-    sizes: dict[str, list[int]] = {}
-    for text in dims or ():
-        if not (found := re.fullmatch(r"(.+)=([0-9]+)", text)):
-            raise ArgumentError(f"--dim expects NAME=SIZE, such as sequence=128, but got {text!r}")
-        sizes.setdefault(found[1], []).append(int(found[2]))
+class Dims(NamedTuple):
+    """What `--dim` gives, by name. An end of a range may be missing."""
 
+    sizes: dict[str, list[int]]
+    ranges: dict[str, tuple[int | None, int | None]]
+
+    @staticmethod
+    def of(texts: Sequence[str] | None) -> "Dims":
+        dims = Dims({}, {})
+        for text in texts or ():
+            if not (found := re.fullmatch(r"(.+)=(?:([0-9]{1,18})|([0-9]{0,18}):([0-9]{0,18}))", text)):
+                raise ArgumentError(f"--dim expects NAME=SIZE or NAME=LOW:HIGH, such as length=1:512, but got {text!r}")
+            name, size, low, high = found.groups()
+            if size:
+                dims.sizes.setdefault(name, []).append(int(size))
+            elif name in dims.ranges or (low and high and int(low) > int(high)):
+                raise ArgumentError(f"--dim takes one range for a name, from low to high, but got {text!r}")
+            else:
+                dims.ranges[name] = int(low) if low else None, int(high) if high else None
+        return dims
+
+    def single(self) -> dict[str, int]:
+        if any(len(sizes) > 1 for sizes in self.sizes.values()):
+            raise ArgumentError("--dim gives one dimension several sizes, which only export takes")
+        return {name: size for name, (size,) in self.sizes.items()}
+
+    def dynamic_shapes(self) -> dict[str, tuple[int | None, int | None, int | None]]:
+        """Sizes beside a range say what is typical. Without one they span it."""
+        spans = {name: (min(sizes), max(sizes)) for name, sizes in self.sizes.items()} | self.ranges
+        usual = {name: statistics.median_low(sizes) for name, sizes in self.sizes.items()}
+        return {name: (*span, usual.get(name)) for name, span in spans.items()}
+
+
+def open_source(name: str, dims: Dims, batches: Sequence[int] | None, *, to_run: bool = False) -> dict[str, Any]:
+    """The arguments of `sw.export` for a .pt2 or an .onnx file. If no size stays open, each combination is an example.
+
+    `to_run` lets `batches` be typical values of an open batch.
+    """
     from stridewise.saved.export.sources import from_file
 
-    source = from_file(name)
-    combinations = [dict(zip(sizes, each, strict=True)) for each in itertools.product(*sizes.values())]
-    return source, [source.example(each, batches[0] if batches else None) for each in combinations]
+    source, batch = from_file(name), batches[0] if batches else None
+    if not dims.ranges and (source.is_fixed_by(dims.sizes, bool(batch)) or (batch and not to_run)):
+        combinations = [dict(zip(dims.sizes, each, strict=True)) for each in itertools.product(*dims.sizes.values())]
+        examples = [source.example(each, batch) for each in combinations]
+        return {"source": source, "example_inputs": examples, "batch_sizes": batches or None}
+    if batch and not to_run:
+        raise ArgumentError("--batch is for fixed shapes; beside a range, leave the batch open, or fix it with --dim")
+    shapes = dims.dynamic_shapes()
+    for port, _, shape in source.inputs if batch else ():
+        if shape and not isinstance(shape[0], int) and shape[0] not in shapes:
+            shapes.setdefault(f"{port}:0", (None, None, batch))
+    return {"source": source, "example_inputs": None, "dynamic_shapes": shapes}
 
 
 @contextlib.contextmanager
 def loaded(
-    name: str, dims: Sequence[str] | None, batches: Sequence[int] | None, threads: int | None, **policy: Any
-) -> Iterator[Model]:
-    """The file itself if it is a saved model, or else one that is made from it for this processor."""
+    name: str, dims: Dims, batches: Sequence[int] | None, threads: int | None, **policy: Any
+) -> Iterator[tuple[Model, dict[str, int]]]:
+    """The file itself if it is a saved model, or else one that is made from it for this processor.
+
+    With it come the sizes to run it at, of those that are open in it.
+    """
+    sizes = dims.single()
     if not is_source(name):
-        yield sw.load(name, threads)
+        yield sw.load(name, threads), sizes
         return
     with contextlib.ExitStack() as stack:
         with contextlib.redirect_stdout(sys.stderr):  # what torch prints is not part of the report
-            source, examples = open_source(name, dims, batches)
-            if len(examples) > 1:
-                raise ArgumentError("--dim gives one dimension several sizes, which only export takes")
-            settings = {"batch_sizes": batches or None, "policy": sw.Policy(**policy)}
-            model = stack.enter_context(exported_here(source, examples, threads, **settings))
-        yield model
+            arguments = open_source(name, dims, batches, to_run=True)
+            model = stack.enter_context(exported_here(**arguments, threads=threads, policy=sw.Policy(**policy)))
+        yield model, {key: size for key, size in sizes.items() if key in dims.ranges and open_sizes_of(model)}

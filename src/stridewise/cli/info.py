@@ -12,6 +12,7 @@ import typer
 from stridewise import __version__, torch_version
 from stridewise.bench import machine
 from stridewise.cli import options
+from stridewise.explaining import spelled_sizes
 from stridewise.saved.cores import default_threads
 from stridewise.saved.format import SavedFile
 from stridewise.saved.model import signatures
@@ -91,6 +92,7 @@ def gather_saved(path: str) -> dict[str, Any]:
             "bytes": file.size,
             "weight_bytes": sum(size for name, size in sizes.items() if name.startswith("weight.")),
             "targets": {name: entry["targets"] for name, entry in description["architectures"].items()},
+            "open": description.get("open"),
             **{
                 key: description[key]
                 for key in ("stridewise", "threads", "inputs", "outputs", "batch_sizes", "programs")
@@ -108,5 +110,10 @@ def describe_saved(facts: dict[str, Any]) -> str:
     if facts["batch_sizes"]:
         rows.append(("batches", f"any N, in pieces of {', '.join(map(str, facts['batch_sizes']))}"))
     pairs = zip(signatures(facts, "inputs"), signatures(facts, "outputs"), strict=True)
-    rows += [(f"program {number}", f"{inputs} -> {outputs}") for number, (inputs, outputs) in enumerate(pairs)]
+    lines = [f"{inputs} -> {outputs}" for inputs, outputs in pairs]
+    if facts["open"]:
+        rows += [("takes", lines[0]), *(("open", line) for line in spelled_sizes(facts["open"]["sizes"]))]
+        rows.append(("programs", str(len(facts["programs"]))))
+    else:
+        rows += [(f"program {number}", line) for number, line in enumerate(lines)]
     return "\n".join(f"{name:<10} {value}" for name, value in rows)

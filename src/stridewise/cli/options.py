@@ -35,7 +35,7 @@ SequenceLength = Annotated[
 ]
 Dims = Annotated[
     list[str] | None,
-    typer.Option(metavar="NAME=SIZE", help="A dimension that a .pt2 or .onnx file leaves open; repeat for others."),
+    typer.Option(metavar="NAME=SIZE|LOW:HIGH", help="A size or a range for an open dimension; repeat for others."),
 ]
 DType = Annotated[
     Literal["float32", "bfloat16", "float16", "float64", "int8"],

@@ -37,7 +37,7 @@ def tune(
     if files.is_file(model) and not files.is_source(model):
         raise ArgumentError(f"the plans in {model} are fixed; tune the model that it came from, and export it again")
     files.check_options(context, model)
-    sample = options.sample_shape(size, shape)
+    sample, dims = options.sample_shape(size, shape), files.Dims.of(dim)
 
     torch = require("torch", "tune", "torch")
 
@@ -59,7 +59,7 @@ def tune(
         )
         started, before = time.perf_counter(), tuner.measured_count()
         if files.is_source(model):
-            with files.loaded(model, dim, [count] if count else None, threads, **policy.as_options()) as saved:
+            with files.loaded(model, dims, [count] if count else None, threads, **policy.as_options()) as (saved, _):
                 steps, threads = sw.explain(saved).steps, saved.threads
         else:
             steps = report_on(spec, policy, train=train, threads=threads, keep=keep).steps

@@ -3,6 +3,7 @@
 import copy
 import importlib
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -47,3 +48,13 @@ def dumps(module: fx.GraphModule) -> bytes:
 
 def loads(data: bytes) -> torch.nn.Module:
     return _types().GraphModuleSerializableCallable.deserialize_compile_artifacts(data).graph_module
+
+
+def inductor_binary_count() -> int:
+    """How many compiled kernels Inductor's disk cache holds. A call that adds none found the cache warm.
+
+    Inductor's own hit counters cannot tell: a frozen graph bypasses the graph cache, yet reuses its binaries.
+    """
+    from torch._inductor.runtime.runtime_utils import cache_dir
+
+    return sum(path.suffix in (".so", ".cubin") for path in Path(cache_dir()).rglob("*"))

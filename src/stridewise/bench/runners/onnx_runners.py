@@ -4,10 +4,11 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -67,19 +68,37 @@ def reference(files: CaseFiles) -> None:
     np.savez(files.outputs("reference"), *_ort_runner(files.source, files, 1, "ORT_DISABLE_ALL").outputs)
 
 
-def loaded(path: str | Path, arrays: Sequence[np.ndarray], threads: int | None) -> tuple[str, Runner]:
+def _feeds(files: CaseFiles) -> list[dict[str, np.ndarray]]:
+    return [dict(np.load(files.inputs_of(call))) for call in range(files.calls)]
+
+
+def _runner(run: Callable[[Any], Iterable[np.ndarray]], feeds: Sequence[Any], start: float) -> Runner:
+    """Its call runs each feed in turn."""
+
+    def call() -> None:
+        for feed in feeds:
+            run(feed)
+
+    outputs = [y.copy() for y in run(feeds[0])]
+    first_call = time.perf_counter() - start
+    return Runner(call, outputs + [y.copy() for feed in feeds[1:] for y in run(feed)], first_call)
+
+
+def loaded(path: str | Path, calls: Sequence[Iterable[np.ndarray]], threads: int | None) -> tuple[str, Runner]:
     """A saved model's target, and its runner. The first call includes loading the file."""
     start = time.perf_counter()
     model = sw.load(path, threads)
-    call = partial(model, *arrays)
-    result = call()
-    outputs = list(result) if isinstance(result, tuple) else [result]
-    return model.target, Runner(call, outputs, time.perf_counter() - start)
+
+    def run(arrays: Iterable[np.ndarray]) -> Iterable[np.ndarray]:
+        result = model(*arrays)
+        return result if isinstance(result, tuple) else [result]
+
+    return model.target, _runner(run, calls, start)
 
 
 def exported(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]:
     """Our own export of an ONNX file."""
-    target, runner = loaded(files.source, list(np.load(files.inputs).values()), threads)
+    target, runner = loaded(files.source, [list(feed.values()) for feed in _feeds(files)], threads)
     return {f"sw.load, {target}" + ", tuned" * case.tune: runner}
 
 
@@ -90,15 +109,10 @@ def _ort_runner(path: Path, files: CaseFiles, threads: int, level: str = "ORT_EN
     settings.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
     settings.intra_op_num_threads = threads
     settings.inter_op_num_threads = 1
-    arrays = dict(np.load(files.inputs))
-    start = time.perf_counter()
+    given, start = _feeds(files), time.perf_counter()
     session = ort.InferenceSession(str(path), settings, providers=["CPUExecutionProvider"])
-    feed = {port.name: arrays[port.name] for port in session.get_inputs()}
-
-    def call() -> list[np.ndarray]:
-        return session.run(None, feed)
-
-    return Runner(call, call(), time.perf_counter() - start)
+    feeds = [{port.name: arrays[port.name] for port in session.get_inputs()} for arrays in given]
+    return _runner(partial(session.run, None), feeds, start)
 
 
 def openvino(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]:
@@ -108,7 +122,7 @@ def openvino(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]:
     hints = ["bf16" if case.spec.dtype == "bfloat16" else "f32"]
     if case.spec.quantized and "BF16" in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
         hints.append("bf16")  # for the layers that stay in float
-    arrays = dict(np.load(files.inputs))
+    given = _feeds(files)
 
     def variant(hint: str, label: str, export: Path) -> tuple[str, Runner]:
         path = onnx_tools.quantized_for_openvino(files, export) if case.spec.quantized else export
@@ -116,12 +130,9 @@ def openvino(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]:
         start = time.perf_counter()
         compiled = core.compile_model(str(path), "CPU", settings)
         request = compiled.create_infer_request()
-        feed = {name: arrays[name] for port in compiled.inputs for name in port.get_names() & arrays.keys()}
-
-        def call() -> list[np.ndarray]:
-            return list(request.infer(feed, share_inputs=True, share_outputs=True).values())
-
-        runner = Runner(call, [array.copy() for array in call()], time.perf_counter() - start)
+        names = {name for port in compiled.inputs for name in port.get_names()}
+        feeds = [{name: x for name, x in arrays.items() if name in names} for arrays in given]
+        runner = _runner(lambda feed: request.infer(feed, share_inputs=True, share_outputs=True).values(), feeds, start)
         used = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()  # f32 on a CPU without bfloat16
         return f"latency hint, {'NNCF int8 and ' * case.spec.quantized}{used}{label}", runner
 

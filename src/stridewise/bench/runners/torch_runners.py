@@ -17,7 +17,7 @@ from stridewise.bench.models.loading import Inputs, autocast, map_tensors, tenso
 from stridewise.bench.runners.onnx_runners import loaded
 from stridewise.bench.runners.state import as_array, load_float, read_state
 from stridewise.bench.timing import Runner
-from stridewise.compat.inductor import inductor_binary_count
+from stridewise.compat.stored_graphs import inductor_binary_count
 
 _FORMAT_NAMES = {False: "contiguous", True: "channels last"}
 

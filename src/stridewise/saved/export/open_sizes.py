@@ -23,18 +23,23 @@ class Range(NamedTuple):
     name: str | None = None
     low: int = 0
     high: int = LARGEST
+    typical: int | None = None  # where there is no example
 
     @staticmethod
     def of(name: str, given: Any) -> "Range":
-        """From a size, or from the least and the greatest, of which either may be None."""
+        """From a size; or from the least, the greatest and perhaps a typical one, of which any may be None."""
         try:
-            low, high = (given, given) if hasattr(given, "__index__") else given or (None, None)
+            low, high, *usual = (given, given) if hasattr(given, "__index__") else given or (None, None)
             low, high = operator.index(low or 0), LARGEST if high is None else operator.index(high)
+            (typical,) = [size if size is None else operator.index(size) for size in usual] or [None]
         except (TypeError, ValueError):
             raise ArgumentTypeError(f"export: the range of {name!r} must be like (1, 512), not {given!r}") from None
-        if not 0 <= low <= high <= LARGEST:
-            raise ArgumentError(f"export: the range of {name!r} must rise within 0 to {LARGEST}, but is {given!r}")
-        return Range(name, low, high)
+        if not 0 <= low <= (low if typical is None else typical) <= high <= LARGEST:
+            raise ArgumentError(
+                f"export: the range of {name!r} must rise from low to typical to high, within 0 to {LARGEST}, "
+                f"but is {given!r}"
+            )
+        return Range(name, low, high, typical)
 
 
 class Inputs:
@@ -88,7 +93,8 @@ class Inputs:
             sizes = []
             for (dim, rank), x in zip(self._places, self._ranges, strict=True):
                 usual = 2 if dim == 0 and rank > 1 else side if rank > 3 else length
-                sizes.append(usual + spread * (usual // 8) * (named.index(x.name) if x.name else 0))
+                usual += spread * (usual // 8) * (named.index(x.name) if x.name else 0)
+                sizes.append(usual if x.typical is None else max(x.typical, 2))
             found.append(self._within(sizes[first] for first in self._first))
         return found
 
@@ -112,7 +118,8 @@ class Inputs:
             guesses = [self._within(max(size, 2) for size in typical), typical]
         else:
             guesses = self._guesses()
-            typical = self._within(1 if size == 2 else size for size in guesses[0])
+            usual = [1 if size == 2 else size for size in guesses[0]]
+            typical = self._within(self._ranges[first].typical or usual[first] for first in self._first)
         if examples and (outside := [e for e in examples if self._within(e) != e]):
             Coverage(self._given(typical), build).add(outside[0])
         coverage = Coverage(self._given(typical), build)

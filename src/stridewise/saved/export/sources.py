@@ -1,7 +1,7 @@
 """The things that can be exported. Each gives a graph for an example. torch's are in `pytorch.export.sources`."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from stridewise import optional
@@ -55,6 +55,14 @@ class Stored:
 
         return ", ".join(spelled(*declared) for declared in self.inputs)
 
+    def is_fixed_by(self, names: Collection[str], batch: bool) -> bool:
+        """Whether no size stays open once these are given, and with `batch` every dimension 0."""
+        return all(
+            isinstance(size, int) or size in names or f"{name}:{dim}" in names or (batch and dim == 0)
+            for name, _, shape in self.inputs
+            for dim, size in enumerate(shape or ())
+        )
+
     def example(self, sizes: Mapping[str, int], batch: int | None) -> Given:
         """From the declared shapes. An open size is looked up by its name, or as `INPUT:DIMENSION`."""
         unused, types = set(sizes), []
@@ -76,6 +84,10 @@ class Stored:
             raise ArgumentError(f"export: the model has no open dimension {min(unused)!r}; it takes {self._takes()}")
         return tuple(types)
 
+    def stated_range(self, name: str | None) -> Range:
+        """What the model itself says of an open size."""
+        return Range()
+
     def opened(self, example: Example, dynamic_shapes: Any) -> Inputs:
         """What the model leaves open stays so. `dynamic_shapes` has ranges by name, or as `INPUT:DIMENSION`."""
         if not isinstance(dynamic_shapes, Mapping | None):
@@ -89,7 +101,11 @@ class Stored:
                 return size
             keys = [key for key in (f"{port}:{dim}", size) if key in ranges]
             unused.difference_update(keys)
-            return (ranges[keys[0]] if keys else Range())._replace(name=size)
+            stated, asked = self.stated_range(size), ranges[keys[0]] if keys else Range()
+            low, high = max(stated.low, asked.low), min(stated.high, asked.high)
+            if low > high:
+                raise ArgumentError(f"export: the model takes {keys[0]!r} only from {stated.low} to {stated.high}")
+            return Range(size, low, high, asked.typical or stated.typical)
 
         for (name, _, declared), x in zip(ports, example.types, strict=True):
             shapes.append([opened(name, *size) for size in enumerate(declared or [None] * len(x.shape))])

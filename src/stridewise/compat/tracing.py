@@ -9,7 +9,6 @@ import torch
 from torch import fx
 from torch._decomp import _core_aten_decompositions_post_autograd
 from torch._dispatch.python import enable_python_dispatcher
-from torch._export.utils import _check_input_constraints_for_graph
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export import ExportedProgram
@@ -81,12 +80,6 @@ def output_paths(program: ExportedProgram, count: int) -> list[list[str]]:
         [str(entry.key) if isinstance(entry, pytree.MappingKey) else str(entry).strip(".[]") for entry in path]
         for path in paths
     ]
-
-
-def check_inputs(program: ExportedProgram, placeholders: list[fx.Node], values: Sequence[Any]) -> None:
-    """Raise unless the shapes are ones that the program holds for."""
-    paths: list[Any] = [(pytree.SequenceKey(0), pytree.SequenceKey(index)) for index in range(len(values))]
-    _check_input_constraints_for_graph(placeholders, list(zip(paths, values, strict=True)), program.range_constraints)
 
 
 def interpret(module: fx.GraphModule, arguments: Sequence[Any]) -> Any:

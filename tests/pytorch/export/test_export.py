@@ -69,7 +69,7 @@ def test_a_program_and_its_file_need_no_example(tmp_path):
     torch.export.save(program, tmp_path / "net.pt2")
     for source in (program, program.run_decompositions(), tmp_path / "net.pt2"):
         assert_close(saved(tmp_path, source, None)(x), eager(net, x))
-    with pytest.raises(sw.Error, match=r"does not take these inputs.*equal to 2, but got 4"):
+    with pytest.raises(sw.Error, match=r"does not take these inputs.*2, 3, 8, 8.*not.*4, 3, 8, 8"):
         saved(tmp_path, program, None, batch_sizes=[4])
     with pytest.raises(sw.Error, match=r"is float64; the model takes 'input' float32\[2, 3, 8, 8\]"):
         saved(tmp_path, program, (x.astype(float),))
@@ -79,8 +79,7 @@ def test_a_program_with_open_sizes_is_saved_for_those_that_are_asked_for(tmp_pat
     net, x = seeded(small), noise(7, 3, 8, 8)
     program = torch.export.export(net, (torch.tensor(x),), dynamic_shapes=[{0: Dim("batch", max=8)}])
     assert_close(saved(tmp_path, program, None, batch_sizes=(1, 4))(x), eager(net, x))
-    with pytest.raises(sw.Error, match="leaves dimension 0 of 'input' open"):
-        saved(tmp_path, program, None)
+    assert_close(saved(tmp_path, program, None)(x), eager(net, x))
     with pytest.raises(sw.Error, match="does not take these inputs"):
         saved(tmp_path, program, (noise(9, 3, 8, 8),))
 

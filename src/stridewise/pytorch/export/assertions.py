@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from stridewise.compat.schemas import Operator
 from stridewise.pytorch.lowering.losses import CHECKED
 from stridewise.pytorch.lowering.table import fake
 
@@ -45,6 +46,11 @@ def _applied(function: Any) -> Callable[..., Tensor]:
     return lambda *numbers: _ON_TENSORS.get(function, function)(*map(_wide, numbers))
 
 
+def _giving(op: Operator, dtype: torch.dtype) -> Callable[..., Tensor]:
+    """The overload that takes tensors in place of numbers."""
+    return lambda *args, **kwargs: op.overloadpacket(*args, **kwargs).to(dtype)
+
+
 def _on_tensors(graph: fx.Graph) -> None:
     @functools.cache
     def twin(node: fx.Node) -> fx.Node:
@@ -60,11 +66,18 @@ def _on_tensors(graph: fx.Graph) -> None:
         condition, message = node.args
         with graph.inserting_before(node):
             if isinstance(condition, fx.Node) and twin(condition) is not condition:
+                graph.call_function(torch._check, (condition,))  # what follows may be traceable only with this fact
                 node.target, node.args = aten._assert_async.msg, (twin(condition), message)
+    for node in list(graph.nodes):
+        if isinstance(node.target, Operator) and torch.Tag.pointwise in node.target.tags:
+            with graph.inserting_before(node):
+                args = fx.map_arg(node.args, lambda x: twin(x) if isinstance(fake(x), torch.SymFloat) else x)
+            if args != node.args:
+                node.target, node.args = _giving(node.target, fake(node).dtype), args
 
 
 def on_tensors(module: fx.GraphModule) -> None:
-    """Redo, on 0-D tensors, the arithmetic on `item()`s that `torch._check` asserts something of."""
+    """Redo, on 0-D tensors, the arithmetic on `item()`s that `torch._check` asserts, or that gives a float."""
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
             _on_tensors(part.graph)
@@ -107,6 +120,10 @@ def conditions(graph: fx.Graph) -> dict[fx.Node, str]:
         if node.target in (aten._assert_async.default, aten._assert_async.msg):
             message = node.args[1] if node.args[1:] else "expected a tensor with a single nonzero value, but got zero"
             found.setdefault(node.args[0], message)
-        elif node.target is aten._assert_scalar.default and isinstance(node.args[0], fx.Node):
-            found.setdefault(node.args[0], node.args[1])  # on a size that depends on data, for which there is no kernel
     return found
+
+
+def messages(*bodies: fx.GraphModule) -> list[str]:
+    """Of all assertions within them."""
+    parts = (part for body in bodies for part in body.modules() if isinstance(part, fx.GraphModule))
+    return list(dict.fromkeys(message for part in parts for message in conditions(part.graph).values()))

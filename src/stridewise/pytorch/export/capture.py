@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch.export import ExportedProgram
+from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.export.graph_signature import InputKind, OutputKind
 
-from stridewise.compat import tracing
+from stridewise.compat import symbols, tracing
 from stridewise.compat.schemas import operator_name
+from stridewise.compat.shadow import has_fakes, hints
 from stridewise.compat.tensors import is_plain, version_of
 from stridewise.errors import Error, ShapeError, UnsupportedError
 from stridewise.pytorch.capture.whole_ops import keep_whole
@@ -27,7 +28,12 @@ class Captured(NamedTuple):
     graph: fx.Graph
     inputs: Mapping[fx.Node, str]
     outputs: Sequence[tuple[fx.Node, str]]
-    constants: Mapping[fx.Node, torch.Tensor]
+    constants: Mapping[fx.Node, Any]  # tensors, and the bodies of branches and loops
+    assumptions: Sequence[Any]  # SymPy's conditions on the symbols in the inputs' shapes
+
+    @property
+    def shapes(self) -> list[Sequence[Any]]:
+        return [fake(node).shape for node in self.inputs]
 
 
 def printable(text: object) -> str:
@@ -56,13 +62,22 @@ class _Function(torch.nn.Module):
             self.forward.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
 
 
-def program_of(model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> ExportedProgram:
-    module = model if isinstance(model, torch.nn.Module) else _Function(model)
+def as_module(model: Callable[..., Any]) -> torch.nn.Module:
+    return model if isinstance(model, torch.nn.Module) else _Function(model)
+
+
+def program_of(
+    model: Callable[..., Any], args: Any, kwargs: Any, open_dims: Mapping[torch.Tensor, Sequence[int]] = {}
+) -> ExportedProgram:
+    """Those dimensions are symbolic, as far as the model lets them be."""
+    module, shapes = as_module(model), ShapesCollection()
+    for x, dims in open_dims.items():
+        shapes[x] = dict.fromkeys(dims, Dim.AUTO)
     made_for_inference = any(weight.is_inference() for weight in module.parameters())  # torch needs that mode again
     with torch.inference_mode(made_for_inference), torch.no_grad(), reported("torch.export cannot capture the model"):
         # On a failure torch prints all that it has traced. What the model prints is passed on only after a success.
         with contextlib.redirect_stderr(io.StringIO()) as printed:
-            program = torch.export.export(module, args, kwargs, strict=False)
+            program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes or None, strict=False)
     sys.stderr.write(printed.getvalue())
     return program
 
@@ -111,13 +126,30 @@ def _output_names(program: ExportedProgram, count: int) -> list[str]:
     return names if len(set(names)) == count else [f"output_{index}" for index in range(count)]
 
 
+def arguments_of(program: ExportedProgram, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+    """By the name of its placeholder. `tensors` are those of `declared_inputs`, and the rest are built in."""
+    given = iter(tensors)
+    return {n.name: next(given) if isinstance(fake(n), torch.Tensor) else fake(n) for n in _arguments(program)}
+
+
+def constants_of(module: fx.GraphModule) -> dict[fx.Node, Any]:
+    return {node: operator.attrgetter(node.target)(module) for node in module.graph.nodes if node.op == "get_attr"}
+
+
+def _guard_squeezes(graph: fx.Graph) -> None:
+    """With no guard, torch takes it that `squeeze` leaves a symbolic size where it is."""
+    for node in graph.nodes:
+        if node.target in (torch.ops.aten.squeeze.dim, torch.ops.aten.squeeze.dims):
+            shape, dims = fake(node.args[0]).shape, node.args[1]
+            sizes = [shape[dim] for dim in (dims if isinstance(dims, Sequence) else [dims]) if shape]
+            if sum(hints([size]) != (None,) and bool(size == 1) for size in sizes) > len(shape) - fake(node).ndim:
+                raise ShapeError(f"export: torch cannot follow a squeeze of {list(shape)} where an open size is 1")
+
+
 def captured(program: ExportedProgram, tensors: Sequence[torch.Tensor]) -> Captured:
-    """For inputs like `tensors`, which are those of `declared_inputs`."""
-    signature, given = program.graph_signature, iter(tensors)
+    """For inputs like `tensors`. They may be fakes with symbolic sizes."""
+    signature, arguments = program.graph_signature, arguments_of(program, tensors)
     _refuse_writes([*signature.buffers_to_mutate.values()])
-    arguments = {n.name: next(given) if isinstance(fake(n), torch.Tensor) else fake(n) for n in _arguments(program)}
-    with reported("the exported program does not take these inputs", ShapeError):
-        tracing.check_inputs(program, _arguments(program), list(arguments.values()))
     state, module = _state(program), copy.deepcopy(program.graph_module)
     keep_whole(module)
     assertions.on_tensors(module)
@@ -135,11 +167,16 @@ def captured(program: ExportedProgram, tensors: Sequence[torch.Tensor]) -> Captu
 
     # Unlike a weight that was made under `inference_mode`, a stand-in counts the writes to it.
     stand_ins = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cpu") for x in state.values()]
+    if is_symbolic := has_fakes(tensors):
+        stand_ins = [tensors[0].fake_mode.from_tensor(x, static_shapes=True) for x in stand_ins]  # type: ignore[attr-defined]
     parts = {op: rule for op, rule in tracing.decompositions().items() if operator_name(op) not in RULES}
     with reported("the captured model cannot be traced"):
         traced = tracing.trace_in_parts(run, [*live.values(), *stand_ins], parts | assertions.REWRITES)
     graph = traced.graph
-    assertions.mark_checked(graph)
+    for part in traced.modules():
+        if isinstance(part, fx.GraphModule):
+            assertions.mark_checked(part.graph)
+            _guard_squeezes(part.graph)
     placeholders, results = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
     assert isinstance(results, Sequence)
     outputs = [
@@ -148,6 +185,6 @@ def captured(program: ExportedProgram, tensors: Sequence[torch.Tensor]) -> Captu
     for y, name in outputs:
         if not isinstance(fake(y), torch.Tensor):
             raise UnsupportedError(f"export: output {name!r} is not a tensor, and a saved model returns only arrays")
-    constants = dict(zip(placeholders[len(live) :], state.values(), strict=True))
-    constants |= {node: operator.attrgetter(node.target)(traced) for node in graph.nodes if node.op == "get_attr"}
-    return Captured(graph, dict(zip(placeholders, declared_inputs(program), strict=False)), outputs, constants)  # type: ignore[arg-type]
+    constants = dict(zip(placeholders[len(live) :], state.values(), strict=True)) | constants_of(traced)
+    inputs = dict(zip(placeholders, declared_inputs(program), strict=False))
+    return Captured(graph, inputs, outputs, constants, symbols.assumptions(tensors[0]) if is_symbolic else [])  # type: ignore[arg-type]

@@ -12,6 +12,7 @@ from stridewise.ir.formula import Formula
 from stridewise.ir.ops import Expand, Number, Op, Permute, Pointwise, Reshape, Slice
 from stridewise.ir.types import FLOATS, HALVES, DType, Shape, TensorType
 from stridewise.layout import Layout
+from stridewise.layout.space import Space
 from stridewise.layout.symbolic import is_open, known, maximum, minimum, reads_of, same, space_of
 
 
@@ -66,7 +67,13 @@ class Node:
     @staticmethod
     def of(op: Op, inputs: Sequence[Value], labels: tuple[str, ...]) -> Node:
         constant = all(value.constant for value in inputs) and not op.varies and space_of(op) is None
-        types = _inferred(op, *[value.type for value in inputs])
+        # A check of a size from data belongs to one branch or loop, so it is made again for each node.
+        infer = (
+            op.infer
+            if (space := Space.current()) and space.names[len(space.given) :]
+            else functools.partial(_inferred, op)
+        )
+        types = infer(*[value.type for value in inputs])
         return Node(op, tuple(inputs), tuple(Value(*result, constant) for result in types), labels)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import graphlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,6 +56,7 @@ class Body:
     nodes: list[Node]
     stored: dict[str, Stored]
     captured: list[str]  # names that it reads and does not define
+    vectors: Collection[str] = ()  # the inputs that are declared to have one dimension
     opsets: dict[str, int] = field(default_factory=dict)
     defaults: dict[str, Any] = field(default_factory=dict)  # of a function's attributes
 
@@ -82,7 +83,7 @@ class File:
             if body.captured:
                 raise self.damaged(f"nothing defines the tensor {body.captured[0]!r}")
         self._sizes: dict[Body, int] = {}
-        self._titles: dict[tuple[Node, ...], str] = {}
+        self._titles: dict[Hashable, str] = {}
         self._title_counts = Counter[str]()
         if self._size(self.main, 0) > MAX_NODES:
             raise UnsupportedError(f"{path} has more than {MAX_NODES} nodes, counting each call of a function in full")
@@ -92,8 +93,8 @@ class File:
         """Every file of external data that it names, with links resolved."""
         return {path for tensor in self._tensors if (path := tensor.data_file)}
 
-    def title(self, way: tuple[Node, ...], name: str) -> str:
-        """`name`, with a number if another node has had it. `way` is the calls that lead to a node, and then itself."""
+    def title(self, way: Hashable, name: str) -> str:
+        """`name`, with a number if another node has had it. `way` tells one use of a node from all others."""
         if way not in self._titles:
             self._title_counts[name] += 1
             self._titles[way] = name + f" ({self._title_counts[name]})" * (self._title_counts[name] > 1)
@@ -126,7 +127,9 @@ class File:
             raise UnsupportedError(f"{self.path}: stridewise does not read sparse initializers, such as {name!r}")
         stored = {tensor.name: self._stored(tensor) for tensor in graph.initializer}
         inputs = [port.name for port in graph.input if port.name not in stored]
-        return self._body(inputs, [port.name for port in graph.output], graph.node, stored)
+        body = self._body(inputs, [port.name for port in graph.output], graph.node, stored)
+        body.vectors = {port.name for port in graph.input if len(port.type.tensor_type.shape.dim) == 1}
+        return body
 
     def _function(self, function: onnx.FunctionProto) -> Body:
         body = self._body(function.input, function.output, function.node, {})

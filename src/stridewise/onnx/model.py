@@ -1,5 +1,6 @@
 """An ONNX model: its inputs, and its graph for any shapes that they may take."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,16 +10,18 @@ import numpy as np
 import onnx
 
 from stridewise import layout
-from stridewise.errors import ShapeError
+from stridewise.errors import ShapeError, UnsupportedError
 from stridewise.ir.passes.simplify import live
 from stridewise.ir.traced import Traced
 from stridewise.ir.types import DType
-from stridewise.layout.symbolic import must
+from stridewise.layout.symbolic import must, must_equal
 from stridewise.onnx.file import File
 from stridewise.onnx.patterns import with_safe_softmaxes
 from stridewise.onnx.reading import Reading
 from stridewise.onnx.tensors import DTYPES, type_name
 from stridewise.onnx.walk import Unknown, Walk
+
+LONGEST_SETTING = 64  # elements
 
 
 class Port(NamedTuple):
@@ -63,6 +66,28 @@ class OnnxModel:
             walk.outputs([Unknown(constant=False)] * len(infos))  # raises, with whatever else it finds
         self.inputs, self.metadata = list(map(Port.of, infos)), file.metadata
 
+    def settings(
+        self, shapes: Sequence[Sequence[int]], values: Mapping[str, np.ndarray], fixed: Mapping[str, np.ndarray] = {}
+    ) -> dict[str, np.ndarray]:
+        """Those of the inputs' `values` that `trace` must be given beside the `fixed`: they decide a rank or an axis.
+
+        It raises if even all of them do not suffice. A size from data is a setting only where no `Space` is current.
+        """
+
+        def suffice(chosen: Mapping[str, np.ndarray]) -> bool:
+            with contextlib.suppress(UnsupportedError):
+                return bool(self.trace(shapes, {**fixed, **chosen}))
+            return False
+
+        if suffice({}):
+            return {}
+        needed = {name: x for name, x in values.items() if x.ndim <= 1 and x.size <= LONGEST_SETTING}
+        self.trace(shapes, {**fixed, **needed})
+        for name in list(needed):
+            if len(needed) > 1 and suffice(fewer := {other: x for other, x in needed.items() if other != name}):
+                needed = fewer
+        return needed
+
     def trace(self, shapes: Sequence[Sequence[int]], fixed: Mapping[str, np.ndarray] | None = None) -> Traced:
         """The nodes see each input that is `fixed` as that constant. It stays an input, which nothing reads."""
         g, main = Reading(), self._file.main
@@ -74,6 +99,9 @@ class OnnxModel:
                 )
             g.input(layout.contiguous(shape), port.dtype)
         given = list(zip(self.inputs, g.inputs, strict=True))
+        for port, x in given:
+            if fixed and port.name in fixed and not must_equal(x.shape, fixed[port.name].shape):
+                raise ShapeError(f"{self._file.path}: input {port.name!r} is built in, so it cannot be {list(x.shape)}")
         seen = [g.constant(fixed[port.name]) if fixed and port.name in fixed else x for port, x in given]
         for y in Walk(self._file, g).outputs(seen):
             g.output(y, layout.contiguous(y.shape))

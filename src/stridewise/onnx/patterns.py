@@ -7,6 +7,7 @@ from stridewise.ir.builders.reductions import reduce
 from stridewise.ir.formula import Formula
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Linear, MatMul, Pointwise
+from stridewise.ir.ops.control import Control
 from stridewise.ir.passes.rewriting import Rewriting
 from stridewise.layout.symbolic import same
 
@@ -44,4 +45,7 @@ def with_safe_softmaxes(graph: Graph) -> Graph:
         y = g.apply(node.op, rewriting.new(weights), v)
         return g.map(lambda a, b: a.ne(a).where(b, a), y, g.reshape(blank, v.shape[:1]) if is_linear else blank)
 
+    for node in graph.nodes:
+        if isinstance(node.op, Control):
+            node.op = node.op.with_bodies(with_safe_softmaxes)
     return rewriting.run(replacement)

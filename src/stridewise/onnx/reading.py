@@ -24,6 +24,7 @@ from stridewise.ir.types import FLOATS, HALVES, DType
 from stridewise.layout import Layout
 from stridewise.layout.space import LARGEST
 from stridewise.layout.symbolic import Size, is_open, must, pinned, reads_of
+from stridewise.onnx.file import Body
 from stridewise.onnx.tensors import DTYPES, Stored, check_rank, type_name
 
 MAX_CONSTANT_BYTES = 2 << 30  # of a constant that the file describes and does not store
@@ -58,6 +59,8 @@ class Reading(Graph):
         super().__init__()
         self.opset = 0  # of the node at hand
         self.key = ""  # tells that node from all others, for `ir.builders.control`
+        # Adds the nodes of one of its bodies, for these inputs. Take it before the first body replaces it.
+        self.walk: Callable[[Body, Sequence[Value]], list[Value]]
         self.results: list[bool] = []  # for each output of that node, whether it has a name
         self.arrays: dict[Value, np.ndarray] = {}  # of constant inputs, and of what has been folded
         self.widened: dict[Value, str] = {}  # constants of a type that we lack, with its name
@@ -80,11 +83,8 @@ class Reading(Graph):
         results = super().add(op, *inputs)
         for y in results:
             check_shape(y.shape)
-            if (
-                self.read
-                and not isinstance(op, Reshape)
-                and not all(must(n <= LARGEST) for n in y.shape if reads_of(n))
-            ):
+            is_new = self.read and not isinstance(op, Reshape)
+            if is_new and not all(must(size <= LARGEST) for size in y.shape if reads_of(size)):
                 raise ShapeError(f"a size of {y} is above the limit of {LARGEST}")
             if y.constant and y.numel > self._largest_stored and y.numel * y.dtype.size > MAX_CONSTANT_BYTES:
                 raise UnsupportedError(f"it makes a constant {y}, above the limit of {MAX_CONSTANT_BYTES >> 30} GiB")

@@ -110,12 +110,13 @@ def require_floats(x: Value) -> None:
 def manual() -> str:
     """The operators as Markdown, for docs/reference/onnx-operators.md."""
     plain: dict[str, list[str]] = {}
-    rows = ["| Operator | Inputs that must be constants | Limits |", "|---|---|---|"]
+    rows = ["| Operator | Settings | Read as sizes | Limits |", "|---|---|---|---|"]
     for (domain, name), entry in sorted(RULES.items()):
         plain.setdefault(domain or "ai.onnx", []).append(name)
         choices = [f"`{key}`: {', '.join(map(str, allowed))}" for key, allowed in entry.choices.items()]
         limits = "; ".join(filter(None, [*choices, entry.limits]))
-        if limits or entry.known:
-            rows.append(f"| {f'{domain}.' * bool(domain)}{name} | {', '.join(entry.known)} | {limits} |")
+        if limits or entry.known or entry.sizes:
+            cells = f"{domain}.{name}".lstrip("."), ", ".join(entry.known), ", ".join(entry.sizes), limits
+            rows.append(f"| {' | '.join(cells)} |")
     sections = [f"## {domain}\n\n{', '.join(names)}." for domain, names in plain.items()]
     return "\n\n".join([*sections, "## Conditions", "\n".join(rows)]) + "\n"

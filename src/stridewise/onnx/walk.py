@@ -3,14 +3,15 @@
 import contextlib
 import functools
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple
 
 import onnx
 from onnx import checker, defs, helper, shape_inference
 
 from stridewise import layout
 from stridewise.errors import DTypeError, Error, FormatError, ShapeError, UnsupportedError
+from stridewise.ir.builders.control import RankError
 from stridewise.ir.folding import NeverComputed
 from stridewise.ir.graph import Value
 from stridewise.ir.types import DType
@@ -32,6 +33,26 @@ class Unknown:
 
 Tensor = Value | Unknown
 Operands = Sequence[Tensor | None]  # None is an optional input that was left out
+_MOST_FORKS = 64  # each has all that follows it twice
+
+
+class _Frame(NamedTuple):
+    """What a body is walked with."""
+
+    scope: MutableMapping[str, Any]
+    opsets: Mapping[str, int]
+    arguments: Mapping[str, Any] = {}  # the attributes that the function around it was called with
+    callers: tuple[Node, ...] = ()
+
+    def within(self, names: Mapping[str, Any]) -> "_Frame":
+        return self._replace(scope=ChainMap(dict(names), self.scope))
+
+
+Rest = Callable[[list[Tensor]], list[Tensor]]  # from some results, walks on to those of a body further out
+
+
+def _as_they_are(results: list[Tensor]) -> list[Tensor]:
+    return results
 
 
 @functools.cache
@@ -50,8 +71,11 @@ def _schema(name: str, opset: int) -> defs.OpSchema:
 
 
 @functools.cache
-def _input_types(name: str, opset: int) -> list[tuple[str, frozenset[str]]]:
-    return [(formal.type_str, frozenset(formal.types)) for formal in _schema(name, opset).inputs]
+def _input_types(name: str, opset: int) -> list[tuple[str | None, frozenset[str]]]:
+    return [
+        (formal.type_str if formal.is_homogeneous else None, frozenset(formal.types))
+        for formal in _schema(name, opset).inputs
+    ]
 
 
 def _check_types(name: str, opset: int, operands: Sequence[Value | None]) -> None:
@@ -62,7 +86,7 @@ def _check_types(name: str, opset: int, operands: Sequence[Value | None]) -> Non
             variable, allowed = formals[min(position, len(formals) - 1)]
             if f"tensor({type_name(CODES[x.dtype])})" not in allowed:
                 raise DTypeError(f"input {position} may not be {x.dtype} in opset {opset}")
-            if bound.setdefault(variable, x.dtype) is not x.dtype:
+            if variable and bound.setdefault(variable, x.dtype) is not x.dtype:
                 raise DTypeError(f"its inputs must have one type, but are {bound[variable]} and {x.dtype}")
 
 
@@ -87,7 +111,8 @@ class Walk:
     def __init__(self, file: File, g: Reading) -> None:
         self._file, self._g = file, g
         self._refused: dict[tuple[str, str], list[str]] = {}  # nodes' names, by operator and reason
-        self._callers: list[Node] = []
+        self._branches: tuple[Body, ...] = ()  # around the node at hand, which may lie after them in the file
+        self._forks: list[str] = []
         self._space = Space.current()
 
     def refuse(self, kind: str, name: str, reason: str) -> None:
@@ -103,73 +128,122 @@ class Walk:
             except UnsupportedError as reason:
                 self.refuse("input", repr(name), str(reason))
                 scope[name] = Unknown(constant=False)
-        results = self._body(main, scope, main.opsets, {})
+        try:
+            results = self._body(main, _Frame(scope, main.opsets))
+        except RankError as reason:
+            self.refuse("If node", self._forks[-1], str(reason))
+            results = [Unknown(constant=False)] * len(main.outputs)
+        except (FormatError, UnsupportedError):
+            raise
+        except Error as error:
+            raise type(error)(f"{self._file.path}: {error}") from error
         if self._space:
             self._space.place = ""
         for name, y in zip(main.outputs, results, strict=True):
             if isinstance(y, Value) and y in self._g.widened:
                 self.refuse("output", repr(name), f"stridewise has no kernels for the type {self._g.widened[y]}")
         if self._refused:
-            lines = [f"{kind} {', '.join(names)}: {why}." for (kind, why), names in self._refused.items()]
+            lines = [
+                f"{kind} {', '.join(dict.fromkeys(names))}: {why}." for (kind, why), names in self._refused.items()
+            ]
             raise UnsupportedError("\n  ".join([f"{self._file.path} has what stridewise cannot run:", *lines]))
         return [y for y in results if isinstance(y, Value)]
 
-    def _body(
-        self, body: Body, scope: MutableMapping[str, Any], opsets: Mapping[str, int], arguments: Mapping[str, Any]
-    ) -> list[Tensor]:
-        """`arguments` are the attributes that the function around it was called with."""
+    def _body(self, body: Body, frame: _Frame, rest: Rest = _as_they_are) -> list[Tensor]:
         needed = {*body.outputs, *(name for node in body.nodes for name in node.reads)}
         for name in filter(needed.__contains__, body.stored):
             try:
-                scope[name] = self._g.constant(body.stored[name])
+                frame.scope[name] = self._g.constant(body.stored[name])
             except UnsupportedError as reason:
                 self.refuse("initializer", repr(name), str(reason))
-                scope[name] = Unknown(constant=True)
-        for node in body.nodes:
-            operands = [scope[name] if name else None for name in node.proto.input]
-            given = {k: arguments.get(v.name) if isinstance(v, Reference) else v for k, v in node.attributes.items()}
-            attributes = {name: value for name, value in given.items() if value is not None}
-            if function := self._file.functions.get(node.function_key):
-                results = self._call(node, function, operands, attributes)
-            elif isinstance(built := self._node(node, operands, attributes, opsets), Body):
-                results = self._body(built, ChainMap({}, scope), opsets, arguments)
-            else:
-                results = built
-                for branch in node.branches:  # of a node that was not built: they may hold more to refuse
-                    unknown = dict.fromkeys(branch.inputs, Unknown(constant=False))
-                    self._body(branch, ChainMap(unknown, scope), opsets, arguments)
+                frame.scope[name] = Unknown(constant=True)
+
+        def keep(node: Node, frame: _Frame, results: list[Tensor]) -> None:
             if needed.intersection(node.proto.output[len(results) :]):
-                self._refuse_node(node, f"only its first {len(results)} output(s) can be computed")
-            scope.update(dict.fromkeys(node.proto.output, Unknown(constant=True)))
-            scope.update(zip(node.proto.output, results, strict=False))
-        return [scope[name] for name in body.outputs]
+                self._refuse_node(node, frame, f"only its first {len(results)} output(s) can be computed")
+            frame.scope.update(dict.fromkeys(node.proto.output, Unknown(constant=True)))
+            frame.scope.update(zip(node.proto.output, results, strict=False))
 
-    def _call(self, node: Node, function: Body, operands: Operands, attributes: Mapping[str, Any]) -> list[Tensor]:
-        scope = dict.fromkeys(function.inputs) | dict(zip(function.inputs, operands, strict=False))
-        self._callers.append(node)
-        results = self._body(function, scope, function.opsets, {**function.defaults, **attributes})
-        self._callers.pop()
-        if None in results:
-            raise self._file.damaged(f"the function of node {self._name(node)} returns an input that it was not given")
-        return results
+        def after(index: int, frame: _Frame, results: list[Tensor]) -> list[Tensor]:
+            keep(body.nodes[index], frame := frame.within({}), results)
+            return onwards(index + 1, frame)
 
-    def _name(self, node: Node) -> str:
+        def onwards(start: int, frame: _Frame) -> list[Tensor]:
+            """Where branches on data give tensors of different ranks, each takes in the nodes that follow."""
+            g = self._g
+            for index, node in enumerate(body.nodes[start:], start):
+                count, read = len(g.nodes), dict(g.read)
+                try:
+                    keep(node, frame, self._applied(node, frame, _as_they_are))
+                    continue
+                except RankError:
+                    self._forks.append(self._name(node, frame))
+                    if len(self._forks) > _MOST_FORKS or self._refused:
+                        raise
+                g.nodes, g.read = g.nodes[:count], read
+                results = self._applied(node, frame, functools.partial(after, index, frame))
+                return [Unknown(constant=False)] * len(body.outputs) if self._refused else results
+            return rest([frame.scope[name] for name in body.outputs])
+
+        return onwards(0, frame)
+
+    def _applied(self, node: Node, frame: _Frame, rest: Rest) -> list[Tensor]:
+        operands = [frame.scope[name] if name else None for name in node.proto.input]
+        given = {k: frame.arguments.get(v.name) if isinstance(v, Reference) else v for k, v in node.attributes.items()}
+        attributes = {name: value for name, value in given.items() if value is not None}
+
+        def returned(results: list[Tensor]) -> list[Tensor]:
+            if None in results:
+                name = self._name(node, frame)
+                raise self._file.damaged(f"the function of node {name} returns an input that it was not given")
+            return rest(results)
+
+        if function := self._file.functions.get(node.function_key):
+            scope = dict.fromkeys(function.inputs) | dict(zip(function.inputs, operands, strict=False))
+            inner = _Frame(scope, function.opsets, {**function.defaults, **attributes}, (*frame.callers, node))
+            return self._body(function, inner, returned)
+        if node.branches:
+            self._g.walk = functools.partial(self._walked, frame, rest)
+        if isinstance(built := self._node(node, frame, operands, attributes), Body):
+            return self._body(built, frame.within({}), rest)
+        if built is not None:
+            return built
+        for branch in node.branches:  # they may hold more to refuse
+            self._body(branch, frame.within(dict.fromkeys(branch.inputs, Unknown(constant=False))))
+        return self._stand_ins(node, operands, frame.opsets.get(node.domain, 0))
+
+    def _walked(self, frame: _Frame, rest: Rest, body: Body, inputs: Sequence[Value]) -> list[Value]:
+        """A body that may not run, so that nothing outside it may count on what it reads."""
+        g = self._g
+        outer = self._branches, g.read, g.label, g.opset, g.key, g.results
+        self._branches, g.read = (*self._branches, body), dict(g.read)
+        try:
+            results = self._body(body, frame.within(dict(zip(body.inputs, inputs, strict=True))), rest)
+        finally:
+            self._branches, g.read, g.label, g.opset, g.key, g.results = outer
+            if self._space:
+                self._space.place = g.key
+        if self._refused:
+            raise NeverComputed
+        return [g.tensor(y) for y in results if isinstance(y, Value)]
+
+    def _name(self, node: Node, frame: _Frame) -> str:
         return " in ".join(
             repr(proto.name) if proto.name else f"that makes {next(filter(None, proto.output))!r}"
-            for proto in (each.proto for each in (node, *self._callers[-1:]))
+            for proto in (each.proto for each in (node, *frame.callers[-1:]))
         )
 
     def _kind(self, node: Node) -> str:
         return repr(f"{node.domain}.{node.proto.op_type}".lstrip("."))[1:-1] + " node"
 
-    def _refuse_node(self, node: Node, reason: str) -> None:
-        self.refuse(self._kind(node), self._name(node), reason)
+    def _refuse_node(self, node: Node, frame: _Frame, reason: str) -> None:
+        self.refuse(self._kind(node), self._name(node, frame), reason)
 
     def _node(
-        self, node: Node, operands: Operands, attributes: Mapping[str, Any], opsets: Mapping[str, int]
-    ) -> list[Tensor] | Body:
-        """Its results, or the branch that gives them."""
-        entry, opset = RULES.get((node.domain, node.proto.op_type)), opsets.get(node.domain, 0)
+        self, node: Node, frame: _Frame, operands: Operands, attributes: Mapping[str, Any]
+    ) -> list[Tensor] | Body | None:
+        """Its results, or the branch that gives them; None if it is not built."""
+        entry, opset = RULES.get((node.domain, node.proto.op_type)), frame.opsets.get(node.domain, 0)
         try:
             if entry is None:
                 raise UnsupportedError("the operator is not supported")
@@ -178,23 +252,27 @@ class Walk:
             if objections := entry.objections(attributes) + self._unfit_operands(node, entry, operands):
                 raise UnsupportedError("; ".join(objections))
             if not any(isinstance(x, Unknown) for x in operands):
+                way, name = (self._branches, frame.callers, node), f"{self._kind(node)} {self._name(node, frame)}"
+                self._g.key = self._file.title(way, name)
                 return self._build(node, entry, operands, attributes, opset)  # type: ignore[arg-type]
         except NeverComputed:
             pass
         except UnsupportedError as reason:
-            self._refuse_node(node, str(reason))
+            if isinstance(reason, RankError) and node.proto.op_type == "If":
+                raise
+            self._refuse_node(node, frame, str(reason))
         except FormatError:
             raise
         # Rules leave it to Python and NumPy to notice a setting that no valid file has, such as a stride of 0.
         except (Error, checker.ValidationError, ArithmeticError, LookupError, TypeError, ValueError) as error:
             if not self._refused:  # else it may only follow from a refusal
                 shapes = ", ".join(str(x) for x in operands if x is not None)
-                where = f"{self._kind(node)} {self._name(node)} on {shapes or 'no inputs'}"
+                where = f"{self._kind(node)} {self._name(node, frame)} on {shapes or 'no inputs'}"
                 if isinstance(error, Error):
-                    raise type(error)(f"{self._file.path}: {where}: {error}") from error
+                    raise type(error)(f"{where}: {error}") from error
                 cause = None if isinstance(error, checker.ValidationError) else error  # that one quotes names raw
                 raise self._file.damaged(f"{where} is not valid: {str(error).splitlines()[0]!r}") from cause
-        return self._stand_ins(node, operands, opset)
+        return None
 
     def _is_known(self, x: Tensor) -> bool:
         return self._g.is_known(x) if isinstance(x, Value) else x.constant
@@ -218,7 +296,6 @@ class Walk:
             _check_form(node, opset)
             _check_types(node.proto.op_type, opset, [None if x in g.widened else x for x in operands])
         g.label, g.opset, g.results = node.proto.op_type, opset, list(map(bool, node.proto.output))
-        g.key = self._file.title((*self._callers, node), f"{self._kind(node)} {self._name(node)}")
         if self._space:
             self._space.place = g.key
         inputs: list[Any] = list(operands)
@@ -230,7 +307,7 @@ class Walk:
         results = entry.build(g, *inputs, **attributes)
         if isinstance(results, Body) and results.inputs:
             raise ShapeError("a branch takes no inputs")
-        return [results] if isinstance(results, Value) else results
+        return [results] if isinstance(results, Value) else results if isinstance(results, Body) else list(results)
 
     def _stand_ins(self, node: Node, operands: Operands, opset: int) -> list[Tensor]:
         """For the results of a node that was not built. With their shapes, the nodes that follow can be tried too."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from stridewise import layout
-from stridewise.errors import DTypeError, ShapeError, UnsupportedError
+from stridewise.errors import DimensionError, DTypeError, Error, ShapeError, UnsupportedError
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops.control import Body, Branch, Loop, Read
 from stridewise.ir.types import DType, TensorType
@@ -17,6 +17,10 @@ from stridewise.layout.space import LARGEST, Space
 from stridewise.layout.symbolic import Size, known, maximum, must, reads_of, typical
 
 _USUAL_TURNS = 8
+
+
+class RankError(UnsupportedError):
+    """Two ways through a model give one tensor different ranks."""
 
 
 def _space(key: str) -> Space:
@@ -75,8 +79,9 @@ def _body(g: Graph, part: _Built, inputs: Sequence[Value]) -> Body:
         return renamed.get(x) or renamed.setdefault(x, inner.literal(g.literals[x], x.dtype))
 
     for node in part.nodes:
-        inner.nodes.append(copy := Node.of(node.op, [own(x) for x in node.inputs], node.labels))
-        renamed.update(zip(node.outputs, copy.outputs, strict=True))
+        outputs = tuple(Value(y.shape, y.dtype, y.constant) for y in node.outputs)
+        inner.nodes.append(Node(node.op, tuple(map(own, node.inputs)), outputs, node.labels))
+        renamed.update(zip(node.outputs, outputs, strict=True))
     for y in map(own, part.results):
         inner.output(y, layout.contiguous(y.shape))
     return Body(inner, part.scope)
@@ -86,7 +91,7 @@ def _check_alike(key: str, a: Sequence[Value | TensorType], b: Sequence[Value | 
     if [x.dtype for x in a] != [y.dtype for y in b]:
         raise DTypeError(f"{key}: expected tensors of the same types, but got {list(a)} and {list(b)}")
     if [len(x.shape) for x in a] != [len(y.shape) for y in b]:
-        raise UnsupportedError(f"the rank of a result depends on the values of tensors: {list(a)} or {list(b)}")
+        raise RankError(f"the rank of a result depends on the values of tensors: {list(a)} or {list(b)}")
 
 
 def branch(g: Graph, condition: Value | Open, key: str, *builds: Callable[[], Sequence[Value]]) -> Sequence[Value]:
@@ -94,14 +99,14 @@ def branch(g: Graph, condition: Value | Open, key: str, *builds: Callable[[], Se
 
     Each adds its nodes to `g`, and may use any value that is there. One that cannot take its shapes fails if it is run.
     """
-    space, parts = _space(key), list[_Built | ShapeError]()
+    space, parts = _space(key), list[_Built | Error]()
     truth = (size_from(g, condition, key, 1, 0, 1) if isinstance(condition, Value) else condition) != 0
     if not reads_of(truth):
         return builds[not truth]()
     for side, build in zip(("then", "else"), builds, strict=True):
         try:
             parts.append(_built(g, f"{key} {side}", build))
-        except ShapeError as error:
+        except (ShapeError, DimensionError) as error:
             parts.append(error)
     built = [part for part in parts if isinstance(part, _Built)]
     if not built:

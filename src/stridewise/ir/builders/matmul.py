@@ -7,7 +7,7 @@ from stridewise.ir.graph import Graph, Value
 from stridewise.ir.ops import Linear, MatMul, Reshape
 from stridewise.ir.ops.matmul import batch_shape
 from stridewise.ir.types import Shape
-from stridewise.layout.symbolic import known, must, same
+from stridewise.layout.symbolic import known, must, same, space_of
 
 
 def transposed(g: Graph, x: Value) -> Value:
@@ -42,14 +42,15 @@ def matmul(g: Graph, a: Value, b: Value, bias: Value | None = None) -> Value:
         raise ShapeError(f"matmul: {list(a.shape)} and {list(b.shape)} cannot be multiplied")
     if b.ndim == 1:
         return g.reshape(matmul(g, a, g.reshape(b, (*b.shape, 1))), a.shape[:-1])
-    if b.ndim == 2:
+    if b.ndim == 2 and space_of(b.shape) is None:  # a linear layer's kernels fix its weight's sizes
         return g.apply(Linear(), a, transposed(g, b), bias)
     if a.ndim == 1:
-        return g.reshape(matmul(g, with_rank(g, a, 2), b), (*b.shape[:-2], b.shape[-1]))
+        return g.reshape(matmul(g, with_rank(g, a, 2), b, bias), (*b.shape[:-2], b.shape[-1]))
     shape = (*batch_shape("matmul", a.type, b.type), a.shape[-2], b.shape[-1])
-    if all(known(size == 1) for size in b.shape[:-2]):
+    if b.ndim > 2 and all(known(size == 1) for size in b.shape[:-2]):
         return g.reshape(matmul(g, a, g.reshape(b, b.shape[-2:])), shape)
     if same(a.shape[:-2], b.shape[:-2]):  # flattening the heads of a projection would copy them
         batch = max(map(_unflattened_batch, (a, b)), key=len)
         a, b = (g.reshape(x, (*batch, *x.shape[-2:])) for x in (a, b))
-    return g.reshape(g.apply(MatMul(), a, b), shape)
+    y = g.reshape(g.apply(MatMul(), a, b), shape)
+    return y if bias is None else g.map(lambda product, shift: product + shift, y, bias)

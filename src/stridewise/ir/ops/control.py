@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from stridewise.ir.ops.base import Op
 from stridewise.ir.types import DType, TensorType
 from stridewise.layout.sizes import Open
+from stridewise.layout.space import Space
 
 if TYPE_CHECKING:
     from stridewise.ir.graph import Graph
@@ -42,6 +43,10 @@ class Body:
     graph: Graph
     scope: Any
 
+    def changed(self, change: Callable[[Graph], Graph], space: Space) -> Body:
+        with space.resumed(self.scope):
+            return replace(self, graph=change(self.graph))
+
 
 @dataclass(frozen=True)
 class Branch(Control):
@@ -60,7 +65,7 @@ class Branch(Control):
         return self.results
 
     def with_bodies(self, change: Callable[[Graph], Graph]) -> Control:
-        first, second = (replace(body, graph=change(body.graph)) for body in self.bodies)
+        first, second = (body.changed(change, self.condition.space) for body in self.bodies)
         return replace(self, bodies=(first, second))
 
 
@@ -88,7 +93,7 @@ class Loop(Control):
         return self.results
 
     def with_bodies(self, change: Callable[[Graph], Graph]) -> Control:
-        return replace(self, body=replace(self.body, graph=change(self.body.graph)))
+        return replace(self, body=self.body.changed(change, self.turn.space))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Pools, and the sliding windows that they share with convolutions."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from stridewise.errors import ShapeError, UnsupportedError
@@ -13,7 +14,7 @@ from stridewise.ir.graph import Value
 from stridewise.ir.ops import AvgPool, MaxPool, Window
 from stridewise.ir.ops.resample import Blend
 from stridewise.ir.types import FLOATS
-from stridewise.layout.symbolic import typical
+from stridewise.layout.symbolic import holds, is_open, known, maximum, minimum, must, typical
 from stridewise.onnx.reading import Reading
 from stridewise.onnx.rules.pointwise import power, quotient
 from stridewise.onnx.table import Ints, ints, rule
@@ -37,27 +38,32 @@ class Axis(NamedTuple):
         return (self.taps - 1) * self.dilation + 1
 
     @property
-    def outputs(self) -> int:
+    def _count(self) -> int:
         room = self.extent + self.before + self.after - self.reach
         count = (room + (self.stride - 1) * self.ceil_mode) // self.stride + 1
-        if self.ceil_mode and (count - 1) * self.stride >= self.extent + self.before:
-            count -= 1  # a window may not start in the trailing padding
-        if count < 1:
+        if self.ceil_mode:  # a window may not start in the trailing padding
+            count -= (count - 1) * self.stride >= self.extent + self.before
+        return count
+
+    @property
+    def outputs(self) -> int:
+        if not must((count := self._count) >= 1):
             raise ShapeError(f"a window of {self.reach} is larger than a size of {self.extent} with its padding")
         return count
 
     @property
     def overhang(self) -> int:
         """How far the last window reaches past the input."""
-        return max((self.outputs - 1) * self.stride + self.reach - self.before - self.extent, 0)
+        return maximum((self.outputs - 1) * self.stride + self.reach - self.before - self.extent, 0)
 
-    def window(self, ceil_mode: bool) -> Window | None:
+    def window(self, ceil_mode: bool, is_sure: Callable[[Any], bool]) -> Window | None:
         """One that reads the same inputs. Rounding up often stands for the odd element of "same" padding."""
         even = self._replace(after=self.before, ceil_mode=ceil_mode)
-        has_room = self.extent + 2 * self.before - self.reach + (self.stride - 1) * ceil_mode >= 0
-        if self.before > self.taps // 2 or not has_room or even.outputs != self.outputs:
+        paddings = range(self.taps // 2 + 1) if is_open(self.before) else [min(self.before, self.taps // 2)]
+        padding = next((amount for amount in paddings if is_sure(self.before == amount)), None)
+        if padding is None or not is_sure(self.outputs == even._count):
             return None
-        return Window(self.taps, self.stride, self.before, self.dilation, ceil_mode)
+        return Window(self.taps, self.stride, padding, self.dilation, ceil_mode)
 
 
 def halves(total: int, auto_pad: str) -> tuple[int, int]:
@@ -88,15 +94,15 @@ def axes_of(
     axes = list(map(Axis, x.shape[2:], *columns, padding[:rank], padding[rank:], rounds_up))
     for index, axis in enumerate(axes if auto_pad.startswith("SAME") else ()):
         last_start = (axis.extent - 1) // axis.stride * axis.stride
-        before, after = halves(max(last_start + axis.reach - axis.extent, 0), auto_pad)
+        before, after = halves(maximum(last_start + axis.reach - axis.extent, 0), auto_pad)
         axes[index] = axis._replace(before=before, after=after)
     return axes
 
 
-def _windows(axes: list[Axis]) -> tuple[Window, ...] | None:
+def _windows(axes: list[Axis], is_sure: Callable[[Any], bool] = known) -> tuple[Window, ...] | None:
     """ATen's pools, which are the reference, round all dimensions alike."""
-    for ceil_mode in (False, True):
-        windows = tuple(filter(None, (axis.window(ceil_mode) for axis in axes)))
+    for ceil_mode in (axes[0].ceil_mode, not axes[0].ceil_mode):
+        windows = tuple(filter(None, (axis.window(ceil_mode, is_sure) for axis in axes)))
         if len(windows) == len(axes):
             return windows
     return None
@@ -116,7 +122,7 @@ def _max_pool(
     strides: Ints | None = None,
 ) -> list[Value]:
     axes = axes_of(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    if (windows := _windows(axes)) is None:
+    if (windows := _windows(axes, holds if any(g.results[1:]) else known)) is None:
         least = -math.inf if x.dtype in FLOATS else limits(x.dtype)[0]
         padded = constant_pad(g, x, [(axis.before, axis.overhang) for axis in axes], least)
         y = g.apply(MaxPool(tuple(Window(axis.taps, axis.stride, 0, axis.dilation) for axis in axes)), padded)
@@ -126,14 +132,14 @@ def _max_pool(
     y, within = g.add(MaxPool(windows, indices=True), x)
     planes = g.reshape(arange(g, math.prod(x.shape[:2])), (*x.shape[:2], *[1] * len(axes)))
 
-    def position(i: Any, plane: Any) -> Any:
+    def position(i: Any, plane: Any, *sizes: Any) -> Any:
         if storage_order:  # the first spatial dimension counts fastest
             rest, i = i, 0
-            for size in reversed(x.shape[2:]):
+            for size in reversed(sizes):
                 rest, i = quotient(rest, size), rest - quotient(rest, size) * size + i * size
-        return i + plane * math.prod(x.shape[2:])
+        return i + plane * math.prod(sizes)
 
-    return [y, g.map(position, within, planes)]
+    return [y, g.map(position, within, planes, *x.shape[2:])]
 
 
 def _blend(g: Reading, axis: Axis, divisor: Literal["inputs", "padded", "none"]) -> Blend:
@@ -164,10 +170,10 @@ def average_pool(
 ) -> Value:
     axes = axes_of(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     windows = _windows(axes) if all(axis.dilation == 1 for axis in axes) else None
-    divides_alike = all(min(axis.overhang, axis.before) == min(axis.overhang, axis.after) for axis in axes)
+    divides_alike = all(known(minimum(a.overhang, a.before) == minimum(a.overhang, a.after)) for a in axes)
     if windows and (divides_alike or not count_include_pad):
         return g.apply(AvgPool(windows, bool(count_include_pad)), x)
-    if count_include_pad and any(axis.dilation > 1 and axis.overhang > axis.after for axis in axes):
+    if count_include_pad and not all(axis.dilation == 1 or must(axis.overhang <= axis.after) for axis in axes):
         raise UnsupportedError("a dilated window reaches beyond the padding, and runtimes disagree on its divisor")
     return blended(
         g, x, {dim: _blend(g, a, "padded" if count_include_pad else "inputs") for dim, a in enumerate(axes, 2)}

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -69,7 +70,7 @@ _NEAREST: dict[str, Callable[[Expr], Expr]] = {
     "floor": lambda x: x.floor(),
     "ceil": lambda x: x.ceil(),
 }
-_POLICIES = {"stretch": None, "not_larger": min, "not_smaller": max}
+_POLICIES = {"stretch": None, "not_larger": operator.lt, "not_smaller": operator.gt}
 
 
 def _at_outputs(g: Reading, blend: Blend, dtype: DType, then: Callable[..., Expr], *operands: Any) -> Value:
@@ -107,8 +108,8 @@ def _resized_axes(x: Value, dims: list[int], scales: Any, sizes: Any, policy: st
         if not all(known(size == extent) or (must(size >= 1) and must(extent >= 1)) for size, extent in pairs):
             raise ShapeError(f"the sizes {extents} and {counts} must be positive")
         factors = [1.0 if known(size == extent) else size / extent for size, extent in pairs]
-        if choose := _POLICIES[policy]:
-            factors = [choose(factors)] * len(dims)
+        if wins := _POLICIES[policy]:
+            factors = [functools.reduce(lambda a, b: a * wins(a, b) + b * (1 - wins(a, b)), factors)] * len(dims)
             counts = [math.trunc(extent * factors[0] + 0.5) for extent in extents]
     else:
         factors = np.ravel(scales).tolist()
@@ -120,7 +121,8 @@ def _resized_axes(x: Value, dims: list[int], scales: Any, sizes: Any, policy: st
 
 @rule(
     "Resize",
-    known="roi scales sizes",
+    known="roi",
+    sizes="scales=2 sizes=64",
     choices={
         "mode": ("nearest", "linear", "cubic"),
         "coordinate_transformation_mode": tuple(_CENTRES),
@@ -185,12 +187,12 @@ def _resize(
     return y
 
 
-@rule("Upsample", known="scales", choices={"mode": ("nearest", "linear", "bilinear")})
+@rule("Upsample", sizes="scales=2", choices={"mode": ("nearest", "linear", "bilinear")})
 def _upsample(g: Reading, x: Value, scales: Any, *, mode: str = "nearest") -> Value:
     return _resize(g, x, None, scales, mode=mode.removeprefix("bi"))
 
 
-@rule("Pad", known="pads value axes", choices={"mode": ("constant", "reflect", "edge", "wrap")})
+@rule("Pad", known="axes", sizes="pads=1", choices={"mode": ("constant", "reflect", "edge", "wrap")})
 def _pad(
     g: Reading, x: Value, pads: Ints, value: Any = None, axes: Ints | None = None, *, mode: Any = "constant"
 ) -> Value:
@@ -201,15 +203,19 @@ def _pad(
     pairs = [named.get(dim, (0, 0)) for dim in range(x.ndim)]
     crops, borders = ([(end(before, 0), end(after, 0)) for before, after in pairs] for end in (minimum, maximum))
     if mode == "constant":
-        number = np.asarray(value).item() if value is not None and np.size(value) else 0
-        y = constant_pad(g, x, borders, number)
-        if x.dtype not in FLOATS and float(number) != number:  # no float holds this integer
+        if isinstance(value, Value):
+            value = None if value.is_empty else g.number(g.reshape(value, ()))
+        if isinstance(value, Value) or (
+            x.dtype not in FLOATS and value and float(value) != value
+        ):  # or no float holds it
             inside = constant_pad(g, g.full(x.shape, 1, x.dtype), borders)
-            y = g.map(lambda a, kept: kept.where(a, number), constant_pad(g, x, borders), inside)
+            y = g.map(lambda a, kept, border: kept.where(a, border), constant_pad(g, x, borders), inside, value)
+        else:
+            y = constant_pad(g, x, borders, 0 if value is None else value)
         return constant_pad(g, y, crops)
     x = constant_pad(g, x, crops)
     widened = [dim for dim in dims if not known(sum(borders[dim]) == 0)]
-    if not all(must(x.shape[dim] >= 1) for dim in widened):
+    if not all(must((x.shape[dim] >= 1) | (sum(borders[dim]) == 0)) for dim in widened):
         raise ShapeError(f"an empty dimension of {list(x.shape)} has no edge to pad with")
     g.reserve(typical(sum(x.shape[dim] + sum(borders[dim]) for dim in widened)))
     edge = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}[mode]

@@ -18,7 +18,6 @@ from stridewise.ir.ops.integers import floor_quotient, nonzero
 from stridewise.ir.types import FLOATS, DType
 from stridewise.layout.space import LARGEST
 from stridewise.layout.symbolic import Size, holds, is_open, known, maximum, minimum, must, reads_of, same, select
-from stridewise.onnx.file import Body
 from stridewise.onnx.reading import Reading
 from stridewise.onnx.table import Ints, dim_of, dims_of, ints, rule
 from stridewise.onnx.tensors import Stored, dtype_of
@@ -98,11 +97,6 @@ def _shape(g: Reading, x: Value, *, start: int = 0, end: int | None = None) -> V
 
 rule("Size")(lambda g, x: g.literal(x.numel, DType.int64))
 rule("Identity")(lambda g, x: x)
-
-
-@rule("If", known="condition")
-def _if(g: Reading, condition: np.ndarray, *, then_branch: Body, else_branch: Body) -> Body:
-    return then_branch if condition.item() else else_branch
 
 
 def _or_own(size: Size, own: Size | None) -> Size:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,11 @@ from stridewise import layout
 from stridewise.errors import DTypeError, UnsupportedError
 from stridewise.ir.arrays import NUMPY
 from stridewise.ir.traced import Traced
-from stridewise.ir.types import FLOATS, DType, Shape
+from stridewise.ir.types import FLOATS, DType
 from stridewise.onnx import OnnxModel
+from stridewise.onnx.model import LONGEST_SETTING
 from stridewise.saved.export.examples import Example, Given, is_tensor
 from stridewise.saved.export.sources import Declared, Stored
-
-_LONGEST_SETTING = 64  # elements
 
 
 def _is_plain(x: Any) -> bool:
@@ -55,9 +54,10 @@ class OnnxFile(Stored):
         try:
             traced = self._model.trace(shapes, plain)
         except UnsupportedError:
-            if not (possible := self._possible_settings(example.tensors, shapes)):
+            if not (values := self._values(example.tensors)):
                 raise
-            traced, needed = self._with_fewest(possible, shapes, plain)
+            needed = self._model.settings(shapes, values, plain)
+            traced = self._model.trace(shapes, plain | needed)
         g, assertions = traced.graph, []
         for name, x in zip(traced.inputs, [x for x in g.inputs if not x.constant], strict=True):
             if name in plain:
@@ -70,22 +70,11 @@ class OnnxFile(Stored):
                 assertions.append(f"input {name} must be {needed[name].tolist()}, as it was in the example")
         return traced._replace(inputs=[name for name in traced.inputs if name not in plain], assertions=assertions)
 
-    def _possible_settings(self, tensors: Mapping[str, Any], shapes: Sequence[Shape]) -> dict[str, np.ndarray]:
+    def _values(self, tensors: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Of the example's short vectors."""
         found = {}
-        for port, shape in zip(self.inputs, shapes, strict=True):
+        for port in self.inputs:
             x: Any = tensors.get(port.name)
-            is_short = len(shape) <= 1 and math.prod(shape) <= _LONGEST_SETTING
-            if is_short and hasattr(x, "tolist") and not getattr(x, "is_meta", False) and tuple(x.shape) == shape:
+            if hasattr(x, "tolist") and not getattr(x, "is_meta", False) and math.prod(x.shape) <= LONGEST_SETTING:
                 found[port.name] = np.array(x.tolist(), NUMPY[port.dtype])
         return found
-
-    def _with_fewest(
-        self, settings: dict[str, np.ndarray], shapes: Sequence[Shape], plain: dict[str, np.ndarray]
-    ) -> tuple[Traced, dict[str, np.ndarray]]:
-        """With only those of `settings` built in that the reader cannot do without."""
-        traced = self._model.trace(shapes, plain | settings)
-        for name in list(settings):
-            fewer = {other: x for other, x in settings.items() if other != name}
-            with contextlib.suppress(UnsupportedError):
-                traced, settings = self._model.trace(shapes, plain | fewer), fewer
-        return traced, settings

@@ -169,7 +169,7 @@ def test_a_refusal_lists_what_is_inside_branches_and_loops(tmp_path):
     loop = node("Loop", ",,x", "b", body=body(node("Mystery", "carried", "c"), inputs=["i", "more", "carried"]))
     branches = {"then_branch": body(node("LRN", "x", "a", size=99)), "else_branch": body(loop)}
     message = _refusal([node("Strange", "x", "choice"), node("If", "choice", **branches)], tmp_path)
-    assert sorted(line.split()[0] for line in message.splitlines()[1:]) == ["If", "LRN", "Loop", "Mystery", "Strange"]
+    assert sorted(line.split()[0] for line in message.splitlines()[1:]) == ["LRN", "Mystery", "Strange"]
 
 
 def test_no_text_of_a_file_reaches_the_terminal_raw(tmp_path):

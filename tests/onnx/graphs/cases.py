@@ -10,7 +10,7 @@ import stridewise as sw
 from stridewise.codegen import host_target
 from stridewise.errors import UnsupportedError
 from stridewise.onnx.table import OPSETS
-from tests.onnx.graphs import arithmetic, layers, movement  # noqa: F401  (fill the table)
+from tests.onnx.graphs import arithmetic, control, layers, movement  # noqa: F401  (fill the table)
 from tests.onnx.graphs.draft import Draft
 from tests.onnx.graphs.table import RECIPES
 from tests.onnx.support import run, saved

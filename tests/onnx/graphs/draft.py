@@ -12,6 +12,7 @@ import onnx
 from onnx import defs, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from stridewise.onnx.table import RULES
 from stridewise.onnx.tensors import DTYPES, type_name
 from tests.onnx.support import session_of
 
@@ -149,6 +150,13 @@ class Draft(random.Random):
         self.stored.append(tensor)
         return tensor
 
+    def sizes(self, array):
+        """Mostly a constant, and else an input that has these values in every feed."""
+        if self.chance(0.6):
+            return self.constant(array)
+        self.inputs.append(Tensor(self._name(), {"given": [np.asarray(array)] * self.feeds}))
+        return self.inputs[-1]
+
     def _values(self, shape, dtype, low, high):
         """Floats are quarters, so that they hold ties and zeros, and their sums are exact in any order.
 
@@ -201,7 +209,9 @@ class Draft(random.Random):
                 attributes[name] = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
             elif value is not None and name in formals:
                 array = np.array(value, INT64) if isinstance(value, list) else value
-                inputs[formals.index(name)] = value if isinstance(value, Tensor) else self.constant(array)
+                place = formals.index(name)
+                given = self.sizes if RULES["", op].needs_sizes(place) else self.constant
+                inputs[place] = value if isinstance(value, Tensor) else given(array)
         count = max((position + 1 for position, x in inputs.items() if x is not None), default=0)
         return [inputs.get(position) for position in range(count)], attributes
 

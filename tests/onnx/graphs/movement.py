@@ -18,7 +18,7 @@ def _shape_of(d, shape):
     """As a constant, or as exporters write it."""
     if any(isinstance(size, Open) for size in shape) or d.chance(0.3):
         return d.node(d.new(shape, FLOAT32), op="Shape")
-    return d.constant(np.array(shape, INT64))
+    return d.sizes(np.array(shape, INT64))
 
 
 def _replaced(shape, dim, size):
@@ -49,25 +49,11 @@ def _range(d):
     if d.chance(0.3):
         return d.node(d.constant(np.int64(0)), d.node(d.tensor([1], dtype=FLOAT32), op="Size"), d.constant(np.int64(1)))
     dtype = d.dtype()
-    return d.node(*(d.new((), dtype, *ends, stored=1) for ends in ((), (), d.choice([(1, 3), (-3, -1)]))), exact=True)
+    return d.node(*(d.new((), dtype, *ends, stored=0.7) for ends in ((), (), d.choice([(1, 3), (-3, -1)]))), exact=True)
 
 
 recipe("Shape Size")(lambda d: d.node(d.tensor(), start=d.maybe(-9, -1, 0, 1), end=d.maybe(-1, 0, 2, 9)))
 recipe("NonZero")(lambda d: d.node(d.new(d.shape(d.randint(1, 3), _ALL), d.dtype(), -1, 1, stored=1)))
-
-
-@recipe("If")
-def _if(d):
-    if d.opset < 9:  # which compares no integers
-        raise Unfit
-    x = d.tensor(dtype=FLOAT32)
-
-    def branch(op):
-        y = helper.make_tensor_value_info(f"{x.name}_{op}_{len(d.nodes)}", helper.TensorProto.FLOAT, None)
-        return helper.make_graph([helper.make_node(op, [x.name], [y.name])], op, [], [y])
-
-    condition = d.node(d.node(x, op="Size"), d.constant(np.int64(d.choice([1, 20, 100]))), op="Greater")
-    d.node(condition, then_branch=branch("Neg"), else_branch=branch("Abs"), captured=[x], exact=True)
 
 
 @recipe("Reshape")

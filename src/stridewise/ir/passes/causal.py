@@ -9,11 +9,16 @@ from dataclasses import replace
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Cat, Conv, ConvDgrad, EdgePad, Fused, Pad, Slice
 from stridewise.ir.types import FLOATS
+from stridewise.layout.symbolic import known
 
 
 def _is_lopsided(before: int, after: int) -> bool:
     """TensorFlow's "same" puts one more after, and means nothing by it."""
-    return not 0 <= after - before <= 1
+    return not (known(after >= before) and known(after <= before + 1))
+
+
+def _may_be_none(before: int, after: int) -> bool:
+    return not known(before + after != 0)
 
 
 def _reason(node: Node, op: Conv | ConvDgrad, is_shifted: bool, cropped: set[Value]) -> str | None:
@@ -21,13 +26,15 @@ def _reason(node: Node, op: Conv | ConvDgrad, is_shifted: bool, cropped: set[Val
         return None
     axes = zip(op.padding, node.inputs[1].shape[2:], op.dilation, strict=True)
     for padding, reach in [(padding, gap * (taps - 1)) for padding, taps, gap in axes if taps > 1]:
-        if _is_lopsided(*padding) or padding[0] >= reach:  # the whole reach is there to be cropped on one side
+        if _is_lopsided(*padding) or not known(
+            padding[0] < reach
+        ):  # the whole reach is there to be cropped on one side
             return f"its padding is {padding}"
-        if padding == (0, 0) and op.rank == 1:
+        if _may_be_none(*padding) and op.rank == 1:
             return "it runs along one dimension with no padding of its own"
-        if padding == (0, 0) and isinstance(op, ConvDgrad):
+        if _may_be_none(*padding) and isinstance(op, ConvDgrad):
             return "it is transposed, and keeps its whole reach on both sides"
-        if padding == (0, 0) and is_shifted:
+        if _may_be_none(*padding) and is_shifted:
             return "its input is padded or joined on one side"
     return None if cropped.isdisjoint(node.outputs) else "its result is cropped"
 
@@ -43,6 +50,6 @@ def mark_causal(graph: Graph) -> None:
             node.op = replace(node.op, anchor=marked) if isinstance(node.op, Fused) else marked
         if isinstance(op, Conv | ConvDgrad | Pad | EdgePad):  # even padding in every spatial dimension ends it
             padding = op.padding[2:] if isinstance(op, Pad) else op.padding
-            follows = any(_is_lopsided(*pair) or (follows and pair == (0, 0)) for pair in padding)
+            follows = any(_is_lopsided(*pair) or (follows and _may_be_none(*pair)) for pair in padding)
         if follows or (isinstance(op, Cat) and op.dim > 1):
             shifted.update(node.outputs)

@@ -11,6 +11,7 @@ from stridewise import layout
 from stridewise.errors import ShapeError, UnsupportedError
 from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
+from stridewise.ir.open_folding import objects
 from stridewise.ir.ops.integers import floored, quotient, rest, shifted_left, shifted_right
 from stridewise.ir.passes.patterns import is_rounding_of
 from stridewise.ir.types import FLOATS, DType
@@ -92,6 +93,10 @@ def _mod(g: Reading, a: Value, b: Value, *, fmod: int = 0) -> Value:
         return floored(left, y).copysign(y) if a.dtype in FLOATS else floored(left, y)
 
     _check_divisor(g, b)
+    is_of_sizes = a.dtype is DType.int64 and not fmod and g.is_known(a) and not a.constant
+    if is_of_sizes and not isinstance(divisor := g.number(b), Value) and divisor > 0:  # its range is then known
+        rests = g.of_sizes(objects([size % divisor for size in g.array(a).flat], a.shape))
+        return g.reshape(rests, layout.broadcast_shapes(a.shape, b.shape))
     return g.elementwise(remainder, a, b, jumps=True)
 
 

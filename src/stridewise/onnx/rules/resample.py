@@ -215,7 +215,7 @@ def _pad(
         return constant_pad(g, y, crops)
     x = constant_pad(g, x, crops)
     widened = [dim for dim in dims if not known(sum(borders[dim]) == 0)]
-    if not all(must((x.shape[dim] >= 1) | (sum(borders[dim]) == 0)) for dim in widened):
+    if not all(must(x.shape[dim] >= 1) for dim in widened):
         raise ShapeError(f"an empty dimension of {list(x.shape)} has no edge to pad with")
     g.reserve(typical(sum(x.shape[dim] + sum(borders[dim]) for dim in widened)))
     edge = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}[mode]

@@ -70,10 +70,12 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 
 class File:
-    def __init__(self, path: Path) -> None:
+    """`content` stands for what is at `path`, if it has been read already or never lay there."""
+
+    def __init__(self, path: Path, content: bytes | None = None) -> None:
         self.path = path
-        self._tensors: list[Stored] = []
-        model = self._parsed()
+        self.tensors: list[Stored] = []
+        self.proto = model = self._parsed(content)
         self.graph = model.graph
         self.metadata = {entry.key: entry.value for entry in model.metadata_props}
         self.main = self._graph(model.graph)
@@ -91,7 +93,7 @@ class File:
     @property
     def data_files(self) -> set[Path]:
         """Every file of external data that it names, with links resolved."""
-        return {path for tensor in self._tensors if (path := tensor.data_file)}
+        return {path for tensor in self.tensors if (path := tensor.data_file)}
 
     def title(self, way: Hashable, name: str) -> str:
         """`name`, with a number if another node has had it. `way` tells one use of a node from all others."""
@@ -103,12 +105,13 @@ class File:
     def damaged(self, cause: str) -> FormatError:
         return FormatError(f"{self.path} is damaged, or is not an ONNX model: {cause}")
 
-    def _parsed(self) -> onnx.ModelProto:
+    def _parsed(self, content: bytes | None) -> onnx.ModelProto:
         try:
-            if self.path.stat().st_size > MAX_FILE_BYTES:
+            if (self.path.stat().st_size if content is None else len(content)) > MAX_FILE_BYTES:
                 raise self.damaged("it is larger than the format's limit of 2 GiB")
-            check_not_pointer(self.path)
-            model = onnx.load_model(self.path, "protobuf", load_external_data=False)
+            if content is None:
+                check_not_pointer(self.path)
+            model = onnx.load_model_from_string(self.path.read_bytes() if content is None else content)
         except OSError as error:
             raise FileError.of(error, "read", str(self.path)) from None
         except DecodeError as error:
@@ -118,8 +121,8 @@ class File:
         return model
 
     def _stored(self, tensor: onnx.TensorProto) -> Stored:
-        self._tensors.append(Stored(tensor, self.path))
-        return self._tensors[-1]
+        self.tensors.append(Stored(tensor, self.path))
+        return self.tensors[-1]
 
     def _graph(self, graph: onnx.GraphProto) -> Body:
         if graph.sparse_initializer:

@@ -52,8 +52,8 @@ class Port(NamedTuple):
 class OnnxModel:
     """The file is read once, and traced for any number of shapes."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._file = file = File(Path(path))
+    def __init__(self, source: str | os.PathLike[str] | File) -> None:
+        self._file = file = source if isinstance(source, File) else File(Path(source))
         infos = [info for info in file.graph.input if info.name not in file.main.stored]
         if len(set(file.main.inputs)) < len(infos):
             raise file.damaged("two inputs have one name")

@@ -145,7 +145,6 @@ def test_one_error_lists_every_refusal_with_its_node(tmp_path):
         node("Resize", "d,,scales", "e", mode="area", name="resize"),
         node("Cast", "e", "f", to=TensorProto.INT64),
         node("Unsqueeze", "x,f", "g", name="by values"),
-        node("NonZero", "x", "h"),
         node("Relu", "x", "i", tilt=1, name="odd"),
         node("Cast", "x", "j", to=TensorProto.STRING, name="text"),
     ]
@@ -155,7 +154,6 @@ def test_one_error_lists_every_refusal_with_its_node(tmp_path):
         "  vendor.Mystery node '\\x1b[31m': the operator is not supported.",
         "  Resize node 'resize': mode='area' is not supported, only 'nearest', 'linear', 'cubic'.",
         "  Unsqueeze node 'by values': its axes ('f') depends on the values of the model's inputs.",
-        "  NonZero node that makes 'h': its x ('x') depends on the values of the model's inputs.",
         "  Relu node 'odd': the attribute 'tilt' is not supported.",
         "  Cast node 'text': stridewise has no kernels for the type string.",
     ]

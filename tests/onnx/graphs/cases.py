@@ -1,6 +1,8 @@
 """A seed's graph, and whether stridewise runs it as ONNX Runtime or onnx's reference evaluator does."""
 
+import importlib
 import random
+from pathlib import Path
 from typing import NamedTuple
 
 import onnx
@@ -10,11 +12,13 @@ import stridewise as sw
 from stridewise.codegen import host_target
 from stridewise.errors import UnsupportedError
 from stridewise.onnx.table import OPSETS
-from tests.onnx.graphs import arithmetic, control, layers, movement  # noqa: F401  (fill the table)
 from tests.onnx.graphs.draft import Draft
 from tests.onnx.graphs.table import RECIPES
 from tests.onnx.support import run, saved
 
+for _path in Path(__file__).parent.glob("*.py"):  # these fill the table
+    if not _path.stem.startswith(("_", "test_")):
+        importlib.import_module(f"{__package__}.{_path.stem}")
 OPERATORS = sorted(RECIPES)
 _NEWEST = min(OPSETS[-1], defs.onnx_opset_version())
 

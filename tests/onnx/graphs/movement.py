@@ -53,7 +53,6 @@ def _range(d):
 
 
 recipe("Shape Size")(lambda d: d.node(d.tensor(), start=d.maybe(-9, -1, 0, 1), end=d.maybe(-1, 0, 2, 9)))
-recipe("NonZero")(lambda d: d.node(d.new(d.shape(d.randint(1, 3), _ALL), d.dtype(), -1, 1, stored=1)))
 
 
 @recipe("Reshape")

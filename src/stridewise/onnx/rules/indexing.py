@@ -91,13 +91,6 @@ def _scatter_elements(
     return scatter(g, x, dim, indices, updates, _REDUCTIONS[reduction], wraps=True)
 
 
-@rule("NonZero", known="x")
-def _non_zero(g: Reading, x: np.ndarray) -> Value:
-    """Opset 9 has no Range, and exporters count with this."""
-    g.reserve(x.size * x.ndim)
-    return g.constant(np.argwhere(x).T.astype(np.int64))
-
-
 @rule("OneHot", sizes="depth")
 def _one_hot(g: Reading, indices: Value, depth: np.ndarray, values: Value, *, axis: int = -1) -> Value:
     dim, count = dim_of(axis, indices.ndim + 1), math.trunc(depth.item())

@@ -1,4 +1,4 @@
-"""Recipes for products, pools, norms and attention, in floating point and quantised."""
+"""Recipes for products, pools, norms, attention and recurrent layers, in floating point and quantised."""
 
 import numpy as np
 from onnx import helper
@@ -254,3 +254,50 @@ def _qlinear(d):
     elif d.op == "QLinearLeakyRelu":
         settings = {"alpha": 0.25}
     return d.node(*operands, *result, slack=1, **settings)
+
+
+def _sequences(d):
+    """ONNX Runtime, the only judge of most settings, takes float32 alone and may end the process on an empty tensor."""
+    x = d.tensor([3], fixed=[2], exact=True, dtype=FLOAT32)
+    if 0 in map(least, x.shape) or not all((abs(array) < 50).all() for array in x.arrays):
+        raise Unfit
+    return x
+
+
+@recipe("RNN GRU LSTM")
+def _recurrent(d):
+    x, hidden, direction = _sequences(d), d.choice([1, 2, 5, 9]), d.maybe("forward", "reverse", "bidirectional")
+    (steps, batch, inputs), count, rows = (
+        x.shape,
+        1 + (direction == "bidirectional"),
+        {"RNN": 1, "GRU": 3, "LSTM": 4}[d.op] * hidden,
+    )
+
+    def small(*shape):
+        """So that rounding errors fade from step to step."""
+        return d.new((count, *shape), FLOAT32, -0.25, 0.25, stored=0.8)
+
+    operands = [x, small(rows, inputs), small(rows, hidden), d.maybe(small(2 * rows))]
+    operands += [d.maybe(d.new([batch], np.int32, 1, least(steps))), d.maybe(small(batch, hidden))]
+    operands += [d.maybe(small(batch, hidden)), d.maybe(small(3 * hidden))] if d.op == "LSTM" else []
+    settings = {"clip": d.maybe(None, 0.5), "linear_before_reset": d.maybe(1), "input_forget": d.maybe(None, 1)}
+    outputs = [d.chance(0.8), True, True][: 2 + (d.op == "LSTM")]
+    d.node(*operands, hidden_size=hidden, direction=direction, outputs=outputs, **settings)
+
+
+@recipe("DynamicQuantizeLSTM", MICROSOFT)
+def _quantized_lstm(d):
+    """One step of one sample, on numbers that round alike everywhere. Weights have 7 bits, as for QGemm."""
+    inputs, hidden, count = d.randint(1, 9), d.randint(1, 9), d.randint(1, 2)
+
+    def on_grid(*shape):
+        steps = d.numbers.integers(0, 256, shape)
+        steps[..., 0] = 255
+        return d.constant(np.float32(steps / 256))
+
+    weights = [d.new((count, depth, 4 * hidden), np.int8, -64, 63, stored=0.8) for depth in (inputs, hidden)]
+    shape = d.choice([(count,), (count, 4 * hidden)])
+    grid = d.constant(d.numbers.choice(np.float32([0.01, 0.03]), shape)), d.constant(np.zeros(shape, np.int8))
+    bias, memory = (d.maybe(d.new((count, *rest), FLOAT32, -1, 1)) for rest in ((8 * hidden,), (1, hidden)))
+    operands = on_grid(1, 1, inputs), *weights, bias, None, on_grid(count, 1, hidden), memory, None, *grid, *grid
+    d.node(*operands, hidden_size=hidden, direction=("forward", "bidirectional")[count - 1], outputs=[True] * 3)

@@ -1,0 +1,261 @@
+"""Recurrences. An item takes a block of samples through all the steps of one direction, so no item waits for another.
+
+Each stage of a step multiplies the block's registers by packed weights on the micro-kernel, and then applies its
+formula. With few samples the weights stream from the cache once a step, so the steps take the panels forwards and
+backwards in turn: those that one step has read last are still near when the next begins.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from stridewise.codegen import I16, I32, I64, Address, Index, Int, Kernel, Pointer, Target, Type, Value, maths
+from stridewise.engines.arrays import Array, ceil_div
+from stridewise.engines.cpu import loops
+from stridewise.engines.cpu.builder import Builder, CpuEngine, even_block
+from stridewise.engines.cpu.formulas import evaluate
+from stridewise.engines.cpu.product.microkernel import INT16_PAIRS, Arithmetic, Tile
+from stridewise.engines.cpu.product.packing import word_panels
+from stridewise.engines.procedure import Ref, Status
+from stridewise.engines.registry import register
+from stridewise.ir.ops.recurrent import Recurrent, Stage
+from stridewise.ir.types import DType
+from stridewise.layout.symbolic import minimum
+
+_VECTORS = 8  # across a panel: a single sample needs so many sums to keep the multiply-add units busy
+_TILES = 8  # of samples in a block, at most
+_LINE = 64  # bytes
+_SCALE = 2  # its place in a record, after the length
+
+
+class Strided(NamedTuple):
+    start: Address
+    strides: tuple[Int, ...]
+
+
+class RecurrenceArguments(NamedTuple):
+    x: Strided
+    first: tuple[Strided, ...]
+    vectors: tuple[Strided, ...]
+    lengths: Strided | None
+    y: Strided
+    last: tuple[Strided, ...]
+    panels: tuple[Address, ...]
+    steps: Int
+    batch: Int
+    block: Int
+    backward: Int  # a bit for each direction
+    status: Address = Ref(Status("bad_index"))
+
+
+class Line(NamedTuple):
+    """The last dimension of a tensor, or a register."""
+
+    start: Pointer
+    stride: Index = 1
+
+    def load(self, at: Index, lanes: int) -> Value:
+        return (self.start + at * self.stride).load(lanes, self.stride)
+
+    def store(self, at: Index, value: Value) -> None:
+        (self.start + at * self.stride).store(value, self.stride)
+
+
+def _runs(k: Kernel, count: int, lanes: int) -> Iterator[tuple[Any, int]]:
+    """The place and the length of each vector. Registers change in place, so the last is short and overlaps none."""
+    if whole := count - count % lanes:
+        with k.loop(0, whole, lanes) as at:
+            yield at, lanes
+    if count > whole:
+        yield whole, count - whole
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """Each sample has a record in scratch: its length, a scale, the product's sums, its registers and 8-bit steps."""
+
+    stages: tuple[Stage, ...]
+    widths: tuple[int, ...]  # of the registers
+    parts: int  # of the input
+    element: Type
+    arithmetic: Arithmetic
+    panel: int  # columns
+
+    @property
+    def _is_quantized(self) -> bool:
+        return self.arithmetic == INT16_PAIRS
+
+    def _width(self, stage: Stage) -> int:
+        return self.widths[stage.targets[0]]
+
+    def _panels(self, stage: Stage) -> int:
+        return ceil_div(stage.gates * self._width(stage), self.panel)
+
+    def _offset(self, number: int) -> int:
+        """Of a register in a record, in elements. Number -1 is the sums."""
+        line = _LINE // self.element.size
+        sizes = (max(map(self._panels, self.stages)) * self.panel, *self.widths, max(self.widths))
+        return line + sum(ceil_div(size, line) * line for size in sizes[: number + 1])
+
+    @property
+    def pitch(self) -> int:
+        return self._offset(len(self.widths) + self._is_quantized)
+
+    def _line(self, tensor: Strided, *position: Index) -> Line:
+        *outer, stride = tensor.strides
+        offset = sum(index * step for index, step in zip(position, outer, strict=True))
+        return Line(tensor.start.cast(self.element) + offset, stride)
+
+    def _register(self, record: Pointer, number: int) -> Line:
+        return Line(record + self._offset(number))
+
+    def _copy(self, k: Kernel, source: Line, destination: Line, number: int, keep: Value | bool = True) -> None:
+        """Register `number`'s worth, or zeros."""
+        for at, lanes in _runs(k, self.widths[number], k.target.lanes(self.element)):
+            destination.store(at, k.select(keep, source.load(at, lanes), 0.0))
+
+    def emit(self, k: Kernel) -> None:
+        a, records = k.read(RecurrenceArguments), k.scratch(self.element)
+        direction, part = k.unravel(k.item, [ceil_div(a.batch, a.block)])
+        top, backward = part * a.block, (a.backward >> direction & 1).ne(0)
+        rows, longest = k.min(a.block, a.batch - top), k.var(0)
+
+        def samples() -> Iterator[tuple[Value, Pointer]]:
+            with k.loop(rows) as row:
+                yield top + row, records + row * self.pitch
+
+        def timed(record: Pointer, step: Value) -> tuple[Value, Value]:
+            """Whether the sample has this step, and where it lies."""
+            length = record.cast(I64).load()
+            return step < length, k.select(backward & (step < length), length - 1 - step, step)
+
+        for sample, record in samples():
+            record.cast(I64).store(length := _length(k, a, sample))
+            longest.value = k.max(longest.value, length)
+            for number, state in enumerate(a.first):
+                self._copy(k, self._line(state, direction, sample), self._register(record, number), number, length > 0)
+
+        with k.loop(a.steps) as step:
+            for stage, panels in zip(self.stages, a.panels, strict=True):
+                with k.when(step < longest.value):
+                    for _, record in samples() if self._is_quantized else ():
+                        self._quantize(k, record, stage.source)
+                    self._multiply(k, stage, panels, direction, rows, (step & 1).ne(0))
+                for sample, record in samples():
+                    is_active, time = timed(record, step)
+                    with k.when(is_active):
+                        vectors = [self._line(vector, direction) for vector in a.vectors]
+                        self._apply(k, stage, record, self._line(a.x, time, sample, direction), vectors)
+            for sample, record in samples():
+                is_active, time = timed(record, step)
+                self._copy(k, self._register(record, 0), self._line(a.y, time, sample, direction), 0, is_active)
+
+        for sample, record in samples():
+            for number, state in enumerate(a.last):
+                self._copy(k, self._register(record, number), self._line(state, 0, sample, direction), number)
+
+    def _quantize(self, k: Kernel, record: Pointer, number: int) -> None:
+        source, width, vector = self._register(record, number), self.widths[number], k.target.lanes(self.element)
+        above, below = (k.var(k.constant(0, self.element, vector)) for _ in range(2))
+        for at, lanes in _runs(k, width, vector):
+            values = source.load(at, lanes).shuffle(lane % lanes for lane in range(vector))
+            above.value, below.value = maths.maximum(above.value, values), k.max(below.value, -values)
+        high, low = above.value.reduce(maths.maximum), below.value.reduce(k.max)
+        scale = k.select((high + low).eq(0), 1.0, (high + low) / 255.0)
+        (record + _SCALE).store(scale)
+
+        def byte(value: Value) -> Value:  # NaN gives 0, and shows in the scale
+            return k.min(k.max(0.0, value), 255.0)
+
+        zero, steps = byte(k.intrinsic("rint", low / scale)), Line((record + self._offset(len(self.widths))).cast(I16))
+        for at, lanes in _runs(k, width, vector):
+            steps.store(at, byte(k.intrinsic("rint", source.load(at, lanes) / scale) + zero) - zero)
+
+    def _multiply(self, k: Kernel, stage: Stage, packed: Pointer, direction: Value, rows: Value, back: Value) -> None:
+        word, count, height = self.arithmetic.word, self._panels(stage), k.target.tiles[0][0]
+        depth = ceil_div(self.widths[stage.source], self.arithmetic.per_word)
+        source = self._offset(len(self.widths) if self._is_quantized else stage.source)
+        with k.loop(count) as turn, k.loop(0, rows, height) as top:
+            index = k.select(back, count - 1 - turn, turn)
+            panel = packed.cast(word) + (direction * count + index) * (depth * self.panel)
+            records = k.scratch(self.element) + top * self.pitch
+            sums = (records + self._offset(-1) + index * self.panel).cast(self.arithmetic.total)
+            with k.switch(k.min(rows - top, height)) as case:
+                for tall in range(1, height + 1):
+                    with case(tall):
+                        self._tiles(k, tall, records + source, panel, depth, sums)
+
+    def _tiles(self, k: Kernel, rows: int, pixels: Pointer, panel: Pointer, depth: int, sums: Pointer) -> None:
+        columns = _tile_vectors(k.target, self.arithmetic, rows) * k.target.lanes(self.arithmetic.word)
+        with k.loop(0, self.panel, columns) as left:
+            tile = Tile(k, self.arithmetic, rows, columns)
+            for c, count in _runs(k, depth, self.arithmetic.unroll(k.target)):
+                start, weights = pixels + c, panel + left + c * self.panel
+                tile.accumulate(lambda r, i: start + (r * self.pitch + i), weights, self.panel, count)  # noqa: B023
+            for r in range(rows):
+                for v in tile.offsets:
+                    (sums + left + (r * self.pitch + v)).store(tile[r, v])
+
+    def _apply(self, k: Kernel, stage: Stage, record: Pointer, x: Line, vectors: Sequence[Line]) -> None:
+        width, sums = self._width(stage), Line((record + self._offset(-1)).cast(self.arithmetic.total))
+        registers = [self._register(record, number) for number in range(len(self.widths))]
+        lines = [x._replace(start=x.start + part * width * x.stride) for part in range(self.parts)]
+        lines = [*lines, *registers, *vectors][: stage.formula.arity - stage.gates]
+        for at, lanes in _runs(k, width, 2 * k.target.lanes(self.element)):
+            products = [sums.load(at + gate * width, lanes) for gate in range(stage.gates)]
+            if self._is_quantized:
+                products = [total.to(self.element) * (record + _SCALE).load() for total in products]
+            arguments = products + [line.load(at, lanes) for line in lines]
+            results = evaluate(k, stage.formula, self.element, arguments, lanes)
+            for target, result in zip(stage.targets, results, strict=True):
+                registers[target].store(at, result)
+
+
+def _length(k: Kernel, a: RecurrenceArguments, sample: Value) -> Value:
+    """One that is out of range is reported, and counts as 0 meanwhile."""
+    if a.lengths is None:
+        return a.steps
+    length = (a.lengths.start.cast(I32) + sample * a.lengths.strides[0]).load().to(I64)
+    with k.when(~(inside := length.within(a.steps + 1))):
+        a.status.cast(I64).store(1)
+    return k.select(inside, length, 0)
+
+
+def _tile_vectors(target: Target, arithmetic: Arithmetic, rows: int) -> int:
+    """A single row uses each weight once, so that needs no register."""
+    return next(n for n in (_VECTORS, 4, 2, 1) if rows == 1 or arithmetic.fits(target, rows, n))
+
+
+def _strided(array: Array) -> Strided:
+    return Strided(array.ref, (*array.strides[:-1], loops.fixed_among(array.strides[-1], (0, 1))))
+
+
+@register
+class RecurrentEngine(CpuEngine):
+    name = "cpu.recurrent"
+    ops = (Recurrent,)
+
+    def add_launches(self, b: Builder) -> None:
+        op, (y, *last) = b.problem.op, b.outputs
+        assert isinstance(op, Recurrent)
+        x, states, weights, vectors, lengths = op.operands(b.inputs)
+        arithmetic = INT16_PAIRS if weights[0].dtype is DType.int16 else Arithmetic.of(x.dtype, b.target)
+        (steps, batch, directions, shares), hidden = x.shape, int(weights[0].shape[1]) // op.stages[0].gates
+        widths = (*(int(state.shape[2]) for state in states), *[hidden] * (op.registers - op.states))
+        panel = _VECTORS * b.target.lanes(arithmetic.word)
+        kernel = Recurrence(op.stages, widths, int(shares) // hidden, x.type, arithmetic, panel)
+        block = even_block(batch, minimum(ceil_div(batch * directions, b.threads), _TILES * b.target.tiles[0][0]))
+        arguments = RecurrenceArguments(
+            _strided(x),
+            tuple(map(_strided, states)),
+            tuple(map(_strided, vectors)),
+            lengths and _strided(lengths),
+            _strided(y),
+            tuple(map(_strided, last)),
+            tuple(word_panels(b, w, panel, arithmetic).ref for w in weights),
+            steps,
+            batch,
+            block,
+            sum(flag << direction for direction, flag in enumerate(op.backward)),
+        )
+        b.launch(kernel, arguments, directions * ceil_div(batch, block), block * kernel.pitch * x.dtype.size)

@@ -102,6 +102,10 @@ def _reaches(node: Node) -> list[Reach]:
             for to, n in zip(op.along, rest[0].shape, strict=True)
         ]
         return [[dim if dim in whole else None for dim in range(rank)], *[whole] * len(rest)]
+    if op.kind == "recurrent":
+        x, states, weights, vectors, lengths = op.operands(node.inputs)  # type: ignore[attr-defined]
+        shared = [leading(w) for w in (*weights, *vectors)]
+        return [*(leading(v, None, 1) for v in (x, *states)), *shared, *[(1,)] * bool(lengths)]
     if op.kind in ("running_sum", "sort"):
         return [along(first, without=[op.dim])]  # type: ignore[attr-defined]
     if op.kind in ("pointwise", "divisor"):

@@ -45,6 +45,8 @@ class Built:
     def __init__(self, space, problem, candidate):
         self.space, self.problem, self.name = space, problem, f"{candidate.engine} {candidate.knobs}"
         self.native = candidate.build_open(problem)
+        kept, usual = (sum(temp.size for temp in native.kept) for native in (self.native, candidate.procedure))
+        assert kept <= usual + 4096, f"{self.name} packs its weights more than once"
         launches = self.native.prepare + self.native.run
         temps = list(temps_of(launches))
         buffers = [*map(Operand, range(len(problem.inputs + problem.outputs))), *temps]
@@ -101,4 +103,3 @@ def check_open(describe, usual, grid, engine=None, *, exact=False, pick=None, la
                     torch.testing.assert_close(actual, wanted, rtol=0, atol=0, equal_nan=True, msg=name)
                 else:
                     assert (actual.double() - wanted).norm() <= TOLERANCE[actual.dtype] * wanted.norm() + 1e-6, name
-    return built

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from stridewise.engines import aten
+from stridewise.engines.cpu.wgrad import winograd as winograd_gradient
 from stridewise.ir.formula import Formula
 from stridewise.ir.ops import (
     Adaptive,
@@ -137,6 +138,11 @@ def test_winograd_with_weights_beyond_the_cache(constant):
     pick = lambda candidates: best_of_each([c for c in candidates if c.knobs["tile"] == "4x4"])  # noqa: E731
     check_open(describe, (14, 14), [(1, 9, 30, 90), (3, 14, 100)], "cpu.winograd", pick=pick)
 
+    def masked(_, inputs):  # every pixel then gets plain sums, from the weights that are kept
+        inputs[1][..., 0, 1] = 0
+
+    check_open(describe, (14, 14), [(1, 9), (3, 14)], "cpu.winograd", pick=pick, data=masked)
+
 
 @pytest.mark.parametrize("case", [name for name in CONVOLUTIONS if name != "dilated winograd"])
 def test_input_gradients(schedule, case):
@@ -165,6 +171,15 @@ def test_weight_gradients(schedule, case):
     grid = (0, 1, 3), (0, 1, 40), (*range(10), 16, 33, 500)
     pick = lambda candidates: each_way([c for c in candidates if c.engine == engine])  # noqa: E731
     check_open(describe, (2, 13, 27), grid, engine, pick=pick)
+
+
+def test_winograd_gradient_with_more_portions_than_launches(monkeypatch):
+    monkeypatch.setattr(winograd_gradient, "_PORTION_BYTES", 1)
+
+    def describe(h, w):
+        return ConvWgrad(*geometry(), (3, 3)), [Input((1, 16, h, w), last=True)] * 2
+
+    check_open(describe, (8, 8), [(8, 60, 150), (50, 300)], "cpu.wgrad_winograd", pick=best_of_each)
 
 
 @pytest.mark.parametrize("usual", [(1, 1), (2, 40)])

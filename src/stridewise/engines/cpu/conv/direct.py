@@ -36,7 +36,7 @@ from stridewise.engines.cpu.product.microkernel import PAIRS_DEFAULT, Arithmetic
 from stridewise.engines.cpu.product.staging import Stage, Staging
 from stridewise.engines.protocol import Candidate, Problem
 from stridewise.engines.registry import register
-from stridewise.ir.ops import Conv, Slice
+from stridewise.ir.ops import Conv, Linear, Slice
 from stridewise.ir.types import DType
 from stridewise.layout.symbolic import known, maximum, minimum, same, select, typical
 
@@ -142,7 +142,10 @@ def _pixels(b: Builder, form: Form, x: Array, dtype: DType) -> tuple[Array, Stag
     return packing.pixels(b, x, dtype, zero_point(b)), None, None
 
 
-def add_direct(b: Builder, rows: int, vectors: int, merge: bool, pairs: bool = False) -> None:
+def add_direct(
+    b: Builder, rows: int, vectors: int, merge: bool, pairs: bool = False, packed: Array | None = None
+) -> None:
+    """`packed` has the weights' panels, if another engine has made them already."""
     form = form_of(b.problem)
     (x, w, bias), zero = operands(b, form), zero_point(b)
     arithmetic = Arithmetic.of(x.dtype, b.target, pairs)
@@ -157,7 +160,7 @@ def add_direct(b: Builder, rows: int, vectors: int, merge: bool, pairs: bool = F
     matrices = with_fixed_strides(matrices) if special else matrices
 
     def add_part(part: int, x: Array, sweeps: Sequence[Sweep]) -> None:
-        panels, starts = packing.word_panels(b, taps_of(w, sweeps), width, arithmetic, merge), None
+        panels, starts = packed or packing.word_panels(b, taps_of(w, sweeps), width, arithmetic, merge), None
         add_border(b, part, panels, arithmetic.weight, width if arithmetic.per_word == 1 else None)
         if zero is not None and arithmetic.pixel.size == 1:
             starts = packing.first_sums(b, taps_of(w, sweeps), zero, arithmetic.pixel, width).ref
@@ -167,7 +170,8 @@ def add_direct(b: Builder, rows: int, vectors: int, merge: bool, pairs: bool = F
             x, sweeps = packing.merged(b, x, sweeps, arithmetic.pixel, zero)
 
         def add_rows() -> None:
-            taps, height = tap_count(sweeps), loops.fitting(form.rows(sweeps), rows, 3)
+            is_short = isinstance(b.problem.anchor, Linear) or typical(form.rows(sweeps)) < 4 * rows
+            taps, height = tap_count(sweeps), loops.fitting(form.rows(sweeps), rows, *[3] * (is_short and rows > 4))
             walk, span, x_rows = _walk(x, sweeps, form, height, merge)
             rank, padded = len(walk.axes), any(sweep.is_padded for sweep in sweeps)
             entries = form.rows(sweeps[:-1]) * ceil_div(sweeps[-1].outputs, span)
@@ -228,8 +232,8 @@ def _cost(problem: Problem, form: Form, arithmetic: Arithmetic, rows: int, vecto
         taps, count = tap_count(sweeps), form.rows(sweeps)
         runs = taps // sweeps[-1].taps if merge else taps
         words = runs * ceil_div(form.inputs * (sweeps[-1].taps if merge else 1), arithmetic.per_word)
-        # Open sizes leave any remainder.
-        tiles = (count + 3) / rows if problem.dynamic else ceil_div(count, rows)
+        # Open sizes leave any remainder, and a single row today may be several tomorrow.
+        tiles = (max(count, 6) + (rows - 1) / 2) / rows if problem.dynamic else ceil_div(count, rows)
         needed = words if merge else words * _needed_share(problem, sweeps)
         cycles += form.groups * tiles * per_word * (needed + runs + 4) + 3 * count * runs
         weights += form.groups * form.outputs * words * arithmetic.word.size

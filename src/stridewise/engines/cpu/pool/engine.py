@@ -76,7 +76,7 @@ class _Plan:
             self._add_direct(along=True)
         elif self._has_small_planes():
             self._add_planes()
-        elif typical(last.reach(2)) * channels > 4 * _SCRATCH_ELEMENTS or last.extent >= 2**31:
+        elif typical(last.reach(2)) * channels > 4 * _SCRATCH_ELEMENTS:
             self._add_direct(along=False)
         else:
             self._add_rows()
@@ -163,7 +163,7 @@ class _Plan:
         pixels = _power_of_two(min(typical(last.outputs), most))
         unit = channels if self.indices else 1
         lanes = unit * _power_of_two(min(typical(last.extent) * channels, self.vectors * vector) // unit)
-        if not (last.outputs >= pixels) & (last.extent * channels >= lanes):
+        if minimum(last.outputs - pixels, last.extent * channels - lanes, 2**31 - 1 - last.extent) < 0:  # as one case
             self._add_direct(along=False)
             return
         combine = self._combine(self.height + runs)

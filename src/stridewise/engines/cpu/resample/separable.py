@@ -17,7 +17,7 @@ from stridewise.engines.cpu.elementwise.line_epilogue import bind_lines, walk
 from stridewise.engines.cpu.loops import fitting_lanes, fixed_among
 from stridewise.engines.cpu.resample.tables import ColumnTables, OpenTaps, by_columns, rows_of
 from stridewise.engines.taps import Taps
-from stridewise.layout.symbolic import Size, is_open, known, typical
+from stridewise.layout.symbolic import Size, is_open, known, minimum, typical
 
 
 class TapTables(NamedTuple):
@@ -199,7 +199,7 @@ def _taps_per_output(taps: Taps | OpenTaps) -> float:
 def _row_lanes(size: Size, extent: Size, vector: int) -> tuple[int, int]:
     """For the result's rows and for the input's. Open ones have a case for the typical lengths, and one for any."""
     lanes, row_lanes = fitting_lanes(typical(size), vector), fitting_lanes(typical(extent), 2 * vector)
-    return (lanes, row_lanes) if (size >= lanes) & (extent >= row_lanes) else (1, 1)
+    return (lanes, row_lanes) if minimum(size - lanes, extent - row_lanes) >= 0 else (1, 1)
 
 
 def add_windows(b: Builder, x: Array, taps: Sequence[Taps | OpenTaps]) -> None:

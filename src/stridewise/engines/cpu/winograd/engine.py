@@ -6,18 +6,19 @@ sums in their place. 8-bit operands give exact sums.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from stridewise import layout
 from stridewise.codegen import F32, F64, I16, I64, Fixed, Target
 from stridewise.engines.arrays import TYPES, Array, ceil_div
 from stridewise.engines.cpu import costs
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
+from stridewise.engines.cpu.conv.direct import add_direct
 from stridewise.engines.cpu.elementwise.copy import add_pad
 from stridewise.engines.cpu.elementwise.epilogue import bind_epilogue
 from stridewise.engines.cpu.elementwise.pointwise import with_inner_channels
 from stridewise.engines.cpu.product import packing
-from stridewise.engines.cpu.product.form import Form, form_of, operands, walk_of, zero_point
+from stridewise.engines.cpu.product.form import Form, form_of, operands, tap_count, walk_of, zero_point
 from stridewise.engines.cpu.product.long_sums import bound_of
 from stridewise.engines.cpu.product.microkernel import INT16_PAIRS, Arithmetic, Lookahead, tile_cycles
 from stridewise.engines.cpu.winograd import redo
@@ -36,11 +37,12 @@ from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Conv, ConvDgrad
 from stridewise.ir.types import FLOATS, DType
-from stridewise.layout.symbolic import is_open, minimum, typical
+from stridewise.layout.symbolic import Size, is_open, known, maximum, minimum, typical
 
 _MIN_CHANNELS = 12
 _MAX_POSITIONS = 144  # F(4, 3) in all three dimensions would lose too many digits
 _REREAD_TILES = 6  # that take as long as one more reading of the weights
+_STREAMED_ROWS = 13  # that a weight is multiplied by in the time that it takes to come from memory
 _LOCAL_SHARE = 0.85  # of the time, if no transformed tile passes between cores
 _SKEW = 16  # floats between positions, so that they do not all fall into one cache set
 
@@ -92,12 +94,12 @@ def _screened(b: Builder, w: Array, panels: Array, scheme: Scheme) -> Ref:
     return flag
 
 
-def _redo_arguments(w: Array, flipped: bool, start: int) -> redo.Arguments:
+def _redo_arguments(w: Array, width: int, flipped: bool) -> redo.Arguments:
     strides = w.strides[3:]
     last = sum((taps - 1) * stride for taps, stride in zip(w.shape[3:], strides, strict=True))
     first = w.ref.moved(last * w.dtype.size) if flipped else w.ref
-    taps = tuple(-stride if flipped else stride for stride in strides)
-    return redo.Arguments(first, w.strides[1], w.strides[2], taps, start)
+    tap_strides = tuple(-stride if flipped else stride for stride in strides)
+    return redo.Arguments(first, width * w.strides[1], *w.strides[1:3], tap_strides, 0)
 
 
 def _whole_chunks(b: Builder, x: Array, chunk: int) -> Array:
@@ -150,10 +152,58 @@ def _block(problem: Problem, form: Form, scheme: Scheme, threads: int) -> tuple[
     return min(busy or [(enough, False)], key=time)
 
 
+def _has_few_pixels(b: Builder, form: Form, scheme: Scheme) -> Size:
+    """Whether plain sums are faster at a call's open sizes: large transformed weights stream slowly past few tiles."""
+    (sweeps,), (x, w) = form.parts, b.inputs[:2]
+    pixels, tiles = form.rows(sweeps), ceil_div(form.batch * math.prod(_tile_counts(form, scheme)), scheme.rows)
+    is_large = scheme.positions * form.inputs * form.outputs * F32.size > b.target.l2_bytes
+    if not (is_open(pixels) and is_large and w.constant and x.dtype is DType.float32):
+        return False
+
+    def time(rows: Size) -> Size:
+        """For each weight. Arithmetic overlaps with streaming, though never wholly."""
+        return 4 * maximum(rows, _STREAMED_ROWS) + minimum(rows, _STREAMED_ROWS)
+
+    return tap_count(sweeps) * time(pixels) < scheme.positions * time(tiles * scheme.rows * 9 // 8)
+
+
+def _plain_tile(b: Builder, form: Form, scheme: Scheme) -> tuple[int, int]:
+    """Rows and vectors for those plain sums. The likeliest small map has half the typical sides."""
+    count, vectors = math.prod(ceil_div(n, 2) for n in typical(form.space)), scheme.width // b.target.lanes(F32)
+    heights = range(b.target.tiles[0][0], 3, -1)
+    return min(heights, key=lambda rows: ceil_div(count, rows) * tile_cycles(rows, vectors)), vectors
+
+
 def add_winograd(b: Builder, tile: str, rows: int) -> None:
     form = form_of(b.problem)
-    scheme, (x, w, bias), zero = _scheme(b.problem, form, tile, rows), operands(b, form), zero_point(b)
+    scheme, w, zero = _scheme(b.problem, form, tile, rows), operands(b, form)[1], zero_point(b)
     flipped = isinstance(b.problem.anchor, ConvDgrad)
+    panels = packing.word_panels(b, w, scheme.width, scheme.arithmetic)
+    untransformed = None if zero else _screened(b, w, panels, scheme)
+    made = _weights(b, w, panels, scheme, flipped, read_once=False) if w.constant else None
+
+    def add_tiles(plain: redo.Arguments) -> None:
+        _add_tiles(b, scheme, lambda once: made or _weights(b, w, panels, scheme, flipped, once), plain, untransformed)
+
+    if flipped or known((few := _has_few_pixels(b, form, scheme)) == 0):
+        add_tiles(_redo_arguments(w, scheme.width, flipped))
+        return
+    # The panels then stand in for the weights as they came, so that no more is kept.
+    panel, *taps, channel, output = layout.contiguous((1, *w.shape[3:], form.inputs, scheme.width)).strides
+    b.in_cases(lambda: add_direct(b, *_plain_tile(b, form, scheme), merge=False, packed=panels), [few])
+    b.in_cases(lambda: add_tiles(redo.Arguments(panels.ref, panel, output, channel, tuple(taps), 0)), [1 - few])
+
+
+def _add_tiles(
+    b: Builder,
+    scheme: Scheme,
+    weights_for: Callable[[bool], tuple[FilterTransform | None, FilterArguments]],
+    plain: redo.Arguments,
+    untransformed: Ref | None,
+) -> None:
+    """`weights_for(read_once)` is `_weights`."""
+    form, rows, flipped = form_of(b.problem), scheme.rows, isinstance(b.problem.anchor, ConvDgrad)
+    (x, w, bias), zero = operands(b, form), zero_point(b)
     sweeps = [s._replace(origin=s.origin + (s.taps - 1) * s.gap, gap=-s.gap) if flipped else s for s in form.parts[0]]
     x, counts = _whole_chunks(b, x, CHUNK * scheme.arithmetic.per_word), _tile_counts(form, scheme)
     words = scheme.words(form.inputs)
@@ -164,9 +214,7 @@ def add_winograd(b: Builder, tile: str, rows: int) -> None:
         block * scheme.words(x.shape[1]) + _SKEW,
         block * scheme.columns + _SKEW,
     )
-    panels = packing.word_panels(b, w, scheme.width, scheme.arithmetic)
-    untransformed = None if zero else _screened(b, w, panels, scheme)
-    filters, weights = _weights(b, w, panels, scheme, flipped, read_once=typical(blocks) == 1 and not local)
+    filters, weights = weights_for(typical(blocks) == 1 and not local)
     walk = walk_of(x, sweeps, form)
     if len(sweeps) > 1:  # it spares the inner loops of the transforms some arithmetic
         walk = walk._replace(axes=tuple(axis._replace(gap=Fixed(1)) if axis.gap == 1 else axis for axis in walk.axes))
@@ -189,7 +237,7 @@ def add_winograd(b: Builder, tile: str, rows: int) -> None:
         product_stride=product_stride,
         lookahead=max(words * scheme.width, 2048),
         sparsity=Fixed(Lookahead.sparsity(typical(block) // rows)),
-        redo=None if zero else _redo_arguments(w, flipped, scratch),
+        redo=None if zero else plain._replace(start=scratch),
         starts=zero and packing.first_sums(b, w, zero, DType.int8, 1).ref,
         epilogue=matrices,
     )

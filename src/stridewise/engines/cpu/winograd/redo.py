@@ -15,6 +15,7 @@ from stridewise.engines.cpu.winograd.tiles import SPAN, Scheme, Tiles, locate, p
 
 class Arguments(NamedTuple):
     w: Address
+    panel_stride: Int  # from one output to the one a tile's width on
     output_stride: Int
     input_stride: Int
     tap_strides: tuple[Int, ...]
@@ -70,9 +71,11 @@ class Pixels:
                     depth = k.min(SPAN, self._tiles.channels - first)
                     with k.loop(0, scheme.width, lanes) as lane:
                         outputs = [column + k.min(left + lane + i, columns - 1) for i in range(lanes)]
-                        filters = [w + output * a.output_stride + first * a.input_stride for output in outputs]
+                        places = (k.unravel(output, [scheme.width]) for output in outputs)
+                        start = w + first * a.input_stride
+                        filters = [start + index * a.panel_stride + rest * a.output_stride for index, rest in places]
                         with k.loop(depth) as c:
-                            weights = k.vector([(start + c * a.input_stride).load() for start in filters])
+                            weights = k.vector([(each + c * a.input_stride).load() for each in filters])
                             (panel + c * scheme.width + lane).store(weights)
                     with k.loop(0, count, scheme.rows) as top:
                         self._accumulate(sums + left, top, panel, first, depth)

@@ -79,7 +79,7 @@ def pooling_taps(op: Pool, axis: int, extent: int) -> Taps:
 def _step(op: Upsample, axis: int, extent: Size) -> Any:
     """From one output to the next, in the input."""
     scale = op.scales[axis]
-    return 1 / scale if is_open(scale) or scale else extent / op.size[axis]
+    return 1 / scale if scale is not None and (is_open(scale) or scale) else extent / op.size[axis]
 
 
 def _nearest(op: Upsample, axis: int, extent: Size) -> Blend:

@@ -99,7 +99,7 @@ def _redo_arguments(w: Array, width: int, flipped: bool) -> redo.Arguments:
     last = sum((taps - 1) * stride for taps, stride in zip(w.shape[3:], strides, strict=True))
     first = w.ref.moved(last * w.dtype.size) if flipped else w.ref
     tap_strides = tuple(-stride if flipped else stride for stride in strides)
-    return redo.Arguments(first, width * w.strides[1], *w.strides[1:3], tap_strides, 0)
+    return redo.Arguments(first, width * w.strides[1], w.strides[1], w.strides[2], tap_strides, 0)
 
 
 def _whole_chunks(b: Builder, x: Array, chunk: int) -> Array:

@@ -15,13 +15,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=2000, help="how many nets that eager runs")
     parser.add_argument("--first", type=int, default=random.randrange(10**9), help="the first seed; by default fresh")
+    parser.add_argument("--open", action="store_true", help="five shapes for each net, with dynamic=True")
     parser.add_argument("--shrink", action="store_true", help="cut each failing net down before it is printed")
     parser.add_argument("--seconds", type=float, default=math.inf, help="stop after so long")
     options = parser.parse_args()
     deadline = time.monotonic() + options.seconds
     print(f"from seed {options.first}", flush=True)
     compared = failed = shared = 0
-    for net in map(generate, itertools.count(options.first)):
+    for net in (generate(seed, options.open) for seed in itertools.count(options.first)):
         if compared == options.count or time.monotonic() > deadline:
             break
         try:

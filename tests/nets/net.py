@@ -161,9 +161,18 @@ def _shapes(rng):
     return first, (rng.choice([n for n in (1, 2, 3, 5) if n != batch]), channels, *larger)
 
 
-def generate(seed):
+def _varied(first, rng):
+    """Shapes that one program should serve; then small ones, where maps shrink to a pixel and guards fail."""
+    _, channels, *space = first
+    wide = [(rng.randint(2, 5), channels, *(size + rng.randint(1, 9) for size in space)) for _ in range(3)]
+    small = (rng.randint(2, 3), channels, *(rng.randint(2, 5) for _ in space))
+    return *wide, small, rng.choice([first, (1, *wide[0][1:])])
+
+
+def generate(seed, open_sizes=False):
     rng = random.Random(seed)
     shapes, train = _shapes(rng), rng.random() < 0.45
+    shapes = _varied(shapes[0], rng) if open_sizes else shapes
     dtype = rng.choices([torch.float32, torch.float64, torch.bfloat16, torch.float16], [12, 2, 3, 2])[0]
     net = Net(
         seed=seed,
@@ -172,7 +181,7 @@ def generate(seed):
         dtype=dtype,
         train=train,
         autocast=dtype is torch.float32 and rng.random() < 0.2,
-        dynamic=rng.choice([None, True]) if len(shapes) > 1 else None,
+        dynamic=open_sizes or rng.choice([None, True]) if len(shapes) > 1 else None,
         checkpointed=train and rng.random() < 0.2,
         channels_last_weights=rng.random() < 0.2,
         target=rng.choices(["", "none", "avx2", "avx512-vnni", "neon-dot"], [12, 2, 2, 1, 1])[0],

@@ -10,13 +10,13 @@ from tests.nets.compare import Invalid, Shared, difference, kind
 from tests.nets.net import Line, generate
 
 
-@pytest.mark.parametrize("first", range(0, 40, 10))
-def test_random_nets_agree_with_eager(first):
+@pytest.mark.parametrize(("first", "count", "open_sizes"), [*((n, 10, False) for n in range(0, 40, 10)), (40, 6, True)])
+def test_random_nets_agree_with_eager(first, count, open_sizes):
     found = {}
-    for net in map(generate, range(first, first + 10)):
+    for net in (generate(seed, open_sizes) for seed in range(first, first + count)):
         with contextlib.suppress(Invalid, Shared):
             found[str(net)] = difference(net)
-    assert len(found) >= 7, "too few were compared"
+    assert len(found) >= 0.7 * count, "too few were compared"
     assert not any(found.values()), "\n\n".join(f"{net}\n# {what}" for net, what in found.items() if what)
 
 

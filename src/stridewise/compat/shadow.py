@@ -1,5 +1,6 @@
 """Tensors without data: the example values on Dynamo's graph, and running code on such tensors."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ from torch._subclasses import fake_tensor
 from torch.fx import Graph, Node
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._sympy.printers import PythonPrinter
 
 from stridewise.compat.schemas import Operator
 from stridewise.layout import Layout, span
@@ -53,17 +55,16 @@ def hints(sizes: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def size_evaluator(graph: Graph) -> Callable[[Sequence[Any]], list[Any]]:
-    """A function from the graph's inputs to the values of all its tensors' symbolic sizes."""
+    """A function from the graph's inputs to its tensors' symbolic sizes; None for one that they do not give."""
     inputs = [node.meta.get("example_value") for node in graph.find_nodes(op="placeholder")]
     symbols = {value.node.expr: i for i, value in enumerate(inputs) if isinstance(value, torch.SymInt)}
     sizes: Iterator[Any] = (size for node in graph.nodes for tensor in example_tensors(node) for size in tensor.shape)
     expressions = list({size.node.expr for size in sizes if isinstance(size, torch.SymInt)})
-
-    def evaluate(inputs: Sequence[Any]) -> list[Any]:
-        values = {symbol: sympy.Integer(inputs[i]) for symbol, i in symbols.items() if symbol.is_Symbol}
-        return [expression.xreplace(values) for expression in expressions]
-
-    return evaluate
+    names = {symbol: sympy.Symbol(f"inputs[{i}]", integer=True) for symbol, i in symbols.items() if symbol.is_Symbol}
+    texts = (
+        PythonPrinter().doprint(x.xreplace(names)) if x.free_symbols <= names.keys() else "None" for x in expressions
+    )
+    return eval(f"lambda inputs: [{', '.join(texts)}]", {"math": math, "torch": torch})  # as Dynamo's guards are made
 
 
 def is_plain_fake(x: torch.Tensor) -> bool:

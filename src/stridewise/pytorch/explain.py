@@ -72,10 +72,10 @@ def explain(model: Any, *inputs: Any, policy: Policy | None = None, train: bool 
     Inputs go by position or by name. With `train`, gradients are on and a backward pass follows. A model that is
     compiled already keeps its own policy, unless another is given.
     """
+    settings = compile_options(model)
     if policy is None:
-        settings = compile_options(model)
         policy = policy_of(settings.get("options"), settings.get("mode"))
-    compiled = api.compile(uncompiled(model), policy)
+    compiled = api.compile(uncompiled(model), policy, dynamic=settings.get("dynamic"))
     recorder = Recorder(timed=True, strict=not policy.fallback)
     if train:
         _train(compiled, (inputs, named), recorder)

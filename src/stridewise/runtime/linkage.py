@@ -7,9 +7,10 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import torch
 
+from stridewise.codegen.loader import llvm_lock
 from stridewise.engines.dtypes import TO_TORCH
 from stridewise.engines.procedure import Call, Host, Native, Operand, Ref
-from stridewise.linking.link import Location
+from stridewise.linking.link import NO_SIZES, Location, Sizes
 from stridewise.linking.placement import ARENA_SLOT, Placement
 from stridewise.linking.steps import Placed, Role, Step, Storage, Task
 from stridewise.native.image import NO_FAULTS, Bound, Faults
@@ -18,13 +19,20 @@ from stridewise.runtime.launches import load
 _Segment = tuple[Bound | None, list[Step]]  # an image with the step of each launch, or one host step
 
 
+def _steps_of(tasks: Sequence[Task]) -> list[Step]:
+    return [step for step, launches in tasks for _ in launches]
+
+
 class Linkage:
     """Tasks, ready to run on a list of tensors that `slots` numbers, as for `Placement`.
 
-    The first tensor has `workspace_size` bytes: the arena, then the threads' scratch.
+    The first tensor has `workspace_size` bytes: the arena, then the threads' scratch. With open `sizes` all tasks are
+    native, and `whole` tells a call's arena and scratch.
     """
 
-    def __init__(self, tasks: Sequence[Task], slots: Mapping[Hashable, int], threads: int) -> None:
+    def __init__(
+        self, tasks: Sequence[Task], slots: Mapping[Hashable, int], threads: int, sizes: Sizes = NO_SIZES
+    ) -> None:
         self._placement = placement = Placement(tasks, slots)
         self._tasks, self._threads = tasks, threads
         self._places: dict[Step, list[Location]] = {}  # of the host steps that take bare addresses
@@ -32,7 +40,12 @@ class Linkage:
             if isinstance(step.procedure, Host) and step.procedure.direct:
                 places = [placement.locate(step, Ref(Operand(i))) for i in range(len(step.inputs + step.outputs))]
                 self._places[step] = [*places, placement.workspace(step)]
-        self._segments = self._link(tasks)
+        self._space, self.arena_size = sizes.space, placement.arena_size
+        if self._space:
+            self.whole = load(placement.launches(tasks), threads, sizes._replace(arena=placement.arena_size))
+            self._segments: list[_Segment] = [(self.whole, _steps_of(tasks))]
+        else:
+            self._segments = self._link(tasks)
         self._one_by_one: list[_Segment] | None = None
         scratch = max((bound.scratch_size for bound, _ in self._segments if bound), default=0)
         self.workspace_size = placement.arena_size + scratch
@@ -44,13 +57,14 @@ class Linkage:
             if not is_native:
                 segments += [(None, [step]) for step, _ in neighbours]
             elif launches := self._placement.launches(neighbours):
-                segments.append((load(launches, self._threads), [step for step, part in neighbours for _ in part]))
+                segments.append((load(launches, self._threads, Sizes(self._space, guards=())), _steps_of(neighbours)))
         return segments
 
     def _profiled(self, rows: Mapping[Step, str]) -> Iterator[_Segment]:
         """Each step as a segment of its own, inside a range of `torch.profiler`."""
         if self._one_by_one is None:
-            self._one_by_one = [segment for task in self._tasks for segment in self._link([task])]
+            with llvm_lock:  # a space is not for several threads
+                self._one_by_one = [segment for task in self._tasks for segment in self._link([task])]
         for segment in self._one_by_one:
             with torch.profiler.record_function(rows[segment[1][0]]):
                 yield segment
@@ -62,17 +76,22 @@ class Linkage:
         adopt: bool = False,
         seconds: dict[Step, float] | None = None,
         rows: Mapping[Step, str] | None = None,
+        given: "array[int] | None" = None,
+        arena_size: int = 0,
     ) -> Faults:
         """Run all; `bases` holds the tensors' addresses. Stops or raises after an image that reports a fault.
 
         With `adopt`, a tensor that a host call returns may take a result's place in `tensors`, which saves a copy.
-        `rows` names the steps for `torch.profiler`.
+        `rows` names the steps for `torch.profiler`. With open sizes, `whole` has taken the `given` ones and has said
+        the `arena_size`.
         """
-        scratch = bases[ARENA_SLOT] + self._placement.arena_size
+        scratch = bases[ARENA_SLOT] + (arena_size if given else self.arena_size)
         for bound, steps in self._segments if rows is None else self._profiled(rows):
             times: list[float] = []
             if bound is not None:
-                if (faults := bound.run(bases, scratch, None if seconds is None else times)) is not NO_FAULTS:
+                sized = bound.sized(given) if given else None
+                assert sized or not given
+                if (faults := bound.run(bases, scratch, None if seconds is None else times, sized)) is not NO_FAULTS:
                     faults.raise_errors()
                     return faults
             else:

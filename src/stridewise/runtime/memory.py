@@ -14,6 +14,7 @@ from stridewise.errors import AllocationError, ShapeError
 from stridewise.native.arena import aligned
 
 _HUGE_PAGE = 2 << 20
+_WORTH_RETURNING, _PATIENCE = 32 << 20, 64  # bytes, and calls in a row that need less than an eighth of them
 
 
 @functools.cache
@@ -56,12 +57,16 @@ def allocate_bytes(size: int, device: str) -> torch.Tensor:
 
 
 class ArenaPool:
-    """The idle arenas of all CPU programs: as many as calls have overlapped, freed with the last program."""
+    """The idle arenas of all CPU programs: as many as calls have overlapped, freed with the last program.
+
+    An arena grows with room to spare, which costs nothing until it is touched. What one huge call grew is given back.
+    """
 
     _shared: "weakref.ref[ArenaPool] | None" = None
 
     def __init__(self) -> None:
         self._idle: list[torch.Tensor] = []
+        self._largest = self._small_calls = 0
 
     @classmethod
     def shared(cls) -> "ArenaPool":
@@ -72,14 +77,19 @@ class ArenaPool:
         return pool
 
     def take(self, size: int) -> torch.Tensor:
+        if self._largest > _WORTH_RETURNING:
+            self._small_calls = self._small_calls + 1 if size < self._largest // 8 else 0
+            if self._small_calls > _PATIENCE:
+                self._idle, self._largest, self._small_calls = [], 0, 0
         try:
             arena = self._idle.pop()
         except IndexError:
             return allocate_bytes(size, "cpu")
-        if arena.nbytes >= size:
+        if (capacity := arena.nbytes) >= size:
             return arena
         del arena  # freed first, so that both never exist at once
-        return allocate_bytes(size, "cpu")
+        return allocate_bytes(max(size, capacity + capacity // 8), "cpu")
 
     def give(self, arena: torch.Tensor) -> None:
+        self._largest = max(self._largest, arena.nbytes)
         self._idle.append(arena)

@@ -30,7 +30,9 @@ def _replanned(case: Case, choose: Callable[[Problem, Policy], Choice]) -> Run:
 
     def substitute(executable: Executable, *args: Any, **kwargs: Any) -> Any:
         policy = executable.policy
-        return run(Executable(executable.graph, policy, lambda problem: choose(problem, policy)), *args, **kwargs)
+        if executable.space is None:  # a call of open sizes has been fitted to its plan
+            executable = Executable(executable.graph, policy, lambda problem: choose(problem, policy))
+        return run(executable, *args, **kwargs)
 
     with mock.patch.object(Executable, "run", substitute):
         return case.run(case.info.op)

@@ -31,7 +31,7 @@ def plan(function, shapes, policy, monkeypatch, stage="inference"):
     assert not [node.meta[REASON] for node in parts.graph.nodes if node.meta.get(REASON)]
     (region,) = parts.children()
     given, count = [fake(node) for node in region.inputs], region.weight_count
-    return region._plan(None, WeightSet(given[:count]), given[count:], ())
+    return region._fixed(WeightSet(given[:count]), given[count:], ())
 
 
 SHAPES = [(8, 64, 28, 28), (64, 64, 3, 3), *[(64,)] * 4]

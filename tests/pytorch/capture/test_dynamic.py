@@ -2,16 +2,26 @@
 
 import concurrent.futures
 import gc
+import itertools
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import stridewise as sw
-from stridewise.pytorch.capture import region
-from stridewise.tuning.executable import Executable
+from stridewise.planning.offers import roster
+from stridewise.planning.packings import SECOND_BYTES, SECOND_SHARE
+from stridewise.pytorch.backend import compile_aten_graph
+from stridewise.pytorch.capture import plans, region
+from stridewise.pytorch.capture.open_inputs import flattened
+from stridewise.runtime import constants
+from stridewise.runtime.memory import ArenaPool
+from tests.engines.harness import needs_kernels
+from tests.pytorch.capture.support import assert_trains_like_eager
 from tests.pytorch.programs import assert_like_eager
 
 STRICT = sw.Policy(fallback=False)
@@ -105,13 +115,138 @@ def test_a_limit_that_the_user_set_is_kept():
         run(sw.compile(function, STRICT, dynamic=False), function, [2, 3, 4])
 
 
-def test_plans_are_bounded(monkeypatch):
-    def alive():
-        gc.collect()
-        return sum(type(item) is Executable for item in gc.get_objects())
+@pytest.fixture
+def made(monkeypatch):
+    """The plans that regions make."""
+    found, add = [], plans.Plans.add
+    monkeypatch.setattr(plans.Plans, "add", lambda self, plan: (found.append(plan), add(self, plan)))
+    return found
 
-    monkeypatch.setattr(region, "MAX_PLANS", 3)
-    model, before = nn.Sequential(nn.Conv1d(4, 8, 3)).eval(), alive()
-    compiled = sw.compile(model, STRICT, dynamic=True)
-    run(compiled, model, [(2, 4, length) for length in (*range(20, 30), 20)])
-    assert alive() - before <= 3
+
+@needs_kernels
+def test_one_plan_serves_every_shape_in_any_thread(made):
+    model = Net().eval()
+    compiled = sw.compile(model, dynamic=True)
+    shapes = [(2 + n % 5, 3, 9 + n, 50 - n // 2) for n in range(40)]
+    run(compiled, model, shapes[:1])
+    with concurrent.futures.ThreadPoolExecutor(4, initializer=torch.set_grad_enabled, initargs=[False]) as pool:
+        list(pool.map(lambda shape: run(compiled, model, [shape]), shapes))
+    assert [plan.is_narrow for plan in made] == [False]
+
+
+@needs_kernels
+def test_training_is_planned_once_for_each_pass(made):
+    calls = [(torch.randn(shape).contiguous(memory_format=torch.channels_last),) for shape in SHAPES]
+    with torch.enable_grad():
+        assert_trains_like_eager(Net(), *calls[:1], dynamic=True)
+        count = len(made)
+        assert_trains_like_eager(Net(), *calls, dynamic=True)
+    assert captures() == 1
+    assert len(made) == count and not any(plan.is_narrow for plan in made)
+
+
+def with_symbols(function, *example):
+    """One graph for all sizes. Dynamo would capture another wherever eager's strides could turn."""
+    graph = make_fx(torch.func.functionalize(lambda *a: list(function(*a))), tracing_mode="symbolic")(*example)
+    compiled = compile_aten_graph(graph, STRICT)
+    return lambda *args: compiled(list(args))
+
+
+def test_strides_are_eagers_on_both_sides_of_every_guard():
+    def function(x):
+        halved = F.max_pool2d(x, 2)
+        return halved, halved.transpose(1, 3) * 2, x[..., 1:].clone(), torch.cat([halved, halved], 2).sin()
+
+    compiled = with_symbols(function, torch.randn(5, 3, 11, 8))
+    for n, h, w in itertools.product((3, 1, 0), (7, 2), (6, 3, 2)):
+        whole = torch.randn(n, h, w + 2, 3).permute(0, 3, 1, 2)
+        for x in (whole[..., :w], whole[..., :w].clone()):
+            assert_like_eager(compiled(x), list(function(x)))
+
+
+@needs_kernels
+def test_integers_and_what_follows_from_them_are_open(made):
+    def function(x, n):
+        length = x.shape[1]
+        steps = torch.arange(n, n + length)
+        scaled = x[:, n - 2 :] / length**0.5 + torch.sym_max(n, length)
+        return scaled, steps % length, steps < length, x[:, -1] * n, x.new_full((n,), length), x.roll(2, 1)
+
+    compiled = sw.compile(function, STRICT, dynamic=True, fullgraph=True)
+    for length, n in ((9, 4), (12, 5), (30, 17), (8, 3)):
+        x = torch.randn(2, length)
+        assert_like_eager(compiled(x, n), function(x, n))
+    assert len(made) == captures() == 1
+
+
+@needs_kernels
+def test_a_region_with_a_step_on_aten_plans_only_the_shapes_that_repeat(made, monkeypatch):
+    for name, value in (("AT_ONCE", 2), ("REPEATS", 3), ("MOST_NARROW", 3)):
+        monkeypatch.setattr(plans, name, value)
+    model = nn.Sequential(nn.Conv1d(4, 8, 3), nn.ReLU()).eval()
+    ours = [engine.name for engine in roster().engines if engine.name != "aten"]
+    compiled = sw.compile(model, sw.Policy(exclude_engines=ours), dynamic=True)
+    run(compiled, model, [(2, 4, length) for length in range(20, 40)])
+    assert len(made) == 2
+    run(compiled, model, [(2, 4, length) for length in (50, 51, 52) for _ in range(3)])
+    assert len(made) == 5
+    alive = [weakref.ref(plan.executable) for plan in made]
+    made.clear()
+    gc.collect()
+    assert [plan() is not None for plan in alive] == [False, False, True, True, True]
+
+
+@pytest.mark.parametrize("turns", [(True,), (False, True, True)], ids=["never", "in turns"])
+def test_regions_that_are_not_planned_train_like_eager(monkeypatch, turns):
+    waits = itertools.cycle(turns)
+    monkeypatch.setattr(plans.Plans, "is_due", lambda *_: not next(waits))
+    monkeypatch.setattr(region.Region, "_open", lambda *_: None)
+    with torch.enable_grad():
+        assert_trains_like_eager(Net(), *[(torch.randn(shape),) for shape in SHAPES[:3]], dynamic=True)
+
+
+@needs_kernels
+def test_the_limit_on_workspace_holds_at_every_size(made):
+    model = nn.Conv2d(16, 16, 3, padding=1).eval()
+    compiled = sw.compile(model, sw.Policy(workspace_limit=200_000), dynamic=True)
+    for side in (8, 20, 150):
+        run(compiled, model, [(2, 16, side, side + 1)])
+        plan = next(plan for plan in made if plan.fit(flattened([torch.empty(2, 16, side, side + 1)], ())))
+        value = plan.executable.space.values([2, side, side + 1][-len(plan.places) :])
+        assert max(value(p.step.procedure.workspace_size) for p in plan.executable.planned) <= 200_000
+
+
+@needs_kernels
+def test_explain_shows_open_sizes_and_the_work_of_its_call():
+    compiled = sw.compile(nn.Linear(8, 4).eval(), dynamic=True)
+    compiled(torch.randn(5, 8))
+    report = sw.explain(compiled, torch.randn(37, 8))
+    ((name, size),), (step,) = report.open_sizes.items(), report.steps
+    assert size == 37 and f"[{name}, 8]" in step.problem and f"{name}=37" in str(report)
+    assert step.flops == 2 * 37 * 8 * 4
+
+
+def test_an_arena_that_one_huge_call_grew_is_given_back():
+    pool = ArenaPool()
+    pool.give(pool.take(1 << 28))
+    sizes = []
+    for _ in range(100):
+        pool.give(arena := pool.take(1 << 10))
+        sizes.append(arena.nbytes)
+    assert (sizes[0], sizes[-1]) == (1 << 28, 1 << 10)
+
+
+@needs_kernels
+@pytest.mark.parametrize("dynamic", [False, None])
+def test_further_graphs_reuse_the_packed_weights(dynamic):
+    def packed():
+        gc.collect()
+        return sum(constant.nbytes for constant in constants._made.values())
+
+    model = nn.Sequential(*(nn.Conv2d(128, 128, 3, padding=1) for _ in range(6))).eval()
+    compiled, before = sw.compile(model, dynamic=dynamic), packed()
+    run(compiled, model, [(1, 128, 2, 2)])
+    first = packed()
+    run(compiled, model, [(1, 128, 8, 8), (2, 128, 24, 24)])
+    assert first > before
+    assert packed() - first <= SECOND_BYTES + SECOND_SHARE * sum(weight.nbytes for weight in model.parameters())

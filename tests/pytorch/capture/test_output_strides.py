@@ -169,13 +169,13 @@ def test_the_shadow_run_has_no_side_effects(shadow_runs):
     assert total.tolist() == [1, 1] and shadow_runs == [1]
 
 
-def test_each_set_of_sizes_is_worked_out_once(shadow_runs):
+def test_a_correction_is_worked_out_once_for_all_sizes(shadow_runs):
     function = PROGRAMS["contiguous"]
     compiled = sw.compile(function, fullgraph=True, dynamic=True)
     for shape in [(2, 3, 4, 5), (4, 3, 6, 7), (2, 3, 4, 5)]:
         x = images(*shape)
         assert_like_eager(compiled(x), function(x), [x])
-    assert len(shadow_runs) == 2
+    assert len(shadow_runs) == 1
 
 
 def test_a_graph_found_harmless_is_checked_again_only_for_new_sizes_of_one(shadow_runs):

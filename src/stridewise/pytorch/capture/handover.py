@@ -4,6 +4,7 @@ The region that makes such a tensor notes the layout it would have in eager, fro
 """
 
 import operator
+from collections.abc import Callable
 
 import torch
 from torch.fx import Node
@@ -13,13 +14,40 @@ from stridewise.ir.graph import Graph, Value
 from stridewise.ir.ops import View
 from stridewise.ir.ops.base import ordered_like
 from stridewise.layout import Layout
+from stridewise.layout.symbolic import typical
 from stridewise.pytorch.capture import walk
+from stridewise.pytorch.eager_layout.common import rescaled
 from stridewise.pytorch.lowering import objection, rule_of
 from stridewise.pytorch.lowering.checks.speed import faster_on_aten
 from stridewise.pytorch.lowering.table import fake
 
 _KEY = "stridewise_handover"  # in the meta of the node that makes it, and of the placeholder that it arrives as
-EagerLayouts = dict[tuple[int, ...], Layout]  # by shape
+
+
+def _kind(source: Layout) -> tuple[int, ...]:
+    return tuple(2 if size >= 2 else 1 if size >= 1 else 0 for size in source.shape)
+
+
+class EagerLayouts:
+    """An example for each set of dimensions that can be 0 or 1. Other sizes do not change their order."""
+
+    def __init__(self) -> None:
+        self._examples: dict[tuple[int, ...], Layout] = {}
+
+    def note(self, eager: Layout) -> None:
+        self._examples[_kind(eager)] = typical(eager)
+
+    def of(self, actual: Layout) -> Layout:
+        example = self._examples.get(_kind(actual))
+        return actual if example is None else rescaled(example, actual.shape)
+
+
+def as_in_eager(noted: EagerLayouts) -> Callable[[torch.Tensor], torch.Tensor]:
+    def restrided(x: torch.Tensor) -> torch.Tensor:
+        strides = noted.of(Layout(x.shape, x.stride())).strides
+        return x if strides == x.stride() else x.new_empty_strided(x.shape, strides).copy_(x)
+
+    return restrided
 
 
 def eager_layouts(node: Node) -> EagerLayouts | None:
@@ -29,7 +57,7 @@ def eager_layouts(node: Node) -> EagerLayouts | None:
 
 def hand_over(*nodes: Node) -> None:
     """The nodes stand for the same tensor."""
-    shared: EagerLayouts = {}
+    shared = EagerLayouts()
     for node in nodes:
         node.meta[_KEY] = shared
 

@@ -6,8 +6,6 @@ worked out without data: copies that capture would drop are put back, and an out
 
 import copy
 import inspect
-import operator
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -17,7 +15,8 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from stridewise.compat.shadow import has_fakes, hints, size_evaluator
-from stridewise.layout import canonical, span
+from stridewise.layout import canonical, is_dense, span
+from stridewise.pytorch.eager_layout.common import rescaled
 from stridewise.pytorch.eager_layout.hazards import needs_shadow_run
 from stridewise.pytorch.eager_layout.shadow import Placement, eager_outcome, layout_of
 
@@ -60,41 +59,38 @@ class _Corrections:
         example_sizes = None if has_fakes(example_inputs) else hints([example_inputs[i] for i in self._symbols])
         self._example = example_sizes, placements
         self._all_sizes = size_evaluator(module.graph)
-        self._known: dict[tuple[int, ...], list[Group]] = {}
-        self._harmless: set[Hashable] = set()
-        self._lock = threading.Lock()
+        self._known: dict[Hashable, list[Group]] = {}  # the groups to correct, by the sizes or by their kind
         self._is_new = True
 
     def around(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         def run(*inputs: Any) -> Any:
+            if self._is_new and has_fakes(inputs):  # DDP's way to find the next piece's inputs
+                return compiled(*inputs)
+            # Under one set of guards, eager's rules take other branches only where other sizes are 0 or 1.
             sizes = tuple([inputs[i] for i in self._symbols])
-            groups = None if self._is_new else self._known.get(sizes)
+            kind = "kind", *[sizes if size is None else min(size, 2) for size in self._all_sizes(inputs)]
+            groups = self._known.get(sizes, self._known.get(kind))
             if groups is None:
-                return self._first_call(compiled, inputs, sizes)
+                return self._first_call(compiled, inputs, sizes, kind)
             return _placed(list(compiled(*inputs)), groups) if groups else compiled(*inputs)
 
         return run
 
-    def _first_call(self, compiled: Callable[..., Any], inputs: Sequence[Any], sizes: tuple[int, ...]) -> list[Any]:
-        if has_fakes(inputs):  # DDP's way to find the next piece's inputs
-            return compiled(*inputs)
+    def _first_call(
+        self, compiled: Callable[..., Any], inputs: Sequence[Any], sizes: tuple[int, ...], kind: Hashable
+    ) -> list[Any]:
         self._is_new = False
-        # Under one set of guards, eager's rules take other branches only where other sizes are 0 or 1.
-        kind = tuple(min(int(size), 2) if size.is_Integer else sizes for size in self._all_sizes(inputs))
         example_sizes, placements = self._example
         if sizes != example_sizes:
-            placements = {} if kind in self._harmless else eager_outcome(self._module, self._graph, inputs).placements
-        groups = _groups(placements)
-        outputs = compiled(*inputs)
+            placements = eager_outcome(self._module, self._graph, inputs).placements
+        groups, outputs = _groups(placements), compiled(*inputs)
         placed = _placed(list(outputs), groups)
-        with self._lock:
-            if len(self._known) >= SIZES_KEPT:
-                self._known.clear()
-                self._harmless.clear()
-            if all(map(operator.is_, placed, outputs)):
-                self._harmless.add(kind)
-                groups = []
-            self._known[sizes] = groups
+        wrong = {outputs[i].untyped_storage() for i in placements if placed[i] is not outputs[i]}
+        groups = [group for group in groups if any(outputs[i].untyped_storage() in wrong for i in group)]
+        if len(self._known) >= SIZES_KEPT:
+            self._known = {}
+        scales = all(x.offset == 0 and is_dense(x.layout) for group in groups for x in group.values())
+        self._known[kind if scales else sizes] = groups
         return placed
 
 
@@ -118,9 +114,16 @@ def _groups(placements: dict[int, Placement]) -> list[Group]:
     return list(groups.values())
 
 
+def _resized(placement: Placement, shape: Sequence[int]) -> Placement:
+    return (
+        placement if placement.layout.shape == shape else placement._replace(layout=rescaled(placement.layout, shape))
+    )
+
+
 def _placed(outputs: list[Any], groups: Sequence[Group]) -> list[Any]:
     taken: set[torch.UntypedStorage] = set()
-    for group in groups:
+    for noted in groups:
+        group = {i: _resized(placement, outputs[i].shape) for i, placement in noted.items()}
         storages = {outputs[position].untyped_storage() for position in group}
         if len(storages) > 1 or storages <= taken or not _respell(outputs, group):
             _copy(outputs, group)

@@ -15,6 +15,7 @@ from stridewise.pytorch.capture.backward_cuts import backward_cuts
 from stridewise.pytorch.capture.devices import unserved
 from stridewise.pytorch.capture.handover import eager_layouts, hand_over, stays_inside
 from stridewise.pytorch.capture.region import Region
+from stridewise.pytorch.capture.unplanned import VIEWS
 from stridewise.pytorch.lowering import objection, rule_of
 from stridewise.pytorch.lowering.checks.speed import faster_on_aten
 from stridewise.pytorch.lowering.nodes import LAYOUT_QUERIES
@@ -96,9 +97,7 @@ class _Partition:
         if self._box is not None and node.op == "placeholder":
             return self.graph.call_method("pop", (self._box, 0))
         copy = self.graph.node_copy(node, self._outside.__getitem__)
-        # Capture chose `view` by fake strides, which are not always eager's.
-        if copy.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
-            copy.target = torch.ops.aten.reshape.default
+        copy.target = VIEWS.get(copy.target, copy.target)
         return copy
 
     def _escapes(self, node: Node) -> bool:

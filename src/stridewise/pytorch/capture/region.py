@@ -1,9 +1,10 @@
-"""A run of captured operators that we plan as a whole, anew for each set of input layouts."""
+"""A run of captured operators that we plan as a whole. What capture left symbolic stays open, so one plan serves it."""
 
-import collections
 import contextlib
+import functools
 import gc
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,23 +13,27 @@ from torch.fx import Node
 from stridewise import debug
 from stridewise.codegen.loader import llvm_lock
 from stridewise.engines.dtypes import FROM_TORCH
+from stridewise.errors import DimensionError, ShapeError, UnsupportedError
 from stridewise.ir.graph import Graph
 from stridewise.ir.passes.pipeline import Stage, optimized
 from stridewise.layout import Layout
+from stridewise.layout.space import LARGEST, Kind
+from stridewise.layout.symbolic import Size
 from stridewise.linking.steps import Step
 from stridewise.planning.policy import Policy
 from stridewise.pytorch.capture.handover import eager_layouts, use_preferred_layouts
+from stridewise.pytorch.capture.open_inputs import OpenInputs, flattened
+from stridewise.pytorch.capture.plans import Plan, Plans
+from stridewise.pytorch.capture.unplanned import on_aten
 from stridewise.pytorch.cuda_graphs import Replayed
 from stridewise.pytorch.lowering import Lowered, Lowering
 from stridewise.pytorch.lowering.nodes import lower_nodes
 from stridewise.pytorch.lowering.quantized import common_value, is_zero_point
 from stridewise.pytorch.lowering.table import fake
 from stridewise.pytorch.reporting import recording
-from stridewise.runtime import WeightCache, WeightSet
+from stridewise.runtime import Fit, WeightCache, WeightSet, WorkspaceError
 from stridewise.tuning.executable import Executable
 from stridewise.tuning.planner import settings
-
-MAX_PLANS = 32  # per region; the least recently used goes, and costs milliseconds to plan again
 
 
 @contextlib.contextmanager
@@ -82,7 +87,9 @@ class Region(torch.nn.Module):
         self.find_weights_at(range(self.weight_count))
         self._no_weights: tuple[WeightSet, list[Any]] = WeightSet(()), []
         self._weight_layouts: dict[Hashable, int] = {}
-        self._plans: collections.OrderedDict[Hashable, Executable] = collections.OrderedDict()
+        self._plans = Plans()
+        self._may_open = self._dynamic and device.type == "cpu"  # a step on the host needs its sizes fixed
+        self._on_aten: Callable[..., Any] | None = None
         self._last: list[tuple[Hashable, Any]] = [(None, None)]  # in a list, since a module is slow to assign to
         self._timed = debug.level() >= debug.TIMINGS
 
@@ -104,22 +111,30 @@ class Region(torch.nn.Module):
                 weights.family = self._weight_layouts.setdefault(traits, len(self._weight_layouts))
         spelled = numbers and tuple(map(repr, numbers))  # 0.0 equals -0.0 and False, and NaN equals nothing
         key = (weights.family, settings(), spelled, *[(x.shape, x.stride(), x.dtype) for x in live])
-        last_key, executable = self._last[0]
+        last_key, found = self._last[0]
         if key != last_key:
-            try:
-                self._plans.move_to_end(key)
-                executable = self._plans[key]
-            except KeyError:
-                executable = self._plan(key, weights, live, numbers)
-            self._last[0] = key, executable
+            if (found := self._find(key, weights, live, numbers)) is None:
+                return self._unplanned()(*weights.tensors, *others)
+            self._last[0] = key, found
+        executable, fit = found
         recorder = recording.current()
         if self._timed or (recorder and recorder.timed):
-            return self._run_timed(executable, live, weights, recorder)
-        return (executable.replayed or executable.run)(live, weights)
+            return self._run_timed(executable, fit, live, weights, recorder)
+        if executable.replayed:
+            return executable.replayed(live, weights)
+        try:
+            return executable.run(live, weights, fit=fit)
+        except WorkspaceError:
+            if executable.space is None:
+                raise
+        with llvm_lock:  # a plan for these sizes alone can do without workspace
+            fixed = self._fixed(weights, live, numbers)
+        return fixed.run(live, weights)
 
     def _run_timed(
         self,
         executable: Executable,
+        fit: Fit,
         live: Sequence[torch.Tensor],
         weights: WeightSet,
         recorder: recording.Recorder | None,
@@ -127,28 +142,75 @@ class Region(torch.nn.Module):
         """A region has no side effects, so it may run several times to steady the figures."""
         runs: list[dict[Step, float]] = [{} for _ in range(recording.RUNS if recorder else 1)]
         for seconds in runs:
-            results = executable.run(live, weights, seconds=seconds)
+            results = executable.run(live, weights, seconds=seconds, fit=fit)
         if recorder:
-            recorder.add_region(executable, runs)
+            recorder.add_region(executable, fit, runs)
         for planned in executable.planned:
             debug.show(debug.TIMINGS, lambda p=planned: f"{1e3 * runs[0].get(p.step, 0):9.3f} ms  {p.problem}")  # type: ignore[misc]
         return results
 
-    def _plan(
-        self, key: Hashable, weights: WeightSet, live: Sequence[torch.Tensor], numbers: Sequence[Any]
-    ) -> Executable:
+    def _find(
+        self, key: tuple[Any, ...], weights: WeightSet, live: Sequence[torch.Tensor], numbers: Sequence[Any]
+    ) -> tuple[Executable, Fit] | None:
+        """A plan for the call, which is made if need be. None if ATen would be done sooner."""
+        family, switches, *_ = key
+        reals = [type(number) is int or repr(number) for number in numbers]
+        kind, flat = (family, switches, reals, [x.dtype for x in live]), flattened(live, numbers)
+        if found := self._plans.find(kind, flat):
+            return found
+        policy = self._policy
+        same_bits = switches.deterministic if policy.deterministic is None else policy.deterministic
+        may_wait = (self._dynamic or numbers) and policy.fallback and not same_bits and not recording.current()
+        if may_wait and not self._plans.is_due(key):
+            return None
         with llvm_lock, _without_collections():  # threads that arrive together plan once
-            executable = self._plans.get(key)
-            if executable is None:
-                executable = Executable(self._fused(self._lower(weights, live, numbers)), self._policy)
-                executable.program.bind(weights)  # before the oldest plan goes, and with it perhaps the packed weights
-                if self._policy.cuda_graphs and self._stage == "inference" and self._device.startswith("cuda"):
-                    in_place = [i for i, node in enumerate(self._live) if node in self._given_weights]
-                    executable.replayed = Replayed(executable.run, self._device, in_place)
-                self._plans[key] = executable
-                if len(self._plans) > MAX_PLANS:
-                    self._plans.popitem(last=False)
-            return executable
+            if found := self._plans.find(kind, flat):
+                return found
+            plan = self._open(kind, flat, weights, live, numbers)
+            plan = plan or Plan(kind, self._fixed(weights, live, numbers), flat)
+            plan.executable.program.bind(weights)  # before the oldest plan goes, and with it perhaps the packed weights
+            self._plans.add(plan)
+            return self._plans.find(kind, flat)
+
+    def _unplanned(self) -> Callable[..., Any]:
+        self._on_aten = self._on_aten or on_aten(self._nodes, self.inputs, self._outputs)
+        return self._on_aten
+
+    def _fixed(self, weights: WeightSet, live: Sequence[torch.Tensor], numbers: Sequence[Any]) -> Executable:
+        graph = self._lower(Lowering(self._device, self._dynamic), weights, live, numbers, flattened(live, numbers))
+        executable = Executable(self._fused(graph), self._policy, weights=weights)
+        if self._policy.cuda_graphs and self._stage == "inference" and self._device.startswith("cuda"):
+            in_place = [i for i, node in enumerate(self._live) if node in self._given_weights]
+            executable.replayed = Replayed(executable.run, self._device, in_place)
+        return executable
+
+    def _open(
+        self, kind: Hashable, flat: list[int], weights: WeightSet, live: Sequence[torch.Tensor], numbers: Sequence[Any]
+    ) -> Plan | None:
+        """A plan for this call and for all like it, if the region can have one."""
+        if not self._may_open or max(map(abs, flat), default=0) > LARGEST:
+            return None
+        integers = [node for node, number in zip(self._numbers, numbers, strict=True) if type(number) is int]
+        inputs = OpenInputs([*self._live, *integers], flat)
+        if not inputs.places:
+            return None
+
+        def trace(sizes: list[Size]) -> tuple[Graph, list[Size]]:
+            expected = inputs.spelled(sizes)
+            return self._lower(Lowering(self._device), weights, live, numbers, expected), expected
+
+        try:
+            graph, expected = inputs.space.traced(trace)
+            executable = Executable(self._fused(graph), self._policy, weights=weights, sizes=(inputs.space, expected))
+        except (ShapeError, DimensionError, UnsupportedError) as error:  # if it recurs, it names the call's own sizes
+            debug.show(debug.PLANS, functools.partial("the sizes of a region are fixed: {}".format, error))
+            return None
+        if not executable.is_native:
+            self._may_open = False
+            return None
+        is_narrow = len(integers) < len(numbers) or any(guard.kind is Kind.PIN for guard in inputs.space.guards)
+        plan = Plan(kind, executable, flat, inputs.places, is_narrow)
+        return plan if plan.fit(flat) else None
 
     def _known_zero_points(self, weights: WeightSet) -> dict[Node, int]:
         """Those that hold one number throughout. A plan builds it in, so other numbers make another plan."""
@@ -161,20 +223,31 @@ class Region(torch.nn.Module):
             use_preferred_layouts(graph, free)
         return graph
 
-    def _lower(self, weights: WeightSet, live: Sequence[torch.Tensor], numbers: Sequence[Any]) -> Lowering:
-        graph = Lowering(self._device, self._dynamic)
+    def _lower(
+        self,
+        graph: Lowering,
+        weights: WeightSet,
+        live: Sequence[torch.Tensor],
+        numbers: Sequence[Any],
+        flat: list[Size],
+    ) -> Lowering:
+        """`flat` stands for the `flattened` inputs."""
+        sizes = iter(flat)
+        layouts = [Layout(list(islice(sizes, x.ndim)), list(islice(sizes, x.ndim))) for x in live]
+        numbers = [next(sizes) if type(number) is int else number for number in numbers]
         known: dict[Node, Any] = dict(zip(self._numbers, numbers, strict=True))
-        for nodes, tensors, constant in ((self._weights, weights.tensors, True), (self._live, live, False)):
-            for node, tensor in zip(nodes, tensors, strict=True):
-                actual = Layout(tensor.shape, tensor.stride())
-                eager = (eager_layouts(node) or {}).get(actual.shape, actual)
-                known[node] = Lowered(graph.input(actual, FROM_TORCH[tensor.dtype], constant), eager)
+        tensors = zip(
+            [*self._weights, *self._live], [*weights.tensors, *live], [*weights.layouts, *layouts], strict=True
+        )
+        for index, (node, tensor, actual) in enumerate(tensors):
+            value, noted = graph.input(actual, FROM_TORCH[tensor.dtype], index < self.weight_count), eager_layouts(node)
+            known[node] = Lowered(value, noted.of(actual) if noted else actual)
         for node, number in self._known_zero_points(weights).items():
             value, eager = known[node]
             known[node] = Lowered(graph.full(value.shape, number, value.dtype), eager)
         lower_nodes(graph, self._nodes, known)
         for node in self._outputs:
             graph.output(*known[node])
-            if (noted := eager_layouts(node)) is not None:
-                noted[known[node].eager.shape] = known[node].eager
+            if noted := eager_layouts(node):
+                noted.note(known[node].eager)
         return graph

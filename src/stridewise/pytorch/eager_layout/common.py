@@ -1,13 +1,13 @@
 """The rules that many operators share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from stridewise.compat.schemas import tensor_positions
 from stridewise.layout import Layout, elementwise, preserve, suggested_format
-from stridewise.layout.symbolic import same
+from stridewise.layout.symbolic import Size, same
 from stridewise.pytorch.eager_layout.table import SCALAR, Call, Rule, TensorMeta, converted
 
 
@@ -34,6 +34,16 @@ def tensor_operands(call: Call) -> Layout:
 def into(output: Layout, call: Call, *operands: Layout) -> Layout:
     """A pass that writes to `output`, which eager replaces if broadcasting has made the result larger."""
     return output if same(output.shape, call.shape) else elementwise(*operands)
+
+
+def rescaled(example: Layout, shape: Sequence[Size], other: Callable[[int], Size] | None = None) -> Layout:
+    """`example` for another shape: a stride that steps over a dimension still does. `other(dim)` gives the rest."""
+    strides, steps = list(example.strides), {0: 0, 1: 1}
+    for dim in sorted(range(example.ndim), key=example.strides.__getitem__):
+        stride, size = example.strides[dim], example.shape[dim]
+        strides[dim] = steps[stride] if stride in steps else other(dim) if other else stride
+        steps.setdefault(stride * size, strides[dim] * shape[dim])
+    return Layout(shape, strides)
 
 
 def preserving(call: Call) -> Layout:

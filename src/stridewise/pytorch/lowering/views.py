@@ -200,6 +200,10 @@ def _clone(g: Lowering, x: Value, **_: Any) -> Value:
     return g.cast(x, g.dtype)
 
 
+lowers("prims::convert_element_type.default")(lambda g, x, dtype: g.cast(x, g.dtype))  # only symbolic sizes bring it
+rule("prims::convert_element_type")(preserving)
+
+
 @rule("clone _to_copy empty_like zeros_like ones_like full_like rand_like randn_like randint_like")
 def _like_strides(call: Call) -> Layout:
     return requested(call[0].layout, call["memory_format"])

@@ -5,21 +5,30 @@ import contextvars
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from stridewise.compat.capture import CallWatcher
-from stridewise.engines import ATEN
+from stridewise.engines import ATEN, Problem
 from stridewise.errors import NoPlanError
+from stridewise.layout.reals import Real
+from stridewise.layout.sizes import real_of
+from stridewise.layout.symbolic import substituted
 from stridewise.linking.constants import is_constant
 from stridewise.linking.steps import Step
 from stridewise.pytorch.reporting.bookkeeping import draws_random_numbers, is_bookkeeping
 from stridewise.pytorch.reporting.report import Report, StepReport
+from stridewise.runtime import Fit
 from stridewise.tuning.executable import Executable
 
 RUNS = 7
 _UNCAPTURED = "torch.compile did not capture it (a graph break, a module it cannot trace, or its recompile limit)"
 _current: contextvars.ContextVar["Recorder | None"] = contextvars.ContextVar("stridewise_recorder", default=None)
 current = _current.get
+
+
+def _at(problem: Problem, value: Callable[[Any], int]) -> Problem:
+    return substituted(problem, lambda size: real_of(value(size.bits)) if isinstance(size, Real) else value(size))
 
 
 class Recorder:
@@ -56,10 +65,16 @@ class Recorder:
             self.report.steps.append(StepReport([str(target)], ATEN, spent, reason=reason, captured=captured))
         return result
 
-    def add_region(self, executable: Executable, runs: Sequence[dict[Step, float]]) -> None:
+    def add_region(self, executable: Executable, fit: Fit, runs: Sequence[dict[Step, float]]) -> None:
         self.report.regions += 1
-        self.report.arena_bytes = max(self.report.arena_bytes, executable.program.workspace_size)
+        self.report.arena_bytes = max(self.report.arena_bytes, fit.workspace_size)
+        space, given = executable.space, fit.given or ()
+        self.report.open_sizes |= dict(zip(space.names, given, strict=True)) if space else {}
         for planned in executable.planned:
             if not is_constant(planned.step):
                 spent = statistics.median(seconds.get(planned.step, 0.0) for seconds in runs)
-                self.report.steps.append(StepReport(**planned.described(), milliseconds=1e3 * spent))
+                step = StepReport(**planned.described(), milliseconds=1e3 * spent)
+                if space:  # the rates are this call's
+                    done = replace(planned, problem=_at(planned.problem, space.values(given))).described()
+                    step.flops, step.bytes = done["flops"], done["bytes"]
+                self.report.steps.append(step)

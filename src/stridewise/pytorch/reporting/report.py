@@ -41,6 +41,7 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     peak_gflops: float | None = None
     peak_gbytes: float | None = None
+    open_sizes: dict[str, int] = field(default_factory=dict)  # their values in this call
 
     @property
     def milliseconds(self) -> float:
@@ -81,6 +82,8 @@ class Report:
             f"\n{len(self.steps)} steps in {self.regions} region(s): {self.milliseconds:.2f} ms, "
             f"{self.native_share:.0%} of it outside ATen; arena {self.arena_bytes / 2**20:.1f} MiB"
         )
+        if self.open_sizes:
+            lines.append(f"Open sizes in this call: {', '.join(f'{n}={size}' for n, size in self.open_sizes.items())}")
         if self.peak_gflops and self.peak_gbytes:
             lines.append(
                 f"Percentages are of this machine's measured peaks: {self.peak_gflops:.0f} GFLOP/s, "

@@ -12,12 +12,12 @@ from stridewise.linking.link import Located, Location, Sizes
 from stridewise.linking.steps import Placed, Role, Step
 from stridewise.native.arena import Lifetime, aligned, pack
 from stridewise.native.image import WORD, Image
+from stridewise.planning.packings import Name, names_of
 from stridewise.saved.embedded import reading
 from stridewise.saved.embedded.library import Pack
 from stridewise.saved.embedded.records import Base
 from stridewise.saved.export.weights import Weight
 
-Name = Hashable  # of a constant. Equal names mean equal bytes, whichever program they come from
 Linker = Callable[[Sequence[Located], Sizes], Image]
 _SOURCE = "source"
 
@@ -52,18 +52,6 @@ def _locate(places: Mapping[Name, Location], maker: _Maker, ref: Ref) -> Locatio
     name, start = maker.buffers[ref.buffer]
     base, offset = places[name]
     return base, offset + start + ref.offset
-
-
-def names_of(steps: Sequence[Step], weights: Sequence[Weight | None]) -> dict[Hashable, Name]:
-    """Of each constant storage, and of each `(step, temp)` that is prepared."""
-    names: dict[Hashable, Name] = {}
-    for placed in (placed for step in steps for placed in step.inputs):
-        if placed.storage.role is Role.WEIGHT:
-            names[placed.storage] = weights[placed.storage.index]
-        elif placed.storage.role is Role.LITERAL:
-            names[placed.storage] = repr(placed.storage.number), placed.dtype
-    constants.name_results(list(constants.jobs_of(steps)), names)
-    return names
 
 
 class Constants:

@@ -17,7 +17,9 @@ from stridewise.ir.ops import Conv, ConvDgrad, ConvWgrad, Linear
 from stridewise.ir.passes.fusion import fuse
 from stridewise.ir.types import DType
 from stridewise.planning.schedule import Schedule
+from stridewise.pytorch.capture.open_inputs import flattened
 from stridewise.pytorch.capture.partition import REASON, partition
+from stridewise.pytorch.lowering import Lowering
 from stridewise.pytorch.lowering.table import fake
 from stridewise.runtime import WeightSet
 from stridewise.tuning.planner import candidates, choose, planner_for
@@ -43,7 +45,8 @@ def plan_model(name):
     parts = partition(module, weights, Policy())
     assert not [node for node in parts.graph.nodes if node.meta.get(REASON)]
     (region,) = parts.children()
-    graph = fuse(region._lower(WeightSet(()), [fake(node) for node in region.inputs], ()))
+    live = [fake(node) for node in region.inputs]
+    graph = fuse(region._lower(Lowering(region._device), WeightSet(()), live, (), flattened(live, ())))
     return Schedule(graph, planner_for(Policy()), 1).planned
 
 

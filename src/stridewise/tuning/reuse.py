@@ -1,0 +1,41 @@
+"""Keeps a new schedule to the packings that its weights have, from other shapes and from other graphs.
+
+A layer gets a further one where that gains most for its bytes, until the budget is spent.
+"""
+
+import weakref
+from collections.abc import Hashable
+
+from stridewise.linking.steps import Role
+from stridewise.planning.packings import SECOND_BYTES, SECOND_SHARE, Packing, Ranking, Use, loss, uses_in
+from stridewise.planning.schedule import Schedule
+from stridewise.runtime import WeightSet
+
+_held: "weakref.WeakKeyDictionary[Schedule, list[tuple[Hashable, Packing]]]" = weakref.WeakKeyDictionary()
+
+
+def _in_place(use: Use) -> list[Packing]:
+    """To read the model's own tensor takes no memory."""
+    return [Packing(use.names[use.weight.storage], 0)] * (use.weight.storage.role is Role.WEIGHT)
+
+
+def reuse_packings(schedule: Schedule, weights: WeightSet, ranked: Ranking) -> None:
+    """Weights go by their addresses, for they will be packed in the same ways again when their values change."""
+    names = [(x.data_ptr(), layout, x.dtype) for x, layout in zip(weights.tensors, weights.layouts, strict=True)]
+    uses = list(uses_in(schedule, names, ranked))
+    held: dict[Hashable, list[Packing]] = {layer: [] for layer, _ in uses}
+    for layer, packing in dict.fromkeys(pair for pairs in list(_held.values()) for pair in pairs):
+        held.get(layer, []).append(packing)
+    budget = SECOND_BYTES + SECOND_SHARE * sum(x.nbytes for x in weights.tensors)
+    budget -= sum(packing.size for packings in held.values() for packing in packings[1:])
+    wishes = [
+        (loss([use], *held[layer], *_in_place(use)) / max(own.size, 1), layer, use, own)
+        for layer, use in uses
+        if held[layer] and (own := use.packing) not in held[layer] + _in_place(use)
+    ]
+    for gain, layer, use, own in sorted(wishes, key=lambda wish: -wish[0]):
+        if gain > 0 and own.size <= budget and own not in held[layer]:
+            held[layer].append(own)
+            budget -= own.size
+        use.keep_to(held[layer] + _in_place(use))
+    _held[schedule] = [(layer, own) for layer, use in uses if (own := use.packing) not in _in_place(use)]

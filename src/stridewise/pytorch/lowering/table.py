@@ -35,6 +35,7 @@ class Lowering(Graph):
 
     dtypes: Sequence[DType | None]  # of the call's results
     arguments: Sequence[Any]  # the positional ones, with tensors as `Lowered`
+    key = ""  # tells the call from all others of an export, for `ir.builders.control`
 
     @property
     def dtype(self) -> DType:

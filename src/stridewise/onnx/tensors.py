@@ -65,14 +65,14 @@ class Stored:
     """An initializer or a tensor attribute. It is decoded when first needed, and once."""
 
     def __init__(self, proto: TensorProto, model: Path) -> None:
-        self._proto, self._model = proto, model
+        self.proto, self._model = proto, model
         self.code = proto.data_type
         self._external = {entry.key: entry.value for entry in proto.external_data}
 
     @property
     def data_file(self) -> Path | None:
         """Where its external data is: beside the model, or else beside what the model is a link to."""
-        if self._proto.data_location != TensorProto.EXTERNAL:
+        if self.proto.data_location != TensorProto.EXTERNAL:
             return None
         with self._reading():
             places = [(folder / self._location).resolve() for folder in self._folders]
@@ -81,7 +81,7 @@ class Stored:
     @functools.cached_property
     def array(self) -> np.ndarray:
         """In one of our own types, which may be wider than the file's."""
-        proto = self._proto
+        proto = self.proto
         dtype = _WIDER.get(type_name(self.code)) or dtype_of(self.code)
         check_rank(len(proto.dims))
         if min(proto.dims, default=0) < 0:
@@ -103,10 +103,10 @@ class Stored:
         return self._model.parent.resolve(), self._model.resolve().parent
 
     def _misfit(self) -> FormatError:
-        return self._fault(f"is damaged: its data does not fit its shape {list(self._proto.dims)}")
+        return self._fault(f"is damaged: its data does not fit its shape {list(self.proto.dims)}")
 
     def _fault(self, what: str) -> FormatError:
-        return FormatError(f"{self._model}: the tensor {self._proto.name!r} {what}")
+        return FormatError(f"{self._model}: the tensor {self.proto.name!r} {what}")
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -120,7 +120,7 @@ class Stored:
     def _external_bytes(self, path: Path) -> bytes:
         """Its shape says how many there are. The file need not, and some write 0 for a length left open."""
         bits = _PACKED_BITS.get(type_name(self.code)) or 8 * helper.tensor_dtype_to_np_dtype(self.code).itemsize
-        location, length = self._location, -(-math.prod(self._proto.dims) * bits // 8)
+        location, length = self._location, -(-math.prod(self.proto.dims) * bits // 8)
         with self._reading():
             if not any(map(path.is_relative_to, self._folders)):
                 raise self._fault(f"has its external data in {location!r}, which is outside the model's folder")

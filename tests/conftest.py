@@ -20,6 +20,7 @@ NEED_NO_TORCH = [
     "native/test_arena.py",
     "native/test_image.py",
     "native/test_pool.py",
+    "saved/test_compiled.py",
     "saved/test_onnx_source.py",
     "test_explaining.py",
     "test_without_torch.py",
@@ -59,5 +60,5 @@ def _nothing_said_yet():
     """Some warnings are given once in a process. A test that expects one must not hide it from the tests after it."""
     if backend := sys.modules.get("stridewise.pytorch.backend"):
         backend._warn_once.cache_clear()
-    if store := sys.modules.get("stridewise.codegen.store"):
+    if store := sys.modules.get("stridewise.store"):
         store._warned.clear()

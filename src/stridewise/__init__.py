@@ -18,7 +18,7 @@ _EXPORTS = {
     "compile": "stridewise.pytorch.api",
     "explain": "stridewise.explaining",
     "export": "stridewise.saved.export.api",
-    "load": "stridewise.saved.model",
+    "load": "stridewise.saved.loading",
     "refresh": "stridewise.pytorch.api",
     "use": "stridewise.planning.policy",
     "warmup": "stridewise.pytorch.api",

@@ -78,7 +78,7 @@ def test_what_is_no_file_is_refused(tmp_path):
         sw.load(tmp_path / "missing")
     assert isinstance(caught.value, sw.Error)
     with pytest.raises(sw.Error, match="expected the path"):
-        sw.load(b"bytes")
+        sw.load(3)
 
 
 def test_a_file_for_another_processor_names_its_targets(path, tmp_path, monkeypatch):

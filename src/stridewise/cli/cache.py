@@ -2,7 +2,7 @@
 
 import collections
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -24,6 +24,12 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
+def _models(keys: Iterable[str]) -> int:
+    from stridewise.saved.compiled import LOCATIONS
+
+    return sum(not key.endswith(LOCATIONS) for key in keys)
+
+
 def _is_local(record: "Record") -> bool:
     from stridewise.planning import hardware
 
@@ -42,11 +48,13 @@ def list_choices(as_json: options.Json = False) -> None:
     from stridewise.codegen import cache_dir
     from stridewise.codegen.compiler import kernel_store
     from stridewise.planning import cache
+    from stridewise.saved.compiled import model_store
 
-    records, kernels = cache.records(), kernel_store.sizes()
+    records, kernels, models = cache.records(), kernel_store.sizes(), model_store.sizes()
     if as_json:
         choices = [record.to_json() | {"for_this_machine": _is_local(record)} for record in records]
         summary = {"folder": str(cache_dir()), "kernels": len(kernels), "kernel_bytes": sum(kernels.values())}
+        summary |= {"models": _models(models), "model_bytes": sum(models.values())}
         print(json.dumps({"version": FORMAT_VERSION, **summary, "choices": choices}, indent=2))
         return
     table = figures_table("problem", "threads", "choice", "ms")
@@ -61,6 +69,8 @@ def list_choices(as_json: options.Json = False) -> None:
         console().print(table)
     megabytes = (sum(kernels.values()) + sum(cache.store.sizes().values())) / 1e6
     print(f"{cache_dir()}: {_count(len(records), 'choice')} and {_count(len(kernels), 'kernel')}, {megabytes:.1f} MB")
+    if models:
+        print(f"{model_store.folder}: {_count(_models(models), 'ONNX model')}, {sum(models.values()) / 1e6:.1f} MB")
     for line in _foreign(records):
         print(line)
 
@@ -69,16 +79,19 @@ def list_choices(as_json: options.Json = False) -> None:
 def clear(
     keep_kernels: Annotated[bool, typer.Option("--keep-kernels", help="Leave the compiled kernels.")] = False,
 ) -> None:
-    """Delete the tuned choices and the compiled kernels."""
+    """Delete the tuned choices, the compiled ONNX models and the compiled kernels."""
     from stridewise.codegen import cache_dir
     from stridewise.codegen.compiler import kernel_store
     from stridewise.planning import cache
+    from stridewise.saved.compiled import model_store
 
     stores = {"choice": cache.store} | ({} if keep_kernels else {"kernel": kernel_store})
     counts = [_count(len(store.sizes()), noun) for noun, store in stores.items()]
+    if models := _models(model_store.sizes()):
+        counts.insert(0, _count(models, "ONNX model"))
     cache.forget()
     try:
-        for store in stores.values():
+        for store in (*stores.values(), model_store):
             store.clear()
     except OSError as error:
         raise ArgumentError(f"{error.filename} cannot be deleted: {error.strerror}") from None

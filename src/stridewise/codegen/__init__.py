@@ -4,9 +4,9 @@ from stridewise.codegen.arguments import Address, Fixed, Int, Real
 from stridewise.codegen.compiler import assembly, compile_count, compile_kernel
 from stridewise.codegen.kernel import Index, Kernel, Pointer, Var
 from stridewise.codegen.loader import Function
-from stridewise.codegen.store import BlobStore, cache_dir
 from stridewise.codegen.target import TARGETS, Target, host_target
 from stridewise.codegen.values import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, Type, Value
+from stridewise.store import BlobStore, cache_dir
 
 __all__ = [
     "BF16",

@@ -12,9 +12,9 @@ from stridewise import debug
 from stridewise.codegen.arguments import Signature
 from stridewise.codegen.kernel import Kernel
 from stridewise.codegen.loader import Function, llvm_lock, target_machine
-from stridewise.codegen.store import BlobStore
 from stridewise.codegen.target import Machine, Target
 from stridewise.errors import CodegenError
+from stridewise.store import BlobStore
 
 kernel_store = BlobStore("kernels", max_bytes=256 << 20)
 _compiled = 0

@@ -1,5 +1,6 @@
-"""How many CPUs this process may use."""
+"""How many CPUs this process may use, and of what kind."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -37,6 +38,14 @@ def default_threads() -> int:
     """More threads than the quota pays for would be stopped in turn, and each would hold up the others."""
     cpus, quota = physical_cores(), cpu_quota()
     return cpus if quota is None else max(1, min(cpus, int(quota)))
+
+
+def instruction_sets() -> list[str]:
+    """Processors that agree in these get the same target."""
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
+        words = next((line.split() for line in file if line.startswith(("flags", "Features"))), [])
+        return sorted(word for word in words if word.startswith(("avx", "fma", "f16c", "asimd", "bf16")))
+    return []
 
 
 def _read(path: Path) -> str:

@@ -123,10 +123,11 @@ def write_atomically(files: Mapping[str, Iterable[Any]]) -> None:
 class SavedFile:
     """An open file whose header is sound. The weights are checked as they are read, by the file's own code."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, descriptor: int | None = None) -> None:
+        """It takes over the descriptor, if the file is open already."""
         self.path = path
-        with self.checked():
-            self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # opening a pipe would wait for a writer
+        with self.checked():  # opening a pipe would wait for a writer
+            self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK) if descriptor is None else descriptor
         try:
             with self.checked():
                 self._read_header()
@@ -197,6 +198,12 @@ class SavedFile:
             raise self.damaged(f"it has more than {MAX_PORTS} inputs and outputs, or {MAX_PROGRAMS} programs")
         if len(self.description["batch_sizes"] or ()) > MAX_BATCH_SIZES:
             raise self.damaged(f"it has more than {MAX_BATCH_SIZES} batch sizes")
+
+    def read_into(self, buffer: Any, offset: int) -> None:
+        """From the tensors. The caller checks what it gets."""
+        with self.checked():
+            for first in range(0, len(buffer), MAX_PART):  # one read gives at most 2 GiB
+                os.preadv(self.descriptor, [buffer[first : first + MAX_PART]], self.start + offset + first)
 
     def part(self, name: str) -> bytes:
         """A compressed tensor, checked and inflated."""

@@ -2,7 +2,7 @@
 
 from stridewise.codegen import I64, Value
 from stridewise.codegen.routine import Routine, Words
-from stridewise.native import driver, pool, sizing
+from stridewise.native import driver, sizing
 from stridewise.native.arena import ALIGNMENT
 from stridewise.native.image import Faults
 from stridewise.saved.embedded.records import (
@@ -15,6 +15,7 @@ from stridewise.saved.embedded.records import (
     NO_MEMORY,
     OK,
     POOL,
+    RUNNER,
     SHAPE,
     THREADS,
     ZERO_DIVISOR,
@@ -22,6 +23,7 @@ from stridewise.saved.embedded.records import (
     Build,
     Image,
     Piece,
+    Plan,
     Program,
     Root,
     follow,
@@ -55,7 +57,7 @@ def launch(k: Routine, handle: Value, workspace: Value, offset: Value, address: 
     table[driver.SCRATCH], table[driver.TIMED], table[driver.THREADS] = memory, times, threads
     function = follow(k, image[Image.DRIVER]).address
     k.invoke(function, table)
-    k.invoke(pool.run_on_threads, model + POOL, function, table, threads)
+    k.invoke(model[RUNNER], model[POOL], function, table, threads)
     with k.when(times.ne(0)):
         spent, clock = Words(times) + image[Image.FIRST_LAUNCH], k.var(table[driver.STARTED])
         with k.loop(table[driver.LAUNCHES]) as index:  # a launch of no items has no new stamp
@@ -211,22 +213,23 @@ def run(k: Routine, handle: Value, index: Value, batch: Value, inputs: Value, ou
     k.give(k.invoke(run_timed, handle, index, batch, inputs, outputs, 0) & (1 << STATUS_BITS) - 1)
 
 
-_WORKSPACE, _PROGRAM, _TABLE, _RULE, _FOUND = range(5)  # what `_choose` finds
+_WORKSPACE, _PROGRAM, _TABLE, _RULE, _IS_RULE, _FOUND = range(6)  # what `_choose` finds
+_ANY = -1
 
 
-def _choose(k: Routine, handle: Value, sizes: Value, result: Value) -> None:
-    """Borrow a workspace, and set it for the first program whose guards hold.
+def _choose(k: Routine, handle: Value, program: Value, sizes: Value, result: Value) -> None:
+    """Borrow a workspace, and set it for a program whose guards hold: the one named, or the first.
 
     If none does, find the text of a rule that fails, or failing that of a choice.
     """
-    found, is_rule = Words(result), k.var(-1)
-    found[_WORKSPACE] = 0
+    found = Words(result)
+    found[_WORKSPACE], found[_IS_RULE] = 0, -1
     k.give(ARGUMENT, when=handle.eq(0) | sizes.eq(0) | root(k)[Root.BATCHED].ne(0))
     programs, workspace = follow(k, Words(Words(handle)[BUILD])[Build.PROGRAMS]), k.invoke(borrow, handle)
     k.give(NO_MEMORY, when=workspace.eq(0))
     found[_WORKSPACE] = workspace
-    k.invoke(_set_sizes, handle, workspace, sizes, follow(k, follow(k, programs[1])[Program.EXAMPLE])[0])
-    with k.loop(programs[0]) as index:
+    with k.loop(k.max(program, 0), k.select(program.eq(_ANY), programs[0], k.min(program + 1, programs[0]))) as index:
+        k.invoke(_set_sizes, handle, workspace, sizes, follow(k, follow(k, programs[1 + index])[Program.EXAMPLE])[0])
         piece = follow(k, follow(k, follow(k, programs[1 + index])[Program.PIECES])[1])
         table = Words(k.invoke(table_of, handle, workspace, piece[Piece.IMAGES]))
         k.give(NO_MEMORY, when=table.address.eq(0))
@@ -234,8 +237,8 @@ def _choose(k: Routine, handle: Value, sizes: Value, result: Value) -> None:
         Words(workspace)[PIECE], Words(workspace)[NEXT] = piece.address, 0
         k.give(OK, when=table[driver.VERDICT].eq(sizing.HOLDS))
         guard = _broken_guard(k, piece[Piece.IMAGES], table)
-        with k.when(guard[1] > is_rule.value):
-            found[_RULE], is_rule.value = follow(k, guard[0]).address, guard[1]
+        with k.when(guard[1] > found[_IS_RULE]):
+            found[_RULE], found[_IS_RULE] = follow(k, guard[0]).address, guard[1]
     k.give(SHAPE)
 
 
@@ -245,24 +248,31 @@ def end(k: Routine, handle: Value, call: Value) -> None:
         k.invoke(give_back, handle, call)
 
 
+def _shapes_for(k: Routine, handle: Value, program: Value, sizes: Value, result: Value) -> None:
+    """Above the status is a bit that says whether a refusal is for a rule."""
+    found = k.local(_FOUND)
+    k.give(ARGUMENT, when=result.eq(0))
+    status = k.invoke(_choose, handle, program, sizes, found)
+    Words(result)[0] = k.select(status.eq(OK), found[_PROGRAM], found[_RULE])
+    with k.when(status.eq(OK)):
+        k.invoke(_report, found[_TABLE], result + I64.size)
+    k.invoke(end, handle, found[_WORKSPACE])
+    k.give(k.select(status.eq(SHAPE), found[_IS_RULE] << STATUS_BITS | SHAPE, status))
+
+
 def shapes(k: Routine, handle: Value, sizes: Value, result: Value) -> None:
     """`sizes` are those of all inputs in turn. `result` gets the program's number, and then the outputs' shapes.
 
     If the status is `SHAPE`, it gets the address of the text of the rule that the sizes break.
     """
-    found = k.local(_FOUND)
-    k.give(ARGUMENT, when=result.eq(0))
-    status = k.invoke(_choose, handle, sizes, found)
-    Words(result)[0] = k.select(status.eq(OK), found[_PROGRAM], found[_RULE])
-    with k.when(status.eq(OK)):
-        k.invoke(_report, found[_TABLE], result + I64.size)
-    k.invoke(end, handle, found[_WORKSPACE])
-    k.give(status)
+    k.give(k.invoke(_shapes_for, handle, _ANY, sizes, result) & (1 << STATUS_BITS) - 1)
 
 
-def _set_up(k: Routine, handle: Value, sizes: Value, inputs: Value, outputs: Value, call: Value, batch: Value) -> None:
+def _set_up(
+    k: Routine, handle: Value, program: Value, sizes: Value, inputs: Value, outputs: Value, call: Value, batch: Value
+) -> None:
     found = k.local(_FOUND)
-    status = k.invoke(_choose, handle, sizes, found)
+    status = k.invoke(_choose, handle, program, sizes, found)
     Words(call)[0] = found[_WORKSPACE]
     k.give(status, when=status.ne(OK))
     k.give(k.invoke(_point_at_ports, found[_WORKSPACE], inputs, outputs, found[_TABLE], batch))
@@ -270,7 +280,7 @@ def _set_up(k: Routine, handle: Value, sizes: Value, inputs: Value, outputs: Val
 
 def begin(k: Routine, handle: Value, sizes: Value, inputs: Value, outputs: Value, call: Value) -> None:
     """Start a call, which must come to `end`. An output whose shape is not known yet may be null."""
-    k.give(k.invoke(_set_up, handle, sizes, inputs, outputs, call, -1))
+    k.give(k.invoke(_set_up, handle, _ANY, sizes, inputs, outputs, call, -1))
 
 
 def proceed(k: Routine, handle: Value, call: Value, result: Value, times: Value) -> None:
@@ -281,7 +291,7 @@ def proceed(k: Routine, handle: Value, call: Value, result: Value, times: Value)
 def run_sized(k: Routine, handle: Value, sizes: Value, inputs: Value, outputs: Value, result: Value) -> None:
     """A whole call, if `shapes` knows all of the outputs'. `result` is 0, or as for `proceed`."""
     call = k.local(1)
-    status = k.var(k.invoke(_set_up, handle, sizes, inputs, outputs, call, 1))
+    status = k.var(k.invoke(_set_up, handle, _ANY, sizes, inputs, outputs, call, 1))
     with k.when(status.value.eq(OK)), k.forever() as leave_if:
         status.value = k.invoke(_advance, handle, call[0], result, 0)
         leave_if(status.value.ne(AGAIN))
@@ -289,8 +299,34 @@ def run_sized(k: Routine, handle: Value, sizes: Value, inputs: Value, outputs: V
     k.give(status.value)
 
 
+def fit(k: Routine, address: Value, result: Value) -> None:
+    """`_shapes_for` for a `Plan`."""
+    plan = Words(address)
+    k.give(k.invoke(_shapes_for, plan[Plan.HANDLE], plan[Plan.PROGRAM], plan + Plan.SIZES, result))
+
+
+def call(k: Routine, address: Value, arrays: Value, found: Value, times: Value) -> None:
+    """Run a `Plan` on NumPy's own objects, inputs and then outputs: Python takes a microsecond for each address.
+
+    A model of several sections needs `found`. It gets a call that is `begin` and one `proceed` on, and then the result.
+    """
+    plan, inputs, own = Words(address), k.local(MAX_PORTS), k.local(1)
+    handle, program, outputs = plan[Plan.HANDLE], plan[Plan.PROGRAM], inputs + root(k)[Root.INPUTS]
+    with k.loop(_ports(k)) as port:
+        inputs[port] = Words(Words(arrays)[port] + plan[Plan.DATA])[0]
+    with k.when(root(k)[Root.BATCHED].ne(0)):
+        k.give(k.invoke(run_timed, handle, program, plan[Plan.BATCH], inputs, outputs, times))
+    begun = Words(k.select(found.ne(0), found, own.address))
+    status = k.var(k.invoke(_set_up, handle, program, plan + Plan.SIZES, inputs, outputs, begun, -1))
+    with k.when(status.value.eq(OK)):
+        status.value = k.invoke(_advance, handle, begun[0], k.select(found.ne(0), found + I64.size, 0), times)
+    with k.when(found.eq(0)):
+        k.invoke(end, handle, own[0])
+    k.give(status.value)
+
+
 ENTRIES = (shapes, run_sized, begin, proceed, end)
 ROUTINES = (
     *(*ENTRIES, run, run_timed, launch, _report, _advance, _run_piece, _point_at_ports, _run_padded, _set_sizes),
-    *(_run_pieces, _choose, _set_up),
+    *(_run_pieces, _choose, _shapes_for, _set_up, fit, call),
 )

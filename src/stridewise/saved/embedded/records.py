@@ -2,7 +2,6 @@
 
 from stridewise.codegen import I64, Value
 from stridewise.codegen.routine import Routine, Words
-from stridewise.native import pool
 from stridewise.saved.format import Status
 
 ORIGIN, ROOT = "origin", "root"  # symbols
@@ -49,10 +48,15 @@ class Image:
     NUMBER, DRIVER, WORDS, WORDS_SIZE, GUARDS, FIRST_LAUNCH = range(6)
 
 
-BUILD, THREADS, KEPT, DRAWS = range(4)  # a model
+class Plan:
+    """Python's calls at one set of shapes. An array has the address of its numbers at byte `DATA`."""
+
+    HANDLE, PROGRAM, BATCH, DATA, SIZES = range(5)
+
+
+BUILD, THREADS, KEPT, DRAWS, RUNNER, POOL, OWN_POOL = range(7)  # a model. RUNNER is its pool's `run_on_threads`
 IDLE, MOST_IDLE = 8, 64
-POOL = IDLE + MOST_IDLE
-MODEL_SIZE = I64.size * (POOL + pool.SIZE)
+MODEL_SIZE = I64.size * (IDLE + MOST_IDLE)
 
 OK, ARGUMENT, UNREADABLE, DAMAGED, NO_TARGET, NO_MEMORY, BAD_INDEX, ZERO_DIVISOR, ASSERTION, SHAPE, AGAIN = map(
     int, Status

@@ -16,7 +16,9 @@ from stridewise.saved.embedded.records import (
     NO_MEMORY,
     NO_TARGET,
     OK,
+    OWN_POOL,
     POOL,
+    RUNNER,
     SEAL,
     THREADS,
     UNREADABLE,
@@ -29,6 +31,7 @@ from stridewise.saved.embedded.records import (
 from stridewise.saved.embedded.workspace import allocate, borrow, discard, release, table_of
 
 _O_CLOEXEC = 0x80000
+_SPREAD = 0x9E3779B97F4A7C15
 
 
 def _pack(k: Routine, handle: Value, descriptor: Value, offset: Value) -> None:
@@ -58,13 +61,17 @@ def usable(k: Routine) -> None:
 
 
 def start(k: Routine, descriptor: Value, offset: Value, target: Value, threads: Value, result: Value) -> None:
-    """Make a model of a usable target, from the tensors at `offset` in a file. It closes the descriptor."""
+    """Make a model of a usable target, from the tensors at `offset` in a file. It closes the descriptor.
+
+    The two words after `result` are a pool's `run_on_threads` and that pool, which must outlast the model.
+    """
     model = Words(k.invoke(allocate, MODEL_SIZE))
     with k.when(model.address.eq(0)):
         k.c_int("close", descriptor)
         k.give(NO_MEMORY)
     build = follow(k, follow(k, root(k)[Root.TARGETS])[1 + target])
     model[BUILD], model[THREADS] = build.address, k.min(threads, pool.MAX_THREADS)
+    model[RUNNER], model[POOL] = Words(result)[1], Words(result)[2]
     k.invoke(seed, model, k.c_long("time", 0) * 0x10001 + model.address)
     status = k.invoke(_pack, model, descriptor, offset)
     k.c_int("close", descriptor)
@@ -75,7 +82,7 @@ def start(k: Routine, descriptor: Value, offset: Value, target: Value, threads: 
 
 
 def create(k: Routine, path: Value, threads: Value, result: Value) -> None:
-    """`start` for C: on the best target, and with 0 threads standing for all that may be used."""
+    """`start` for C: on the best target and a pool of its own. 0 threads stand for all that may be used."""
     k.give(ARGUMENT, when=result.eq(0))
     Words(result)[0] = 0
     k.give(ARGUMENT, when=path.eq(0) | (threads < 0))
@@ -92,17 +99,26 @@ def create(k: Routine, path: Value, threads: Value, result: Value) -> None:
     with k.when((got < I64.size) | ~header[0].within(1 << 32) | rest.ne(I32.size) | found[0].ne(seal[1])):
         k.c_int("close", descriptor)
         k.give(k.select(got < 0, UNREADABLE, DAMAGED))
-    chosen = k.var(threads)
+    chosen, made = k.var(threads), k.local(3)
     with k.when(threads.eq(0)):
         chosen.value = k.invoke(processor.cpus)
-    k.give(k.invoke(start, descriptor, I64.size + header[0], best.value, chosen.value, result))
+    made[1], made[2] = k.address_of(pool.run_on_threads), k.invoke(pool.open_pool, chosen.value)
+    with k.when(made[2].eq(0)):
+        k.c_int("close", descriptor)
+        k.give(NO_MEMORY)
+    status = k.invoke(start, descriptor, I64.size + header[0], best.value, chosen.value, made)
+    with k.when(status.ne(OK)):
+        k.invoke(pool.close_pool, made[2])
+        k.give(status)
+    Words(result)[0], Words(made[0])[OWN_POOL] = made[0], made[2]
 
 
 def destroy(k: Routine, handle: Value) -> None:
     k.give(OK, when=handle.eq(0))
     model = Words(handle)
     build = Words(model[BUILD])
-    k.invoke(pool.stop, model + POOL)
+    with k.when(model[OWN_POOL].ne(0)):
+        k.invoke(pool.close_pool, model[OWN_POOL])
     with k.loop(MOST_IDLE) as index:
         k.invoke(discard, model, model[IDLE + index])
     k.invoke(release, model[KEPT], build[Build.KEPT_SIZE])
@@ -110,11 +126,14 @@ def destroy(k: Routine, handle: Value) -> None:
 
 
 def seed(k: Routine, handle: Value, number: Value) -> None:
-    """Make the random numbers of the calls that follow depend on this alone."""
-    Words(handle).swap(DRAWS, number * 0x9E3779B97F4A7C15)
+    """Make the random numbers of the calls that follow depend on this alone. Returns one that would undo that."""
+    k.give(Words(handle).swap(DRAWS, number * _SPREAD) * pow(_SPREAD, -1, 1 << 64))
 
 
-ENTRIES = (usable, start, seed, destroy, calls.run_timed, *calls.ENTRIES)  # what `saved.model` calls
+ENTRIES = (  # what `saved.code` calls
+    *(usable, start, seed, destroy, calls.run_timed, calls.fit, calls.call, *calls.ENTRIES),
+    *(pool.open_pool, pool.close_pool, pool.run_on_threads),
+)
 C_ENTRIES = (create, seed, destroy, calls.run, *calls.ENTRIES)
 ROUTINES = (
     *(usable, start, create, seed, destroy, _pack),

@@ -5,8 +5,11 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from stridewise import __version__, layout
 from stridewise.codegen import TARGETS, Target, host_target
+from stridewise.codegen.module import Module
 from stridewise.codegen.routine import symbol_of
 from stridewise.errors import ShapeError, UnsupportedError
 from stridewise.ir.graph import Graph, Node, Value
@@ -25,7 +28,7 @@ from stridewise.saved.embedded import runtime
 from stridewise.saved.embedded.library import Library, architecture_of
 from stridewise.saved.export import plans
 from stridewise.saved.export.plans import Plans
-from stridewise.saved.export.weights import Weights
+from stridewise.saved.export.weights import Weight, Weights
 
 
 def _ports(traced: Traced) -> dict[str, list[tuple[str, Value]]]:
@@ -44,10 +47,10 @@ def _ports(traced: Traced) -> dict[str, list[tuple[str, Value]]]:
     }
 
 
-def _port(name: str, value: Value) -> dict[str, Any]:
-    if value.dtype is DType.bfloat16:
+def port_of(name: str, dtype: DType) -> dict[str, Any]:
+    if dtype is DType.bfloat16:
         return {"name": name, "dtype": "float32", "bfloat16": True}
-    return {"name": name, "dtype": str(value.dtype)}
+    return {"name": name, "dtype": str(dtype)}
 
 
 def check_batched(pieces: Mapping[int, Traced]) -> None:
@@ -80,7 +83,7 @@ def _shapes(traced: Traced, batched: bool) -> dict[str, list[tuple[int, ...]]]:
 
 def _interface(programs: Sequence[Sequence[Traced]], batch_sizes: Sequence[int] | None) -> dict[str, Any]:
     first, *others = (
-        {side: [_port(*port) for port in ports] for side, ports in _ports(traced).items()}
+        {side: [port_of(name, x.dtype) for name, x in ports] for side, ports in _ports(traced).items()}
         for pieces in programs
         for traced in pieces
     )
@@ -135,6 +138,14 @@ class Program(NamedTuple):
     plans: Sequence[Plans]
 
 
+class Linked(NamedTuple):
+    """All that goes into a file, and each architecture's code."""
+
+    description: dict[str, Any]
+    tensors: dict[str, format.Tensor]
+    modules: dict[str, Module]
+
+
 class Writer:
     """Plans programs, and writes those that it is given. The arguments are `export`'s, checked."""
 
@@ -142,13 +153,24 @@ class Writer:
         self._targets = [_planned_for(name) for name in TARGETS if name in targets]
         self._policy, self._threads = policy, threads
         self._weights, self._messages = Weights(), dict[str, int]()
+        self._kept: dict[tuple[int, int, DType], tuple[np.ndarray, Weight]] = {}
+
+    def keep(self, arrays: Sequence[tuple[np.ndarray, DType]]) -> list[Weight]:
+        """Store these, whether a program reads them or not. They must not change."""
+        for x, dtype in arrays:
+            self._kept[x.ctypes.data, x.nbytes, dtype] = x, self._weights.add(x, dtype)
+        return [self._weight(*pair) for pair in arrays]
+
+    def _weight(self, x: np.ndarray, dtype: DType) -> Weight:
+        kept = self._kept.get((x.ctypes.data, x.nbytes, dtype))
+        return kept[1] if kept else self._weights.add(x, dtype)
 
     def _plans(self, traced: Traced, space: Space | None, batch: int) -> Plans:
         graph = optimized(_without_bfloat16_ports(traced.graph))
         schedules = {t.name: plans.schedule_of(graph, self._policy, self._threads, t) for t in self._targets}
         _, needed = live(graph)
         constants = [value for value in graph.inputs if value.constant]
-        stored = [self._weights.add(traced.weights[v], v.dtype) if v in needed else None for v in constants]
+        stored = [self._weight(traced.weights[v], v.dtype) if v in needed else None for v in constants]
         numbers = [self._messages.setdefault(text, len(self._messages)) for text in traced.assertions]
         return Plans(graph, space, schedules, stored, batch, numbers)
 
@@ -159,9 +181,7 @@ class Writer:
     def batched(self, pieces: Mapping[int, Traced]) -> Program:
         return Program([*pieces.values()], [self._plans(traced, None, batch) for batch, traced in pieces.items()])
 
-    def write(
-        self, programs: Sequence[Program], path: str, c_name: str | None = None, declared: Sequence[Any] | None = None
-    ) -> None:
+    def linked(self, programs: Sequence[Program], declared: Sequence[Any] | None = None) -> Linked:
         """`declared` has the inputs' shapes, with a name for each open size, if there is any."""
         (first, *_), space = programs[0].pieces, programs[0].plans[0].space
         batch_sizes = None if space else [piece.batch for piece in programs[0].plans]
@@ -198,6 +218,12 @@ class Writer:
         for name, part in parts.items():
             tensors[name], checks[name] = format.compressed(part)
         description |= {"architectures": entries, "parts": checks, "assertions": messages}
+        return Linked(description, tensors, modules)
+
+    def write(
+        self, programs: Sequence[Program], path: str, c_name: str | None = None, declared: Sequence[Any] | None = None
+    ) -> None:
+        description, tensors, modules = self.linked(programs, declared)
         files = {path: format.serialized(description, tensors)}
         format.check_writable(path)  # again, for compiling may have taken minutes
         if c_name is not None:

@@ -4,10 +4,10 @@ import contextlib
 import hashlib
 import os
 import time
-import uuid
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
@@ -59,27 +59,40 @@ class BlobStore:
         if stored != _sealed(key, content):
             self.warn(f"has a damaged file, {self.subfolder}/{key}")
             return None
-        with contextlib.suppress(OSError):  # a read-only cache still hits
-            os.utime(path)
+        self.touch(key)
         return content
+
+    def touch(self, key: str) -> None:
+        with contextlib.suppress(OSError):  # a read-only cache still hits
+            os.utime(self.folder / key)
 
     def put(self, key: str, content: bytes) -> bool:
         """Store the content, and say whether that worked."""
-        partial = self.folder / f".{uuid.uuid4().hex}.partial"
+        if (descriptor := self.place(key, [_sealed(key, content)])) is not None:
+            os.close(descriptor)
+        return descriptor is not None
+
+    def place(self, key: str, pieces: Iterable[Any]) -> int | None:
+        """Store a file that has checksums of its own. The descriptor reads it, whatever other processes do next."""
+        partial, descriptor = self.folder / f".{os.urandom(16).hex()}.partial", None
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(_sealed(key, content))
+            with partial.open("xb") as file:
+                file.writelines(pieces)
+                self._unchecked_bytes += file.tell()
+            descriptor = os.open(partial, os.O_RDONLY)
             partial.replace(self.folder / key)
         except OSError as error:
+            if descriptor is not None:
+                os.close(descriptor)
             self.warn(f"cannot be written ({error.strerror})")
-            return False
+            return None
         finally:
             with contextlib.suppress(OSError):
                 partial.unlink()
-        self._unchecked_bytes += len(content)
         if self._unchecked_bytes > self.max_bytes // 16:
-            self._trim()
-        return True
+            self._trim(key)
+        return descriptor
 
     def _files(self) -> Iterator[tuple[Path, os.stat_result]]:
         with contextlib.suppress(OSError):
@@ -95,14 +108,14 @@ class BlobStore:
         for path, _ in self._files():
             path.unlink(missing_ok=True)
 
-    def _trim(self) -> None:
+    def _trim(self, newest: str) -> None:
         self._unchecked_bytes = total = 0
         for path, status in sorted(self._files(), key=lambda file: -file[1].st_mtime):
             if path.suffix == ".partial":
                 unwanted = time.time() - status.st_mtime > _ABANDONED_SECONDS
             else:
                 total += status.st_size
-                unwanted = total > self.max_bytes
+                unwanted = total > self.max_bytes and path.name != newest
             if unwanted:
                 with contextlib.suppress(OSError):
                     path.unlink()

@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 model_store = BlobStore("models", max_bytes=4 << 30)
 LOCATIONS = ".locations"  # ends the key of the list of a model's files of external data
 FROM_BYTES = "<ONNX model>"
-LONGEST_SETTING = 64  # elements of an input whose values may be built into a program
 _MOST_REFUSALS = 64
 
 
@@ -237,7 +236,7 @@ class Compiled(Model):
 
     def _extended(self, arrays: Sequence[np.ndarray]) -> list[Any]:
         """The file with a program for this call too. A refusal is remembered, for it has cost a trace."""
-        call = tuple((x.shape, x.tobytes() if x.ndim <= 1 and x.size <= LONGEST_SETTING else None) for x in arrays)
+        call = tuple((x.shape, hash(x.tobytes()) if x.ndim <= 1 else None) for x in arrays)
         if refused := self._refused.get(call):
             raise refused[0](refused[1])
         programs = self._entry.file.description["onnx"]["programs"] if self._entry else []

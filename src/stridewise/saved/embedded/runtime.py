@@ -127,6 +127,7 @@ def destroy(k: Routine, handle: Value) -> None:
 
 def seed(k: Routine, handle: Value, number: Value) -> None:
     """Make the random numbers of the calls that follow depend on this alone. Returns one that would undo that."""
+    k.give(OK, when=handle.eq(0))
     k.give(Words(handle).swap(DRAWS, number * _SPREAD) * pow(_SPREAD, -1, 1 << 64))
 
 

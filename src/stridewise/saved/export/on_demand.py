@@ -21,13 +21,13 @@ from stridewise.ir.types import DType, Shape
 from stridewise.layout.coverage import Coverage
 from stridewise.onnx import OnnxModel
 from stridewise.onnx.file import File
-from stridewise.onnx.model import Port
+from stridewise.onnx.model import LONGEST_SETTING, Port
 from stridewise.onnx.reading import Reading
 from stridewise.onnx.tensors import DTYPES, check_not_pointer, type_name
 from stridewise.onnx.walk import Unknown, Walk
 from stridewise.planning.policy import Policy
 from stridewise.saved import digests, format
-from stridewise.saved.compiled import LOCATIONS, LONGEST_SETTING, Kind, Source, model_store
+from stridewise.saved.compiled import LOCATIONS, Kind, Source, model_store
 from stridewise.saved.export.open_sizes import Inputs, Range
 from stridewise.saved.export.writing import Program, Writer, port_of
 
@@ -198,22 +198,10 @@ class Compiler:
 
     def _kind_of(self, arrays: Sequence[np.ndarray], is_loose: bool) -> Kind:
         """With only those inputs as settings that the reader cannot do without. It raises if the call is refused."""
-        ports, shapes = self._model.inputs, [x.shape for x in arrays]
-        space = Inputs([port.name for port in ports], shapes).fixed
-
-        def trace(places: Sequence[int]) -> None:
-            space().traced(lambda _: self._model.trace(shapes, {ports[place].name: arrays[place] for place in places}))
-
-        places = []
-        try:
-            trace([])
-        except UnsupportedError:
-            trace(places := [place for place, shape in enumerate(shapes) if _may_be_setting(shape)])
-            for place in places:
-                with contextlib.suppress(UnsupportedError):
-                    trace(fewer := [other for other in places if other != place])
-                    places = fewer
-        settings = [[place, arrays[place].tobytes().hex()] for place in places]
+        names, shapes = [port.name for port in self._model.inputs], [x.shape for x in arrays]
+        values = dict(zip(names, arrays, strict=True))
+        needed = Inputs(names, shapes).fixed().traced(lambda _: self._model.settings(shapes, values))
+        settings = [[place, arrays[place].tobytes().hex()] for place, name in enumerate(names) if name in needed]
         return Kind(list(map(len, shapes)), is_loose, settings)
 
     def _inputs(self, kind: Kind, settings: Mapping[str, np.ndarray]) -> Inputs:

@@ -1,6 +1,7 @@
 """Applies the rules to a file's nodes, through its functions and branches, and gathers all that is refused."""
 
 import contextlib
+import dataclasses
 import functools
 from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
@@ -20,7 +21,7 @@ from stridewise.layout.symbolic import known, typical
 from stridewise.onnx import rules  # noqa: F401  (fills the table)
 from stridewise.onnx.file import Body, File, Node, Reference
 from stridewise.onnx.reading import Reading, check_shape
-from stridewise.onnx.table import MAX_INTS, OPSETS, RULES, Rule
+from stridewise.onnx.table import MAX_INTS, MICROSOFT, OPSETS, RULES, Rule
 from stridewise.onnx.tensors import CODES, DTYPES, MAX_RANK, type_name
 
 
@@ -243,7 +244,10 @@ class Walk:
         self, node: Node, frame: _Frame, operands: Operands, attributes: Mapping[str, Any]
     ) -> list[Tensor] | Body | None:
         """Its results, or the branch that gives them; None if it is not built."""
-        entry, opset = RULES.get((node.domain, node.proto.op_type)), frame.opsets.get(node.domain, 0)
+        name, opset = node.proto.op_type, frame.opsets.get(node.domain, 0)
+        if not node.domain and name.endswith("LayerNormalization") and not defs.has(name, opset):
+            node = dataclasses.replace(node, domain=MICROSOFT)  # ONNX Runtime writes these of its own with no domain
+        entry = RULES.get((node.domain, name))
         try:
             if entry is None:
                 raise UnsupportedError("the operator is not supported")

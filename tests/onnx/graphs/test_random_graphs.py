@@ -2,9 +2,10 @@
 
 import pytest
 
-from stridewise.onnx.table import RULES
+from stridewise.onnx.table import MICROSOFT, RULES
 from tests.onnx.graphs.cases import OPERATORS, case_of, check
 from tests.onnx.graphs.draft import FLOAT32, Draft
+from tests.onnx.test_fused import CASES
 
 
 def _sweep(seeds, folder, **settings):
@@ -19,7 +20,8 @@ def _sweep(seeds, folder, **settings):
 
 
 def test_every_operator_has_a_recipe():
-    assert RULES.keys() - set(OPERATORS) == set()
+    """But for ONNX Runtime's fused ones, which onnx's reference lacks, and `test_fused` has."""
+    assert RULES.keys() - set(OPERATORS) - {(MICROSOFT, case[0]) for case in CASES} == set()
 
 
 def test_a_graph_that_begins_with_each_operator(tmp_path):

@@ -129,7 +129,7 @@ def _padded(inputs: tuple[Any, ...], count: int) -> list[Any]:
     return [*inputs, *[None] * (count - len(inputs))]
 
 
-def _with_attributes_of(source: Callable[..., Any]) -> Callable[[Any], Any]:
+def with_attributes_of(source: Callable[..., Any]) -> Callable[[Any], Any]:
     """For a rule that hands its attributes on: the table reads their names from its signature."""
 
     def sign(build: Any) -> Any:
@@ -142,7 +142,7 @@ def _with_attributes_of(source: Callable[..., Any]) -> Callable[[Any], Any]:
 
 
 @rule("QLinearConv", choices=pools.AUTO_PAD)
-@_with_attributes_of(products.convolution)
+@with_attributes_of(products.convolution)
 def _qlinear_conv(g: Reading, *inputs: Any, **attributes: Any) -> Value:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias = _padded(inputs, 9)
     operands = _real(g, x, x_scale, x_zero), _real(g, w, w_scale, w_zero)
@@ -182,7 +182,7 @@ def _matmul_integer(g: Reading, a: Value, b: Value, a_zero: Value | None = None,
 
 
 @rule("ConvInteger", choices=pools.AUTO_PAD, limits=_SUMS)
-@_with_attributes_of(products.convolution)
+@with_attributes_of(products.convolution)
 def _conv_integer(
     g: Reading, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **attributes: Any
 ) -> Value:
@@ -205,7 +205,7 @@ def _qgemm(g: Reading, *inputs: Any, alpha: float = 1.0, transA: int = 0, transB
 
 def _qlinear(name: str, build: Callable[..., Value], arity: int, **settings: Any) -> None:
     @rule(f"QLinear{name}", domain=MICROSOFT, **settings)
-    @_with_attributes_of(build)
+    @with_attributes_of(build)
     def qlinear(g: Reading, *inputs: Any, channels_last: int = 0, **attributes: Any) -> Value:
         *triples, scale, zero = _padded(inputs, 3 * arity + 2)
         operands = [_real(g, *triples[start : start + 3]) for start in range(0, 3 * arity, 3)]

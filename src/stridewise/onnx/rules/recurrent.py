@@ -12,7 +12,7 @@ from stridewise.ir.ops import Cat
 from stridewise.ir.types import DType
 from stridewise.layout.symbolic import must, must_equal
 from stridewise.onnx.reading import Reading
-from stridewise.onnx.rules.quantized import _factor, _padded, _with_attributes_of
+from stridewise.onnx.rules.quantized import _factor, _padded, with_attributes_of
 from stridewise.onnx.table import MICROSOFT, RULES, rule
 
 _BACKWARD = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
@@ -104,7 +104,7 @@ def _layer(
 
 def _without_memory(name: str, gates: str) -> None:
     @rule(name, choices=_CHOICES, limits=_LIMITS)
-    @_with_attributes_of(_layer)
+    @with_attributes_of(_layer)
     def build(g: Reading, *inputs: Any, **attributes: Any) -> list[Value]:
         x, w, r, bias, lengths, state = _padded(inputs, 6)
         return _layer(g, gates, x, Weights(w, r), bias, lengths, [state], **attributes)
@@ -115,7 +115,7 @@ _without_memory("GRU", "zrh")
 
 
 @rule("LSTM", choices=_CHOICES, limits=_LIMITS)
-@_with_attributes_of(_layer)
+@with_attributes_of(_layer)
 def _lstm(g: Reading, *inputs: Any, **attributes: Any) -> list[Value]:
     x, w, r, bias, lengths, *states, peepholes = _padded(inputs, 8)
     return _layer(g, "iofc", x, Weights(w, r, peepholes=peepholes), bias, lengths, states, **attributes)
@@ -137,7 +137,7 @@ def _by_rows(g: Reading, q: Value, *factors: Value) -> list[Value]:
     choices=_CHOICES,
     limits="each sample's state is quantised in its own range; ONNX Runtime shares one among a thread's samples",
 )
-@_with_attributes_of(_layer)
+@with_attributes_of(_layer)
 def _quantized_lstm(g: Reading, *inputs: Any, **attributes: Any) -> list[Value]:
     x, w, r, bias, lengths, *states, peepholes, w_scale, w_zero, r_scale, r_zero = inputs
     x = quantized.dequantize_broadcast(g, *RULES["", "DynamicQuantizeLinear"].build(g, x))

@@ -25,7 +25,7 @@ from stridewise.native import driver
 from stridewise.native.image import Image
 from stridewise.planning.choice import Choice, Planner
 from stridewise.planning.filters import Settings
-from stridewise.planning.offers import Offer
+from stridewise.planning.packings import is_native
 from stridewise.planning.policy import Policy
 from stridewise.planning.schedule import Planned, Schedule
 from stridewise.saved.embedded import assertions
@@ -49,10 +49,6 @@ class Plans(NamedTuple):
     assertions: Sequence[int]  # for each of the last outputs, the number of its message
 
 
-def _is_native(offer: Offer) -> bool:
-    return offer.builds() and isinstance(offer.candidate.procedure, Native)
-
-
 def _planner(policy: Policy, threads: int) -> Planner:
     """Only measuring needs torch, whose results are the reference."""
     if policy.tune:
@@ -65,7 +61,7 @@ def schedule_of(graph: Graph, policy: Policy, threads: int, target: Target) -> S
 
     def choose(problem: Problem) -> Choice:
         try:
-            return next(planner.ranked(problem, _is_native))
+            return next(planner.ranked(problem, is_native))
         except NoPlanError as error:
             if has_parts(problem.op):
                 raise
@@ -162,7 +158,7 @@ def build(
     constants = Constants()
     schedules = {plans.schedules[target.name]: plans for program in programs for plans in program}
     if len(schedules) > 1:
-        ranked = functools.partial(_planner(replace(policy, fallback=False), threads).ranked, wanted=_is_native)
+        ranked = functools.partial(_planner(replace(policy, fallback=False), threads).ranked, wanted=is_native)
         rare = [schedule for schedule, plans in schedules.items() if plans.space and not plans.space.takes_typical]
         share({schedule: plans.weights for schedule, plans in schedules.items()}, ranked, rare)
     pieces = {plans.graph: _piece(schedule, plans, constants, linker) for schedule, plans in schedules.items()}

@@ -18,7 +18,7 @@ from stridewise.layout.symbolic import typical
 from stridewise.pytorch.capture import walk
 from stridewise.pytorch.eager_layout.common import rescaled
 from stridewise.pytorch.lowering import objection, rule_of
-from stridewise.pytorch.lowering.checks.speed import faster_on_aten
+from stridewise.pytorch.lowering.checks.speed import left_to_aten
 from stridewise.pytorch.lowering.table import fake
 
 _KEY = "stridewise_handover"  # in the meta of the node that makes it, and of the placeholder that it arrives as
@@ -71,7 +71,7 @@ def stays_inside(node: Node, ignored: Node | None = None) -> bool:
 
     def is_ours(user: Node) -> bool:
         is_query = user.target in (operator.getitem, torch.ops.aten.sym_size.int)
-        return is_query or not (objection(user) or faster_on_aten(user))
+        return is_query or not (objection(user) or left_to_aten(user))
 
     value = fake(node)
     if not isinstance(value, torch.Tensor) or not value.is_cpu:

@@ -17,7 +17,7 @@ from stridewise.pytorch.capture.handover import eager_layouts, hand_over, stays_
 from stridewise.pytorch.capture.region import Region
 from stridewise.pytorch.capture.unplanned import VIEWS
 from stridewise.pytorch.lowering import objection, rule_of
-from stridewise.pytorch.lowering.checks.speed import faster_on_aten
+from stridewise.pytorch.lowering.checks.speed import left_to_aten
 from stridewise.pytorch.lowering.nodes import LAYOUT_QUERIES
 from stridewise.pytorch.lowering.table import fake, fake_tensors
 
@@ -55,7 +55,7 @@ class _Partition:
         reason = None
         if node.op == "call_function":
             reason = objection(node) or unserved(fake_tensors(node)[0].device)
-            reason = reason or (faster_on_aten(node) if self._policy.fallback else None)
+            reason = reason or left_to_aten(node, self._policy.fallback)
             if self._floats(node, reason):
                 self._floating.add(node)
                 self._from_members.update([node] * reads_members)

@@ -35,7 +35,7 @@ class TimedPool(OpenMP):
 def time_all_images() -> None:
     """Images are bound to a pool that times them. The check of the weights is no image, and counts as overhead."""
     bind = Bound.__init__
-    Bound.__init__ = lambda self, image, code, _, *rest: bind(self, image, code, TimedPool(), *rest)
+    Bound.__init__ = lambda self, image, code, _, *rest, **named: bind(self, image, code, TimedPool(), *rest, **named)
 
 
 def split(before: Callable[[], Any], call: Callable[[], Any]) -> tuple[float, float]:

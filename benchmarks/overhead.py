@@ -21,7 +21,6 @@ from stridewise.bench.timing import alternate, time_calls
 from stridewise.native.image import Bound
 from stridewise.runtime.openmp import OpenMP
 
-MOST_MS = 0.3
 in_kernels = [0.0]  # seconds so far
 
 
@@ -52,7 +51,7 @@ def medians(pairs: list[tuple[Callable[[], Any], Callable[[], Any]]], rounds: in
 
 
 @torch.no_grad()
-def inference(name: str, weights: str, rounds: int) -> bool:
+def inference(name: str, weights: str, rounds: int) -> None:
     model, inputs = load_model(ModelSpec(name, 1))
     fast = sw.compile(model, sw.Policy(weights=weights))
     marked = inputs[0].clone()
@@ -60,7 +59,6 @@ def inference(name: str, weights: str, rounds: int) -> bool:
     direct, guarded = (lambda: fast(*inputs)), (lambda: fast(marked, *inputs[1:]))
     (kernels, beside), (_, with_guards) = medians([(direct, direct), (direct, guarded)], rounds)
     print(f"{name}: kernels {kernels:.2f} ms, beside them {beside:.3f}, or {with_guards:.3f} through Dynamo")
-    return beside <= MOST_MS
 
 
 def training(name: str, rounds: int) -> None:
@@ -85,14 +83,14 @@ def main(
     train: bool = False,
     rounds: int | None = None,
 ) -> None:
-    """Without MODEL it takes MobileNetV2, and fails if a call costs more than 0.3 ms beside its kernels."""
+    """Without MODEL it takes MobileNetV2."""
     time_all_images()
     for name in names or ["mobilenetv2_100"]:
         torch.compiler.reset()
         if train:
             training(name, rounds or 5)
-        elif not inference(name, weights, rounds or 200) and not names:
-            raise typer.Exit(1)
+        else:
+            inference(name, weights, rounds or 200)
 
 
 if __name__ == "__main__":

@@ -18,9 +18,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-import stridewise as sw
 from stridewise.bench import timing
 from stridewise.explaining import exported_here
+from stridewise.saved.model import Model
 
 TYPICAL_BOUND, OTHER_BOUND, NEW_SHAPE_SECONDS = 1.05, 1.15, 0.2e-3
 Shape = tuple[int, ...]
@@ -42,7 +42,7 @@ def inputs_of(dtypes: list[np.dtype], shape: Shape) -> tuple[np.ndarray, ...]:
     return tuple(noise.astype(dtype) if dtype.kind == "f" else np.ones(shape, dtype) for dtype in dtypes)
 
 
-def new_shape_seconds(model: sw.Model, dtypes: list[np.dtype], shape: Shape) -> float:
+def new_shape_seconds(model: Model, dtypes: list[np.dtype], shape: Shape) -> float:
     """The median of what a first call takes beyond the second, over the narrower shapes."""
     differences = []
     for width in range(shape[-1] - 1, 0, -1):

@@ -1,10 +1,13 @@
 """Every CPU engine, built once for open sizes, is right on both sides of each of its cases."""
 
 import math
+import zlib
+from dataclasses import replace
 
 import pytest
 import torch
 
+from stridewise.codegen import TARGETS
 from stridewise.engines import aten
 from stridewise.engines.cpu.wgrad import winograd as winograd_gradient
 from stridewise.ir.formula import Formula
@@ -36,6 +39,7 @@ from stridewise.ir.ops import (
     Window,
 )
 from stridewise.ir.ops.attention import ADD_MASK
+from stridewise.ir.ops.scans import RunningSum
 from stridewise.ir.types import DType
 from tests.engines.harness import best_of_each, needs_kernels
 from tests.engines.open_sizes import Input, check_open
@@ -48,10 +52,12 @@ IMAGES = (0, 1, 3), (1, 2, 5, 14), (1, 2, 3, 4, 7, 8, 9, 16, 17, 33, 70)
 formats = pytest.mark.parametrize("last", [False, True])
 
 
-@pytest.fixture(params=[None, *(pytest.param(name, marks=pytest.mark.slow) for name in ("avx2", "avx512", "neon"))])
+@pytest.fixture(params=["one", *(pytest.param(name, marks=pytest.mark.slow) for name in TARGETS)])
 def schedule(request, monkeypatch):
-    if request.param:
-        monkeypatch.setenv("STRIDEWISE_TARGET", request.param)
+    """A quick run gives each test one of the targets, by its name."""
+    names = list(TARGETS)
+    name = names[zlib.crc32(request.node.name.encode()) % len(names)] if request.param == "one" else request.param
+    monkeypatch.setenv("STRIDEWISE_TARGET", name)
 
 
 POOLS = {
@@ -127,6 +133,22 @@ def test_convolutions(schedule, case, dtype):
         return Conv(*settings), [Input((n, inputs, h, w), dtype, last=case != "stem"), weight]
 
     check_open(describe, (1, 14, 28), IMAGES, engine, pick=each_way)
+
+
+def test_products_with_neighbours(schedule):
+    keep = Pointwise.copy(DType.float32)
+    gate = Pointwise(Formula.trace(lambda x, gate: x * gate.sigmoid(), 2), (DType.float32,), DType.float32)
+
+    def gated(n, h, w):
+        op = replace(Fused(Conv(*geometry(pad=0)), 2, keep), prologue=gate)
+        return op, [Input((n, 19, h, w), last=True), Input((24, 19, 1, 1), constant=True), Input((n, 19, 1, 1))]
+
+    def with_mean(n, h, w):
+        op = replace(Fused(Conv(*geometry(groups=19)), 2, keep), mean=True)
+        return op, [Input((n, 19, h, w), last=True), Input((19, 1, 3, 3), constant=True)]
+
+    for describe, usual in ((gated, (1, 14, 14)), (gated, (1, 2, 2)), (with_mean, (1, 14, 14))):
+        check_open(describe, usual, IMAGES, pick=best_of_each)
 
 
 @pytest.mark.parametrize("constant", [False, True])
@@ -209,8 +231,7 @@ def test_attention_and_its_gradient(schedule, causal, dtype):
             tensor.copy_(result)
 
     grid = (0, 2), (0, 1, 7, 16, 17, 150), (0, 1, 6, 300)
-    plain = lambda candidates: best_of_each([c for c in candidates if not c.knobs["pairs"]])  # noqa: E731
-    check_open(forward, (1, 30, 30), grid, pick=plain, last=False)
+    check_open(forward, (1, 30, 30), grid, pick=each_way, last=False)
     check_open(backward, (1, 30, 30), grid, last=False, data=from_forward)
 
 
@@ -245,6 +266,11 @@ def test_layer_norm():
     check_open(describe, (20, 64), [(0, 1, 3, 50), (0, 1, 2, 7, 30, 31, 2000)], last=False)
 
 
+@pytest.mark.parametrize("dim", [0, 1])
+def test_running_sums(dim):
+    check_open(lambda m, n: (RunningSum(dim), [Input((m, n))]), (4, 40), [(0, 1, 2, 5, 9, 70)] * 2, last=False)
+
+
 def test_lookups():
     def within(entries):
         return lambda _, inputs: inputs[1].remainder_(entries)
@@ -273,7 +299,7 @@ RESAMPLINGS = {
 
 @formats
 @pytest.mark.parametrize("case", RESAMPLINGS)
-def test_resampling(case, last):
+def test_resampling(schedule, case, last):
     def describe(n, h, w):
         return RESAMPLINGS[case](h, w), [Input((n, 5, h, w), last=last)]
 

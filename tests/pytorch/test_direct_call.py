@@ -95,18 +95,31 @@ def test_training_is_direct_too():
     assert direct
 
 
-def test_each_size_of_a_dynamic_graph_is_direct_from_its_second_call():
+def test_a_dynamic_graph_is_direct_for_every_size_that_its_guards_take():
     model = small_net()
 
     def function(x, scale):
         return model(x) * scale + (x.shape[0] if x.shape[0] > 4 else 0), x.shape[0] + 1
 
     fast, seen = compiled(function, dynamic=True), set()
-    for rows, scale in [(2, 1.5), (3, 1.5), (2, 1.5), (7, 1.5), (3, 1.5), (7, 1.5), (3, -2.0), (3, -2.0), (2, 1.5)]:
+    for rows, scale in [(2, 1.5), (3, 1.5), (7, 1.5), (3, 1.5), (9, 1.5), (1, 1.5), (3, -2.0), (2, -2.0), (1, 1.5)]:
         result, direct = watch_call(fast, x := torch.randn(rows, 4), scale)
         close(result, function(x, scale))
-        assert direct == ((rows, scale) in seen)
-        seen.add((rows, scale))
+        kind = rows > 1, rows > 4, scale
+        assert direct == (kind in seen)
+        seen.add(kind)
+
+
+def test_a_route_for_any_size_minds_the_sizes_strides_and_ranks_that_are_fixed(on_aten):
+    def function(x, others):
+        return x.sum(0) + x.shape[0] * x.shape[-1] + x.stride(-1) + x.ndim + 10 * others["y"].shape[0]
+
+    fast = compiled(function)
+    for rows in (2, 3):
+        fast(torch.randn(rows, 4), {"y": torch.randn(5)})
+    assert watch_call(fast, torch.randn(9, 4), {"y": torch.randn(5)})[1]
+    for x, length in (torch.randn(6, 4), 7), (torch.randn(6, 5), 5), (torch.randn(4, 6).t(), 5), (torch.randn(6), 5):
+        close(fast(x, others := {"y": torch.randn(length)}), function(x, others))
 
 
 def test_arguments_are_told_apart(on_aten):

@@ -2,6 +2,7 @@
 
 A call that Dynamo served with one graph leaves a *route*. A later call takes it if its arguments and the thread's modes
 are of the same kind, and nothing that the graph's guards look at has changed. Every other call goes through Dynamo.
+The route to a graph with symbolic sizes serves all the shapes that its guards take.
 """
 
 import functools
@@ -31,7 +32,7 @@ class _Indescribable(Exception):
 
 
 def _describe(item: Any, tensors: dict[int, torch.Tensor]) -> Any:
-    """All that guards may test of an argument. `tensors` gains those in it, by their ids."""
+    """All that guards may test of an argument, but for layouts. `tensors` gains those in it, by their ids."""
     kind = type(item)
     if kind in TENSORS:
         if id(item) in tensors:
@@ -39,8 +40,7 @@ def _describe(item: Any, tensors: dict[int, torch.Tensor]) -> Any:
         if item.layout is not torch.strided or item.is_nested or item.__dict__:  # marks on sizes are attributes
             raise _Indescribable
         tensors[id(item)] = item
-        layout = item.shape, item.stride(), item.storage_offset()
-        return kind, layout, item.dtype, item.device, item.requires_grad, frames.dispatch_keys(item)
+        return kind, item.dtype, item.device, item.requires_grad, frames.dispatch_keys(item)
     if kind in CONSTANTS:
         return kind, repr(item) if kind in (float, complex) else item  # 0.0 equals -0.0, and NaN equals nothing
     if kind in (tuple, list, dict) and len(item) <= _MOST_ITEMS:
@@ -68,11 +68,14 @@ class _Route(NamedTuple):
     graph: Callable[..., Any]
     inputs: list[Any]  # the graph's, with gaps for the call's tensors
     gaps: list[tuple[int, int]]  # which input is which of those tensors
+    size_gaps: list[int]  # the inputs that are their sizes
+    size_names: tuple[str, ...]
 
 
 class _Call(NamedTuple):
     routes: "_Routes"
     key: Hashable
+    layouts: Hashable
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     tensors: dict[int, torch.Tensor]
@@ -83,7 +86,7 @@ class _Routes:
 
     def __init__(self, compiled: Callable[..., Any]) -> None:
         self.compiled = compiled
-        self.by_key: dict[Hashable, _Route] = {}
+        self.by_key: dict[Hashable, tuple[_Route, ...]] = {}  # with the layouts, or with None for any
         self._watches: dict[Hashable, _Watch] = {}  # by graph, and by which parameters the call gives
         self._misses: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by graph
         _all_routes[id(self)] = self
@@ -104,9 +107,11 @@ class _Routes:
             # Another thread may have changed something since Dynamo looked.
             if not (watch.frame.guards_pass(call.args, call.kwargs) and watch.holds()):
                 return
-        fixed, gaps, places = list(inputs), [], list(call.tensors)
+        fixed, gaps, sizes, places = list(inputs), [], {}, list(call.tensors)
         for position, (source, value) in enumerate(zip(sources, inputs, strict=True)):
-            if watch.frame.is_argument(source, value):
+            if size := watch.frame.size_name(source):
+                sizes[position] = size
+            elif watch.frame.is_argument(source, value):
                 if id(value) not in places:
                     raise Unwatchable("an argument that reaches the graph in another form")
                 fixed[position] = None
@@ -114,12 +119,19 @@ class _Routes:
         if watch.frame.watched.tensors.keys().isdisjoint(places):
             if len(self.by_key) >= _MOST_ROUTES:
                 self.by_key.clear()
-            self._watches[name], self.by_key[call.key] = watch, _Route(watch, graph, fixed, gaps)
+            key, route = (
+                (call.key, None if sizes else call.layouts),
+                _Route(watch, graph, fixed, gaps, [*sizes], (*sizes.values(),)),
+            )
+            others = [other for other in self.by_key.get(key, ()) if sizes and other.graph is not graph]
+            self._watches[name], self.by_key[key] = watch, (route, *others)
 
     def _drop(self, name: Hashable) -> None:
         watch = self._watches.pop(name, None)
-        for key, route in self.by_key.copy().items():
-            if route.watch is watch:
+        for key, routes in self.by_key.copy().items():
+            if kept := tuple(route for route in routes if route.watch is not watch):
+                self.by_key[key] = kept
+            else:
                 self.by_key.pop(key, None)
 
     def drop_lost(self) -> None:
@@ -156,15 +168,20 @@ def _with_routes(compiled: Callable[..., Any]) -> Callable[..., Any]:
             key = None
         if key is None:
             return compiled(*args, **kwargs)
-        if (route := routes.by_key.get(key)) is not None:
+        given = list(tensors.values())
+        layouts = tuple([(x.shape, x.stride(), x.storage_offset()) for x in given])
+        for route in routes.by_key.get((key, layouts)) or routes.by_key.get((key, None), ()):
             watch, frame = route.watch, route.watch.frame
-            if watch.holds() and frame.watched.tensors.keys().isdisjoint(tensors) and frame.sizes_fit(args, kwargs):
+            sizes = frame.sizes(args, kwargs, route.size_names)
+            if sizes is not None and watch.holds() and frame.watched.tensors.keys().isdisjoint(tensors):
                 watch.calls += 1
-                inputs, given = route.inputs.copy(), list(tensors.values())
+                inputs = route.inputs.copy()
+                for position, size in zip(route.size_gaps, sizes, strict=True):
+                    inputs[position] = size
                 for position, index in route.gaps:
                     inputs[position] = given[index]
                 return frame.finish(route.graph(*inputs), args, kwargs)
-        return _through_dynamo(_Call(routes, key, args, kwargs, tensors))
+        return _through_dynamo(_Call(routes, key, layouts, args, kwargs, tensors))
 
     frames.never_traced(call.__code__)
     return call

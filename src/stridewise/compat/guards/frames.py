@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
@@ -141,6 +142,12 @@ def _function_of(compiled: Any, watched: Watchlist) -> tuple[FunctionType, tuple
     return function, bound
 
 
+@functools.lru_cache(maxsize=1024)
+def _reader(sources: tuple[str, ...]) -> Callable[[dict[str, Any]], list[Any]]:
+    """Dynamo names a source by the code that fetches it from the frame's variables."""
+    return eval(f"lambda L: [{', '.join(sources)}]", {})
+
+
 class Frame:
     """What Dynamo's `frame` would do in a call of `compiled` with such arguments, while `watched` is unchanged."""
 
@@ -164,9 +171,11 @@ class Frame:
         self._root = entries[0].guard_manager.root
         self._sizes: list[Any] = self._root.get_epilogue_lambda_guards()
         try:
-            self._sources = Walk(self._root, watched, self._locals(args, kwargs), given, function.__globals__).sources
+            walk = Walk(self._root, watched, self._locals(args, kwargs), given, function.__globals__)
         except LookupError:
             raise Unwatchable("an item that has gone since the guards ran") from None
+        self._sources, self._layout_guards = walk.sources, list(walk.layout_guards.values())
+        self._guarded_tensors = _reader(tuple(walk.layout_guards))
 
     def finish(self, outputs: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Make the call's side effects, and build its result from the graph's outputs."""
@@ -178,15 +187,26 @@ class Frame:
     def guards_pass(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         return self._root.check(self._locals(args, kwargs))
 
-    def sizes_fit(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-        """The guards on symbolic numbers are Python code, which may read anything. So they are always run."""
-        if not self._sizes:
-            return True
+    def sizes(self, args: Sequence[Any], kwargs: dict[str, Any], wanted: tuple[str, ...]) -> list[int] | None:
+        """The values of these `size_name`s, or None if the graph does not take the call's sizes.
+
+        With none wanted, the tensors' layouts are known to fit. The guards on symbolic numbers are Python code, which
+        may read anything, so they are always run.
+        """
+        if not (self._sizes or wanted):
+            return []
         local = self._locals(args, kwargs)
-        return all(guard(local) for guard in self._sizes)
+        if wanted and not all(map(operator.call, self._layout_guards, self._guarded_tensors(local))):
+            return None
+        return _reader(wanted)(local) if all(guard(local) for guard in self._sizes) else None
+
+    def size_name(self, source: Any) -> str | None:
+        """For an input of the graph that is a size, a stride or the offset of one of the call's tensors."""
+        is_size = isinstance(source, TensorPropertySource) and self._sources.get(source.base.name) is GIVEN_TENSOR
+        return source.name if is_size else None
 
     def is_argument(self, source: Any, value: Any) -> bool:
-        """Whether an input of the graph is one of the call's tensors. If not, all such calls give the same value."""
+        """Whether an input of the graph is one of the call's tensors. If not, calls of one shape give one value."""
         derived = isinstance(source, TensorPropertySource | FloatTensorSource)
         known = self._sources.get((source.base if derived else source).name, Unwatchable)
         if known is GIVEN_TENSOR or known is GIVEN_CONSTANT:

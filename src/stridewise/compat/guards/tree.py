@@ -71,6 +71,7 @@ class Walk:
     ) -> None:
         self._watched = watched
         self.sources: dict[str, Any] = {}
+        self.layout_guards: dict[str, Any] = {}  # of the call's tensors, by source
         for guard in root.get_leaf_guards():
             if type(guard).__name__ not in _MODES:
                 raise Unwatchable(type(guard).__name__)
@@ -100,6 +101,8 @@ class Walk:
         for guard in manager.get_leaf_guards():
             if type(guard).__name__ not in (_OF_TENSOR_ARGUMENTS if is_tensor else _OF_ARGUMENTS):
                 raise Unwatchable(type(guard).__name__)
+            if type(guard).__name__ == "TENSOR_MATCH":
+                self.layout_guards[manager.get_source()] = guard
         for child, item in _in_order(manager, value) if isinstance(manager, DictGuardManager) else ():
             self._argument(child, item)
         for kind, accessor, child in _children(manager):

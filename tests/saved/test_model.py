@@ -12,8 +12,8 @@ import torch
 
 import stridewise as sw
 from stridewise.codegen import compile_count
-from stridewise.saved import cores
 from stridewise.saved.format import SavedFile
+from stridewise.system import host, linux
 from tests.saved.harness import HERE, assert_close, eager, inputs_of_net, noise
 
 TAKES = r"takes 'image' float32\[N, 32, 24, 24\], 'label' int64\[N\]"
@@ -150,8 +150,8 @@ def test_a_wrong_thread_count_is_refused(path, threads):
 
 @pytest.mark.parametrize(("cpus", "quota", "threads"), [(8, None, 8), (8, 2.5, 2), (8, 0.5, 1), (2, 16, 2)])
 def test_the_threads_fit_the_affinity_mask_and_the_quota(path, monkeypatch, cpus, quota, threads):
-    monkeypatch.setattr(cores, "physical_cores", lambda: cpus)
-    monkeypatch.setattr(cores, "cpu_quota", lambda: quota)
+    monkeypatch.setattr(host, "physical_cores", lambda: cpus)
+    monkeypatch.setattr(host, "cpu_quota", lambda: quota)
     assert sw.load(path).threads == threads
 
 
@@ -162,4 +162,4 @@ def test_two_cpus_of_one_core_count_once(tmp_path, monkeypatch):
         (topology / "thread_siblings_list").write_text(siblings)
     for cpus, count in (({0, 1, 2, 3}, 2), ({0, 2}, 1), ({2, 3}, 2), ({0, 2, 8, 9}, 3)):
         monkeypatch.setattr(os, "sched_getaffinity", lambda _, cpus=cpus: cpus)
-        assert cores.physical_cores(tmp_path) == count
+        assert linux.physical_cores(tmp_path) == count

@@ -2,9 +2,9 @@
 
 from importlib import metadata
 
-from stridewise.saved.cores import cpu_quota as cpu_quota
-from stridewise.saved.cores import usable_cpus as usable_cpus
+from stridewise.system import host
 
+cpu_quota, usable_cpus = host.cpu_quota, host.usable_cpus
 MODEL_PACKAGES = ("timm", "transformers", "torchao")
 PEER_PACKAGES = ("onnx", "onnxscript", "onnxruntime", "openvino", "nncf", "ncnn", "pnnx")
 

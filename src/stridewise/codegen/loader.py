@@ -5,6 +5,7 @@ import functools
 import os
 import struct
 import threading
+from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -51,6 +52,11 @@ def undefined_symbols(code: bytes) -> set[str]:
         name for name, _, _, section, _, _ in struct.iter_unpack("<IBBHQQ", tables[b".symtab"]) if name and not section
     )
     return {tables[b".strtab"][start:].split(b"\0", 1)[0].decode() for start in starts}
+
+
+def caller(address: int, *parameters: Any, holds_gil: bool = False) -> Any:
+    """A Python function that calls a kernel. `parameters` are types of ctypes."""
+    return (ctypes.PYFUNCTYPE if holds_gil else ctypes.CFUNCTYPE)(None, *parameters)(address)
 
 
 class Function:

@@ -1,24 +1,19 @@
 """Names the hardware that a measurement holds for."""
 
-import contextlib
 import functools
 import hashlib
 import platform
 import re
-from pathlib import Path
 
 from stridewise.codegen import Target, host_target
 from stridewise.codegen.target import host_machine
 from stridewise.planning import names
+from stridewise.system import host
 
 
 @functools.cache
 def cpu_name() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
+    return host.cpu_name() or platform.processor() or platform.machine()
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from stridewise.errors import ArgumentError, Error, FileError, FormatError, MissingFileError, UnsupportedError
+from stridewise.system import host, read_at
 
 FORMAT, VERSION = "stridewise", 2
 MAX_HEADER, MAX_PART = 8 << 20, 256 << 20  # bytes; a part is code, or the description of the steps, once inflated
@@ -106,12 +107,12 @@ def write_atomically(files: Mapping[str, Iterable[Any]]) -> None:
             partials[path] = os.path.join(os.path.dirname(os.path.realpath(path)), f".{os.urandom(8).hex()}.partial")
             with open(partials[path], "xb") as file:
                 with contextlib.suppress(FileNotFoundError):
-                    os.fchmod(file.fileno(), stat.S_IMODE(os.stat(path).st_mode))
+                    os.chmod(partials[path], stat.S_IMODE(os.stat(path).st_mode))
                 file.writelines(pieces)
                 file.flush()
                 os.fsync(file.fileno())
         for path, partial in partials.items():
-            os.replace(partial, os.path.realpath(path))
+            host.replace(partial, os.path.realpath(path))
     except OSError as error:
         raise FileError.of(error, "write", path) from None
     finally:
@@ -126,8 +127,8 @@ class SavedFile:
     def __init__(self, path: str, descriptor: int | None = None) -> None:
         """It takes over the descriptor, if the file is open already."""
         self.path = path
-        with self.checked():  # opening a pipe would wait for a writer
-            self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK) if descriptor is None else descriptor
+        with self.checked():
+            self.descriptor = host.open_to_read(path) if descriptor is None else descriptor
         try:
             with self.checked():
                 self._read_header()
@@ -160,7 +161,7 @@ class SavedFile:
         status = os.fstat(self.descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise FormatError(f"{self.path} is not a saved model: it is not a regular file")
-        self.size, first = status.st_size, os.pread(self.descriptor, 32, 0)
+        self.size, first = status.st_size, read_at(self.descriptor, 32, 0)
         if first[_LENGTH : _LENGTH + 1] != b"{":
             known = [why for magic, why in _LOOKALIKES.items() if first.startswith(magic)]
             why = f"it has only {self.size} bytes" if self.size <= _LENGTH else "it does not start as one does"
@@ -171,7 +172,7 @@ class SavedFile:
         self.start = _LENGTH + length
         if self.start > self.size:
             raise FormatError(f"{self.path} is cut short: it has {self.size:,} bytes, and its header needs more")
-        header = os.pread(self.descriptor, self.start, 0)
+        header = read_at(self.descriptor, self.start, 0)
         self.tensors: dict[str, Any] = json.loads(header[_LENGTH:].decode())
         metadata = self.tensors.pop("__metadata__", {})
         if metadata.get("format") != FORMAT:
@@ -190,7 +191,7 @@ class SavedFile:
         if size < self.size:
             raise self.damaged(f"it has {self.size:,} bytes, and should have {size:,}")
         self.seal = zlib.crc32(header)  # it covers the code's checksum, and so those of the weights
-        if self.seal != int.from_bytes(os.pread(self.descriptor, _CRC, size - _CRC), "little"):
+        if self.seal != int.from_bytes(read_at(self.descriptor, _CRC, size - _CRC), "little"):
             raise self.damaged("its header does not match its checksum")
         self.description: dict[str, Any] = json.loads(metadata["model"])
         ports, programs = len(self.description["inputs"] + self.description["outputs"]), self.description["programs"]
@@ -203,7 +204,7 @@ class SavedFile:
         """From the tensors. The caller checks what it gets."""
         with self.checked():
             for first in range(0, len(buffer), MAX_PART):  # one read gives at most 2 GiB
-                os.preadv(self.descriptor, [buffer[first : first + MAX_PART]], self.start + offset + first)
+                host.read_into(self.descriptor, buffer[first : first + MAX_PART], self.start + offset + first)
 
     def part(self, name: str) -> bytes:
         """A compressed tensor, checked and inflated."""
@@ -211,7 +212,7 @@ class SavedFile:
             (first, stop), entry = self.tensors[name]["data_offsets"], self.description["parts"][name]
             if not (0 < entry["size"] <= MAX_PART and 0 <= stop - first <= min(MAX_PART, self.size)):
                 raise self.damaged(f"its {name} is larger than the limit of {MAX_PART:,} bytes")
-            packed = os.pread(self.descriptor, stop - first, self.start + first)
+            packed = read_at(self.descriptor, stop - first, self.start + first)
             if zlib.crc32(packed) != entry["crc32"]:
                 raise self.damaged(f"its {name} does not match its checksum")
             return zlib.decompressobj().decompress(packed, entry["size"])

@@ -5,14 +5,14 @@ import itertools
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stridewise.codegen import TARGETS, Target
 from stridewise.codegen.arguments import Signature
 from stridewise.codegen.compiler import Generator, Source, generate, object_code
 from stridewise.codegen.loader import C_FUNCTIONS, undefined_symbols
 from stridewise.codegen.module import Module
-from stridewise.codegen.routine import source_of
+from stridewise.codegen.routine import source_of, symbol_of
 from stridewise.errors import CodegenError
 from stridewise.layout.space import Guard, Kind
 from stridewise.native import driver
@@ -147,6 +147,13 @@ class Library:
         targets = self._list(list(map(self._build, builds)))
         module.symbols[records.ROOT] = self._words([targets, inputs, outputs, batched])
         return module
+
+
+def stored(module: Module) -> tuple[dict[str, bytes], dict[str, Any]]:
+    """A finished library as a file holds it: its parts, and what their description says."""
+    code, imports = module.flat()
+    entries = {entry.__name__: module.symbols[symbol_of(entry)] for entry in runtime.ENTRIES}
+    return {f"code.{module.architecture}": code}, {"entries": entries, "imports": imports}
 
 
 def _word(image: Image, index: int) -> int:

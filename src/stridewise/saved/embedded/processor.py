@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from stridewise.codegen import I32, I64, Value
 from stridewise.codegen.routine import Routine
-from stridewise.saved.cores import SIBLINGS
+from stridewise.system.linux import SIBLINGS
 
 # CPUID's leaf, subleaf, register (eax to edx) and bit, and the registers that the system must save: YMM, or ZMM too.
 _YMM, _ZMM = 0x06, 0xE6

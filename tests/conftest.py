@@ -20,6 +20,8 @@ NEED_NO_TORCH = [
     "native/test_arena.py",
     "native/test_image.py",
     "native/test_pool.py",
+    "ort/test_install.py",
+    "ort/test_session.py",
     "saved/test_compiled.py",
     "saved/test_onnx_source.py",
     "test_explaining.py",

@@ -24,7 +24,7 @@ _EXPORTS = {
     "warmup": "stridewise.pytorch.api",
 }
 _NEED_TORCH = ("Graph", "Plan", "compile", "refresh", "warmup", "distributed", "functional", "testing")
-_SUBMODULES = ("distributed", "functional", "layout", "testing")
+_SUBMODULES = ("distributed", "functional", "layout", "ort", "testing")
 
 __all__ = ["Error", "NoPlanError", "StridewiseWarning", *_EXPORTS]
 

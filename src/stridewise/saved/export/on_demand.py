@@ -237,8 +237,10 @@ class Compiler:
         return found
 
     def _pieces(self, programs: Sequence[tuple[Record, Program]]) -> list[Any]:
-        description, tensors, _ = self._writer.linked([program for _, program in programs])
         own, read = self.description(), {weight for _, program in programs for weight in program.plans[0].weights}
+        declared = [shape or [] for shape in own["open"]["inputs"]]
+        description, tensors, _ = self._writer.linked([program for _, program in programs], declared)
+        own["open"]["sizes"] = description["open"]["sizes"] if declared else {}
         own["onnx"]["programs"] = [record for record, _ in programs]
         own["onnx"]["tensors"] = [
             [number, dtype, weight.offset, len(data), zlib.crc32(data), weight not in read]

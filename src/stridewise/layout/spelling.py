@@ -9,6 +9,7 @@ from stridewise.layout.sizes import TESTS, Atom, Open, real_of
 if TYPE_CHECKING:
     from stridewise.layout.space import Space
 
+_KEPT = 200  # characters at each end
 _SIGNS = {"div": "//", "plus": "+", "times": "*", "over": "/", "less": "<"}
 
 
@@ -21,8 +22,16 @@ def _is_test(size: Any) -> bool:
 
 
 def spelled(size: Any) -> str:
+    """A long one loses its middle. Each layer may use its input's size several times, so text grows exponentially."""
     if not isinstance(size, Open):
         return str(size)
+    if (key := ("spelled", size.number)) not in size.space.memo:
+        text = _in_full(size)
+        size.space.memo[key] = text if len(text) <= 2 * _KEPT else f"{text[:_KEPT]} ... {text[-_KEPT:]}"
+    return str(size.space.memo[key])
+
+
+def _in_full(size: Open) -> str:
     if _is_test(size) and len(tests := next(iter(size.terms))) > 1:
         return " and ".join(_spelled_atom(size.space, size.space.atoms[atom], False) for atom in tests)
     parts: list[str] = []
@@ -37,7 +46,9 @@ def _spelled_atom(space: Space, atom: Atom, bare: bool) -> str:
     function, arguments = atom.function, atom.arguments
     if function in ("given", "read"):
         return space.names[arguments[0]]
-    if function in TESTS:
+    if function == "ne" and _is_test(arguments[0]):
+        text = spelled(arguments[0])
+    elif function in TESTS:
         sides = ({m: f * sign for m, f in arguments[0].terms.items() if f * sign > 0} for sign in (1, -1))
         left, right = map(space.size, sides)
         relation = {"ge": ">=", "eq": "==", "ne": "!="}[function]

@@ -170,7 +170,13 @@ def typical(thing: Any) -> Any:
     """A size, or anything with `open_parts`, at the shape that the plan is to be fastest for."""
     if type(thing) is int or (space := space_of(thing)) is None:
         return thing
-    return substituted(thing, lambda size: size.typical if space.takes_typical else size.example)
+
+    def usual(size: Any) -> Any:
+        value = size.typical if space.takes_typical else size.example
+        # What is usual for a size from data is only a guess, by which no step may seem to be empty.
+        return max(value, 1) if type(size) is Open and size.reads else value
+
+    return substituted(thing, usual)
 
 
 def pinned(thing: Any) -> Any:

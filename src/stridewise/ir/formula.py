@@ -69,6 +69,30 @@ def _gelu_tanh(x: Expr) -> Expr:
     return x * (x * (x * x).fma(0.044715, 1) * (2 * math.sqrt(2 / math.pi))).sigmoid()  # (1 + tanh u) / 2 = sigmoid 2u
 
 
+def _atan(x: Expr) -> Expr:
+    """A rough angle, and then a series in the tangent of what is left, which is under 0.005."""
+    size = x.abs()
+    ratio = (size > 1).where(1 / size, size)
+    rough = ratio / (ratio * ratio).fma(0.28, 1)
+    left = (ratio * rough.cos() - rough.sin()) / (rough.cos() + ratio * rough.sin())
+    angle = rough + left * (left * left).fma((left * left).fma(1 / 5, -1 / 3), 1)
+    return (size > 1).where(math.pi / 2 - angle, angle).copysign(x)
+
+
+def _sinh(x: Expr) -> Expr:
+    less_one, root = x.abs().expm1(), (x.abs() * 0.5).exp()
+    return (x.abs() > 20).where(root * 0.5 * root, (less_one + less_one / (less_one + 1)) * 0.5).copysign(x)
+
+
+def _cosh(x: Expr) -> Expr:
+    root = (x.abs() * 0.5).exp()  # its square may overflow where the result does not
+    return root * 0.5 * root + 0.5 / root / root
+
+
+def _log_of_twice(x: Expr, otherwise: Expr) -> Expr:
+    return (x > 2.0**28).where(x.log() + math.log(2), otherwise)
+
+
 def _quantize(steps: Expr, zero: Any, low: Any, high: Any) -> Expr:
     """`steps` is a real value over its scale. Ties go to the even step, and NaN gives no particular one."""
     whole = steps.round()
@@ -87,6 +111,14 @@ COMPOSITES: dict[str, Callable[..., Expr]] = {
     "silu": lambda x: x * x.sigmoid(),
     "hardsigmoid": _hard_gate,
     "hardswish": lambda x: x * _hard_gate(x),
+    "atan": _atan,
+    "asin": lambda x: (x / ((1 - x) * (1 + x)).sqrt()).atan(),
+    "acos": lambda x: ((1 - x) / (1 + x)).sqrt().atan() * 2,
+    "sinh": _sinh,
+    "cosh": _cosh,
+    "asinh": lambda x: _log_of_twice(x.abs(), (x.abs() + x * x / ((x * x + 1).sqrt() + 1)).log1p()).copysign(x),
+    "acosh": lambda x: (x < 1).where(math.nan, _log_of_twice(x, (x - 1 + ((x - 1) * (x + 1)).sqrt()).log1p())),
+    "atanh": lambda x: ((x.abs() * 2 / (1 - x.abs())).log1p() * 0.5).copysign(x),
     # Unlike x > y and its kin, these hold for NaN.
     "not_le": lambda x, y: ~(x <= y),
     "not_ge": lambda x, y: ~(x >= y),

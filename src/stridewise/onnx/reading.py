@@ -23,7 +23,7 @@ from stridewise.ir.ops.control import Read
 from stridewise.ir.types import FLOATS, HALVES, DType
 from stridewise.layout import Layout
 from stridewise.layout.space import LARGEST
-from stridewise.layout.symbolic import Size, is_open, must, pinned, reads_of
+from stridewise.layout.symbolic import Size, is_open, must, pinned, reads_of, typical
 from stridewise.onnx.file import Body
 from stridewise.onnx.tensors import DTYPES, Stored, check_rank, type_name
 
@@ -37,7 +37,7 @@ _DEEPEST = 32  # operators, through which the known elements of a tensor are fol
 
 def check_shape(shape: Sequence[int]) -> None:
     check_rank(len(shape))
-    if math.prod(filter(None, (getattr(size, "typical", size) for size in shape))) >> _MAX_ELEMENTS_LOG2:
+    if math.prod(filter(None, typical(tuple(shape)))) >> _MAX_ELEMENTS_LOG2:
         raise UnsupportedError(
             f"a tensor of shape {list(shape)} is above the limit of 2**{_MAX_ELEMENTS_LOG2} elements"
         )

@@ -9,6 +9,8 @@ from tests.onnx.graphs.table import recipe
 recipe("Exp Expm1 Sin Cos Tanh Sigmoid Erf HardSwish Softplus Softsign Mish")(lambda d: d.node(d.tensor()))
 recipe("Abs Neg Relu Not Identity BitwiseNot")(lambda d: d.node(d.tensor(), exact=True))
 recipe("Log Log1p Sqrt Reciprocal Tan")(lambda d: d.node(d.tensor(exact=True)))
+recipe("Asin Acos Atan Sinh Cosh Asinh Acosh Atanh")(lambda d: d.node(d.tensor(exact=True)))
+recipe("Shrink")(lambda d: d.node(d.tensor(exact=True), bias=d.maybe(0.0, 1.5), lambd=d.maybe(0.3, 1.0), exact=True))
 recipe("Floor Ceil Round Sign")(lambda d: d.node(d.tensor(exact=True), exact=True))
 recipe("Gelu")(lambda d: d.node(d.tensor(), approximate=d.maybe("none", "tanh")))
 recipe("ThresholdedRelu")(lambda d: d.node(d.tensor(exact=True), alpha=d.maybe(-0.5, 0.3, 2.0), exact=True))

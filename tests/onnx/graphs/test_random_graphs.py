@@ -3,9 +3,9 @@
 import pytest
 
 from stridewise.onnx.table import MICROSOFT, RULES
+from tests.onnx import test_fused, test_signals
 from tests.onnx.graphs.cases import OPERATORS, case_of, check
 from tests.onnx.graphs.draft import FLOAT32, Draft
-from tests.onnx.test_fused import CASES
 
 
 def _sweep(seeds, folder, **settings):
@@ -20,8 +20,9 @@ def _sweep(seeds, folder, **settings):
 
 
 def test_every_operator_has_a_recipe():
-    """But for ONNX Runtime's fused ones, which onnx's reference lacks, and `test_fused` has."""
-    assert RULES.keys() - set(OPERATORS) - {(MICROSOFT, case[0]) for case in CASES} == set()
+    """But for those that onnx's reference cannot judge, which have tests of their own."""
+    others = {(MICROSOFT, case[0]) for case in test_fused.CASES} | {("", name) for name in test_signals.OPERATORS}
+    assert RULES.keys() - set(OPERATORS) - others == set()
 
 
 def test_a_graph_that_begins_with_each_operator(tmp_path):

@@ -46,6 +46,8 @@ def _product(a: Any, b: Any) -> Expr:
 
 for _name in ("Exp", "Expm1", "Log", "Log1p", "Sqrt", "Sin", "Cos", "Tanh", "Sigmoid", "Erf", "HardSwish"):
     _formula(_name, _name.lower(), floats=True)
+for _name in ("Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"):
+    _formula(_name, _name.lower(), floats=True)
 for _name in ("Abs", "Neg", "Relu", "Add", "Sub", "Where"):
     _formula(_name, _name.lower())
 for _name in ("Floor", "Ceil", "Round"):
@@ -191,6 +193,12 @@ def _hard_sigmoid(g: Reading, x: Value, *, alpha: float = 0.2, beta: float = 0.5
 @rule("Gelu", choices=_APPROXIMATE)
 def _gelu(g: Reading, x: Value, *, approximate: str = "none") -> Value:
     return g.map(lambda a: a.gelu_tanh() if approximate == "tanh" else a.gelu(), x)
+
+
+@rule("Shrink")
+def _shrink(g: Reading, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    require_floats(x)
+    return g.elementwise(lambda a: (a > lambd).where(a - bias, (a < -lambd).where(a + bias, 0)), x, jumps=True)
 
 
 @rule("Swish")

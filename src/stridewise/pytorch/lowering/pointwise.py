@@ -94,7 +94,7 @@ for _name in (
     "erf",
 ):
     formula(_name)(_primitive(_name))
-for _name in ("silu", "hardswish", "hardsigmoid"):
+for _name in ("silu", "hardswish", "hardsigmoid", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"):
     formula(_name)(_primitive(_name))
 for _name in ("neg", "abs", "relu", "maximum", "minimum"):
     formula(_name, unless=_bytes)(_primitive(_name))

@@ -108,6 +108,8 @@ def _reaches(node: Node) -> list[Reach]:
         return [*(leading(v, None, 1) for v in (x, *states)), *shared, *[(1,)] * bool(lengths)]
     if op.kind in ("running_sum", "sort"):
         return [along(first, without=[op.dim])]  # type: ignore[attr-defined]
+    if op.kind == "fft":
+        return [(0, None), (0, None), (None,), (None,)]
     if op.kind in ("pointwise", "divisor"):
         return list(map(along, node.inputs))
     raise _Mixed("stridewise cannot follow the samples through")

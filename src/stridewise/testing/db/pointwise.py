@@ -84,7 +84,7 @@ def _chain(x: Tensor, scale: Tensor, shift: Tensor) -> tuple[Tensor, Tensor]:
     return y, torch.sigmoid(y) * x
 
 
-_PLAIN = "exp expm1 sin cos tanh sigmoid erf floor ceil trunc round reciprocal sign sgn isnan"
+_PLAIN = "exp expm1 sin cos tanh sigmoid erf floor ceil trunc round reciprocal sign sgn isnan atan sinh cosh asinh"
 _ACTIVATIONS: dict[str, tuple[dict[str, Any], ...]] = {
     **dict.fromkeys(("relu", "relu6", "silu", "mish", "hardswish", "hardsigmoid", "selu", "softsign"), ()),
     "leaky_relu": ({"negative_slope": 0.2}, {"negative_slope": -1.5}),
@@ -106,6 +106,8 @@ ENTRIES = [
         backend(name, getattr(torch, name), partial(_unary, low=0.01, high=9))
         for name in ("log", "log1p", "log2", "log10", "sqrt", "rsqrt")
     ),
+    *(backend(name, getattr(torch, name), partial(_unary, low=-0.9, high=0.9)) for name in ("asin", "acos", "atanh")),
+    backend("acosh", torch.acosh, partial(_unary, low=1.1, high=9)),
     *(backend(name, getattr(F, name), partial(_unary, options=options)) for name, options in _ACTIVATIONS.items()),
     backend("threshold", partial(F.threshold, threshold=0.5, value=-2.0), _unary),
     *(backend(name, getattr(torch, name), _SCALED, dtypes=_WITH_INTEGERS) for name in ("add", "sub", "rsub")),

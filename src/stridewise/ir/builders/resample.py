@@ -10,7 +10,7 @@ from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Graph, Value
 from stridewise.ir.ops import EdgePad, Pad, Upsample
 from stridewise.ir.ops.resample import Blend
-from stridewise.layout.symbolic import Size, holds, is_open, known, maximum, minimum, must, typical
+from stridewise.layout.symbolic import Size, is_open, known, maximum, minimum, must, typical
 
 Pairs = Sequence[tuple[int, int]]
 _MOST_TAPS = 16  # of one pass; a wider filter is cheaper one dimension at a time
@@ -89,7 +89,7 @@ def edge_blend(mode: str, extent: Size, before: Size, after: Size) -> Blend:
 def blended(g: Graph, x: Value, blends: Mapping[int, Blend]) -> Value:
     """x with each of these dimensions resampled by its table. One pass takes two others that stay as they are."""
     shape = [blends[dim].size if dim in blends else size for dim, size in enumerate(x.shape)]
-    if not blends or not all(holds(n >= 1) for n in (*shape[1:], *x.shape[1:])) or known(shape[0] * x.shape[0] == 0):
+    if not blends or any(known(n == 0) for n in (*shape, *x.shape)):
         return g.full(shape, 0, x.dtype) if blends else x
     widths = [typical(blend.width) for blend in blends.values()]
     if math.prod(widths) > _MOST_TAPS and len(blends) > 1:

@@ -12,7 +12,7 @@ from stridewise.ir.arrays import on_arrays
 from stridewise.ir.formula import Expr, Formula
 from stridewise.ir.ops.pool import Spatial
 from stridewise.ir.types import DType, Shape, TensorType
-from stridewise.layout.symbolic import Size, is_open, known, minimum, must, must_equal, pinned
+from stridewise.layout.symbolic import Size, has_elements, is_open, known, minimum, must, must_equal, pinned
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,11 @@ class Upsample(Spatial):
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         shape = inputs[0].shape
-        if len(shape) != len(self.size) + 2 or not all(must(n >= 1) for n in (*shape[1:], *self.size)):
+        if self.mode == "tabulated":
+            fits = must(has_elements(shape[2:]) >= has_elements((*shape[:2], *self.size)))
+        else:
+            fits = all(must(n >= 1) for n in (*shape[1:], *self.size))
+        if len(shape) != len(self.size) + 2 or not fits:
             raise ShapeError(f"interpolate: cannot resample input {list(shape)} to size {list(self.size)}")
         return (TensorType((*shape[:2], *self.size), inputs[0].dtype),)
 

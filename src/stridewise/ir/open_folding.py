@@ -8,7 +8,8 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,11 +20,13 @@ from stridewise.ir.ops.integers import Divisor
 from stridewise.ir.types import DType
 from stridewise.layout.reals import Real
 from stridewise.layout.sizes import Open
-from stridewise.layout.symbolic import is_open, known, maximum, minimum, must, select, space_of
+from stridewise.layout.symbolic import Size, is_open, known, maximum, minimum, must, select, space_of
 
 _MOVES = (Cat, Expand, Permute, Reshape, Slice)
 FOLDED = (*_MOVES, Count, Divisor, Gather, Pointwise, Reduce)
 _VAST = 1 << 56  # such a number stands for "no limit", and a sum with it could overflow
+_EXACT = {DType.float32: 1 << 24, DType.float64: 1 << 53}
+_FINEST = 64  # the greatest power of two that a `_Ratio` is followed over
 _COMBINING = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}
 
 
@@ -43,6 +46,64 @@ def _truth(x: Any) -> Any:
     return x if isinstance(x, Open) and x.space.are_conditions(x) else x != 0
 
 
+class _Ratio(NamedTuple):
+    """What a float is, as long as all of `exact` holds: float32 has every integer up to 2**24, over any power of two.
+
+    Exporters round sizes through floats. With this, the integer that comes back is still a polynomial.
+    """
+
+    above: Size
+    below: Size
+    exact: tuple[Any, ...] = ()
+    is_rounded: bool = False  # by a division, which never carries it to or past an integer
+
+    def over(self, below: Size) -> Size:
+        return self.above * (below // self.below)
+
+
+def _ratio_of(x: Any) -> _Ratio | None:
+    if isinstance(x, Real):
+        return x.bits.space.memo.get(("ratio", x.bits.number))
+    if isinstance(x, Open):
+        return _Ratio(x, 1)
+    if abs(x) < _EXACT[DType.float32] and (fraction := Fraction(x)).denominator <= _FINEST:
+        return _Ratio(fraction.numerator, fraction.denominator)
+    return None
+
+
+def _noted(real: Any, ratio: _Ratio | None, dtype: DType) -> Any:
+    if isinstance(real, Real) and ratio and (ratio.is_rounded or ratio.below <= _FINEST):
+        exact = (*ratio.exact, ratio.above < _EXACT[dtype], ratio.above > -_EXACT[dtype])
+        real.bits.space.memo["ratio", real.bits.number] = ratio._replace(exact=tuple(dict.fromkeys(exact)))
+    return real
+
+
+def _combined_ratios(name: str, operands: Sequence[Any]) -> _Ratio | None:
+    ratios = [ratio for ratio in map(_ratio_of, operands) if ratio and not ratio.is_rounded]
+    if len(ratios) < len(operands):
+        return None
+    a, b, below = ratios[0], ratios[-1], max(ratio.below for ratio in ratios)
+    exact = sum((ratio.exact for ratio in ratios), ())
+    if name in ("add", "sub", "neg", "abs", "maximum", "minimum"):
+        return _Ratio(_ON_INTEGERS[name](*(ratio.over(below) for ratio in ratios)), below, exact)
+    if name == "mul":
+        return _Ratio(a.above * b.above, a.below * b.below, exact)
+    if name == "div" and known(b.above >= 1):
+        is_rounded = is_open(b.above) or b.above.bit_count() > 1
+        return _Ratio(a.above * b.below, a.below * b.above, exact, is_rounded)
+    return None
+
+
+def _whole(name: str, x: Any) -> Size:
+    """A call is refused if float32 would have lost digits of a size on the way."""
+    ratio = _ratio_of(x)
+    if ratio is None or not all(map(must, ratio.exact)):
+        return getattr(math, name)(x)
+    if name == "trunc":
+        return _truncated(ratio.above, ratio.below)
+    return (ratio.above + (ratio.below - 1) * (name == "ceil")) // ratio.below
+
+
 def converted(x: Any, dtype: DType) -> Any:
     """As a cast would. A size that does not fit int32 is an error, and does not wrap."""
     if not is_open(x):
@@ -51,8 +112,8 @@ def converted(x: Any, dtype: DType) -> Any:
         return _truth(x)
     if dtype in (DType.float32, DType.float64):
         real = x.real if isinstance(x, Open) else x
-        return real.single() if dtype is DType.float32 else real
-    whole = math.trunc(x)
+        return _noted(real.single() if dtype is DType.float32 else real, _ratio_of(x), dtype)
+    whole = x if isinstance(x, Open) else _whole("trunc", x)
     if dtype is DType.int64 or (dtype is DType.int32 and must(whole >= -(1 << 31)) and must(whole < 1 << 31)):
         return whole
     raise NotFolded
@@ -82,8 +143,8 @@ _SHARED: dict[str, Callable[..., Any]] = {
 _ON_INTEGERS = {**_SHARED, "div": _truncated, "abs": abs, "maximum": maximum, "minimum": minimum, "where": select}
 _ON_REALS = {
     **_SHARED,
-    **{"floor": math.floor, "ceil": math.ceil, "trunc": math.trunc, "round": round},
-    **{"div": operator.truediv, "sqrt": lambda x: x**0.5, "where": _chosen},
+    **{name: functools.partial(_whole, name) for name in ("floor", "ceil", "trunc")},
+    **{"round": round, "div": operator.truediv, "sqrt": lambda x: x**0.5, "where": _chosen},
     "abs": lambda x: x * (1 - 2 * (x < 0)),
     "maximum": lambda a, b: _chosen(a > b, a, b),
     "minimum": lambda a, b: _chosen(a < b, a, b),
@@ -109,7 +170,8 @@ def _applied(compute: DType, name: str, *operands: Any) -> Any:
         result = _COMPARISONS[name](*operands)
     elif function := (_ON_REALS if is_real else _ON_INTEGERS).get(name):
         result = function(*operands)
-        result = converted(result, compute) if is_real else result
+        if is_real:
+            result = converted(_noted(result, _combined_ratios(name, operands), compute), compute)
     else:
         raise NotFolded
     is_vast = any(type(x) is int and abs(x) >= _VAST for x in operands)

@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections import ChainMap
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import onnx
@@ -22,7 +23,7 @@ from stridewise.onnx import rules  # noqa: F401  (fills the table)
 from stridewise.onnx.file import Body, File, Node, Reference
 from stridewise.onnx.reading import Reading, check_shape
 from stridewise.onnx.table import MAX_INTS, MICROSOFT, OPSETS, RULES, Rule
-from stridewise.onnx.tensors import CODES, DTYPES, MAX_RANK, type_name
+from stridewise.onnx.tensors import CODES, DTYPES, MAX_RANK, Stored, type_name
 
 
 class Unknown:
@@ -34,13 +35,14 @@ class Unknown:
 
 Tensor = Value | Unknown
 Operands = Sequence[Tensor | None]  # None is an optional input that was left out
+_MOST_COMPARED = 256  # elements of a tensor among a node's attributes
 _MOST_FORKS = 64  # each has all that follows it twice
 
 
 class _Frame(NamedTuple):
     """What a body is walked with."""
 
-    scope: MutableMapping[str, Any]
+    scope: MutableMapping[Any, Any]  # tensors by name, and nodes' results by `_twin_key`
     opsets: Mapping[str, int]
     arguments: Mapping[str, Any] = {}  # the attributes that the function around it was called with
     callers: tuple[Node, ...] = ()
@@ -106,6 +108,26 @@ def _check_form(node: Node, opset: int) -> None:
         if not any(plain.output[1:]):
             del plain.output[1:]
         checker.check_node(plain, context)
+
+
+def _twin_key(node: Node, operands: Operands, attributes: Mapping[str, Any]) -> Hashable:
+    """What nodes that compute the same have in common, so that one is built. Exporters may repeat a whole net.
+
+    Quantisers repeat a DequantizeLinear on purpose, so that each of its readers can take in its own.
+    """
+
+    def spelled(attribute: Any) -> Hashable:
+        if not isinstance(attribute, Stored | Body):
+            return repr(attribute)
+        with contextlib.suppress(Error):  # the rule will say what is wrong
+            if isinstance(attribute, Stored) and math.prod(attribute.proto.dims) <= _MOST_COMPARED:
+                return attribute.code, attribute.array.shape, attribute.array.tobytes()
+        return attribute
+
+    if node.proto.op_type == "DequantizeLinear":
+        return node
+    settings = frozenset((name, spelled(attribute)) for name, attribute in attributes.items())
+    return node.function_key, tuple(operands), settings, tuple(map(bool, node.proto.output))
 
 
 class Walk:
@@ -205,9 +227,14 @@ class Walk:
             return self._body(function, inner, returned)
         if node.branches:
             self._g.walk = functools.partial(self._walked, frame, rest)
+        if (twin := _twin_key(node, operands, attributes)) in frame.scope:
+            return frame.scope[twin]
+        count = len(self._g.nodes)
         if isinstance(built := self._node(node, frame, operands, attributes), Body):
             return self._body(built, frame.within({}), rest)
         if built is not None:
+            if not node.branches and not any(made.op.varies for made in self._g.nodes[count:]):
+                frame.scope[twin] = built
             return built
         for branch in node.branches:  # they may hold more to refuse
             self._body(branch, frame.within(dict.fromkeys(branch.inputs, Unknown(constant=False))))

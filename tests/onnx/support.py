@@ -56,8 +56,11 @@ def saved(model, folder):
 
 def steps(path, inputs):
     """The problems that a call solves."""
-    graph = optimized(OnnxModel(path).trace([x.shape for x in inputs.values()]).graph)
-    schedule = Schedule(graph, Planner(sw.Policy(fallback=False), Settings(2)), 2)
+    return planned(OnnxModel(path).trace([x.shape for x in inputs.values()]).graph)
+
+
+def planned(graph):
+    schedule = Schedule(optimized(graph), Planner(sw.Policy(fallback=False), Settings(2)), 2)
     return [p.problem for p in schedule.planned if not is_constant(p.step)]
 
 

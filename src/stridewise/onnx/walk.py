@@ -272,7 +272,7 @@ class Walk:
     ) -> list[Tensor] | Body | None:
         """Its results, or the branch that gives them; None if it is not built."""
         name, opset = node.proto.op_type, frame.opsets.get(node.domain, 0)
-        if not node.domain and name.endswith("LayerNormalization") and not defs.has(name, opset):
+        if not node.domain and str(name).endswith("LayerNormalization") and not defs.has(name, opset):
             node = dataclasses.replace(node, domain=MICROSOFT)  # ONNX Runtime writes these of its own with no domain
         entry = RULES.get((node.domain, name))
         try:

@@ -15,6 +15,7 @@ from stridewise.planning.policy import Policy, current, use
 from stridewise.pytorch import api
 from stridewise.pytorch.backend import compile_aten_graph
 from stridewise.pytorch.capture import whole_ops
+from stridewise.pytorch.capture.recurrent import whole_recurrences
 from stridewise.testing.samples import Sample, tensors_in
 
 
@@ -79,7 +80,7 @@ class Native:
         """From the sample's tensors to the results, and then to what each of those tensors has become."""
 
         def flat(*tensors: Tensor) -> list[Tensor]:
-            with _KeepWhole():
+            with _KeepWhole(), whole_recurrences():
                 return [*tensors_in(sample.with_tensors(tensors)(self.function)), *tensors]
 
         return trace(flat, sample.tensors)

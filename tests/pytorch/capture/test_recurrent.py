@@ -1,4 +1,4 @@
-"""The layers around an LSTM and its kin are compiled."""
+"""An LSTM and its kin run on our kernel. Where they cannot, the layers around them still do."""
 
 import pytest
 import torch
@@ -49,13 +49,30 @@ class Stack(nn.Module):
 )
 def test_inference_is_one_graph_for_any_length(make):
     model = make().eval()
-    fast = torch.compile(model, backend="stridewise", fullgraph=True, dynamic=True)
+    fast = torch.compile(model, backend="stridewise", fullgraph=True, dynamic=True, options={"fallback": False})
     with torch.no_grad():
         torch.testing.assert_close(fast(noise(2, 4, 20)), model(noise(2, 4, 20)), check_stride=True)
         x = noise(3, 4, 31)
         with torch.compiler.set_stance("fail_on_recompile"):
             torch.testing.assert_close(fast(x), model(x), check_stride=True)
-        assert "convolution" not in aten_calls(fast, x)
+        assert not {"convolution", "lstm", "gru", "rnn_tanh"} & aten_calls(fast, x)
+
+
+@torch.no_grad()
+def test_states_are_carried_and_weights_are_live():
+    model, x, state = nn.LSTM(4, 8, 2, bidirectional=True).eval(), noise(3, 4), (noise(4, 8), -noise(4, 8))
+    fast = sw.compile(model, sw.Policy(fallback=False))
+    for weight in (model.weight_hh_l1_reverse, model.weight_ih_l0, model.bias_hh_l0, model.bias_ih_l1_reverse, x):
+        y, following = fast(x, state)
+        torch.testing.assert_close((y, following), model(x, state), check_stride=True)
+        weight.data[-1] += 1
+        state = following
+
+
+@torch.no_grad()
+def test_no_steps_are_refused_as_in_eager():
+    with pytest.raises(RuntimeError, match="at least one step"):
+        sw.compile(nn.GRU(4, 8))(noise(0, 2, 4))
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, pytest.param(nn.GRU, marks=pytest.mark.slow)])

@@ -1,13 +1,17 @@
-"""Lets the layers around an LSTM, a GRU or an RNN be compiled. The recurrence itself is eager's own call.
+"""Records an LSTM, a GRU or an RNN as one operator, for a compiled model and for a saved one.
 
 Left alone, Dynamo gives up on the whole function that names such a module. Its `allow_rnn` would unroll the time
-steps, and capture anew for each length. So we record one opaque operator, or break the graph at the call.
+steps, and capture anew for each length, as torch.export does. Where our operator cannot serve, a compiled model's graph
+breaks at the call.
 """
 
-from collections.abc import Sequence
+import contextlib
+import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from stridewise.compat.hooks import trace_as
 from stridewise.compat.shadow import is_plain_fake, tree_leaves
@@ -31,8 +35,10 @@ def _fake(kind: str, x: Tensor, hx: Tensor | Sequence[Tensor], *settings: Any) -
 
 
 def _objection(x: Tensor, *rest: Any) -> str | None:
-    if not is_plain_fake(x):
-        return "the input is a subclass of Tensor, or under a transform"
+    return _unsuited(x, *rest) if is_plain_fake(x) else "the input is a subclass of Tensor, or under a transform"
+
+
+def _unsuited(x: Tensor, *rest: Any) -> str | None:
     if not isinstance(rest[1], list | tuple) or isinstance(rest[2], list | tuple):
         return "the sequences are packed"
     if torch.is_grad_enabled() and any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves((x, rest))):
@@ -46,8 +52,30 @@ def _objection(x: Tensor, *rest: Any) -> str | None:
 for _name in ("lstm", "rnn"):
     _library.impl(_name, _run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"stridewise::{_name}", _fake, lib=_library)
+_OPERATORS = {
+    "lstm": torch.ops.stridewise.lstm.default,
+    **dict.fromkeys(("gru", "rnn_tanh", "rnn_relu"), torch.ops.stridewise.rnn.default),
+}
+_KINDS = {call: kind for kind in _OPERATORS for call in (getattr(torch, kind), getattr(torch.ops.aten, kind).input)}
 
 
 def keep_recurrences_whole() -> None:
-    trace_as([torch.lstm], torch.ops.stridewise.lstm.default, _objection)
-    trace_as([torch.gru, torch.rnn_tanh, torch.rnn_relu], torch.ops.stridewise.rnn.default, _objection)
+    """In Dynamo."""
+    for kind, op in _OPERATORS.items():
+        trace_as([getattr(torch, kind)], op, _objection)
+
+
+class _Whole(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kind = _KINDS.get(function)
+        if kind is None or kwargs or _unsuited(*args):
+            return function(*args, **(kwargs or {}))
+        return _OPERATORS[kind](kind, *args)
+
+
+@contextlib.contextmanager
+def whole_recurrences() -> Iterator[None]:
+    """In what is traced without Dynamo. torch.export warns of a list that each recurrent module keeps for itself."""
+    with _Whole(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"The tensor attributes? (\S*_flat_weights\[\d+\],? )+w")
+        yield

@@ -1,4 +1,4 @@
-"""Batched products, attention in each of its spellings, and RMS norm."""
+"""Batched products, attention in each of its spellings, RMS norm, and recurrent layers."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stridewise.testing.db.entries import LEFT_TO_ATEN, backend, both
+from stridewise.testing.db.entries import LEFT_TO_ATEN, Samples, backend, both
 from stridewise.testing.samples import Make, Sample
 
 aten = torch.ops.aten
@@ -123,6 +123,31 @@ def _rms_norm(make: Make) -> Iterator[Sample]:
     yield Sample(make(0, 6), (6,), make(6), 1e-6)
 
 
+def _recurrent(gates: int) -> Samples:
+    """Arguments of `torch.lstm` and its kin. The weights are small, so that rounding errors fade from step to step."""
+
+    def sample(make: Make, shape: tuple[int, ...], hidden: int, layers: int, ways: int, **settings: Any) -> Sample:
+        width, has_biases = settings.get("projected", hidden), settings.get("biases", True)
+        batch_first, weights = settings.get("batch_first", False), []
+        for inputs in [shape[2]] * ways + [ways * width] * (ways * (layers - 1)):
+            shapes = [(gates * hidden, inputs), (gates * hidden, width), *[(gates * hidden,)] * (2 * has_biases)]
+            weights += [make(*each) / hidden**0.5 / 2 for each in shapes + [(width, hidden)] * (width < hidden)]
+        states = [make(layers * ways, shape[not batch_first], size) for size in (width, hidden)]
+        hx = states if gates == 4 else states[0]
+        return Sample(make(*shape), hx, weights, has_biases, layers, 0.0, False, ways == 2, batch_first)
+
+    def samples(make: Make) -> Iterator[Sample]:
+        yield sample(make, (5, 3, 4), 19, 1, 1)
+        yield sample(make, (7, 4, 3), 19, 2, 2, batch_first=True)
+        yield sample(make, (1, 6, 3), 19, 1, 2, batch_first=True)
+        yield sample(make, (1, 1, 5), 8, 2, 1, biases=False)
+        yield sample(make, (3, 0, 4), 19, 1, 1)
+        if gates == 4:
+            yield sample(make, (4, 2, 3), 9, 2, 2, projected=5)
+
+    return samples
+
+
 ENTRIES = [
     backend("bmm", torch.bmm, _bmm, skips=[LEFT_TO_ATEN]),
     backend("baddbmm", torch.baddbmm, _baddbmm, skips=[LEFT_TO_ATEN]),
@@ -152,4 +177,8 @@ ENTRIES = [
     ),
     backend("addmm_activation", aten._addmm_activation, _addmm_activation, differentiable=False),
     backend("rms_norm", F.rms_norm, _rms_norm, weights=True),
+    *(
+        backend(name, getattr(torch, name), _recurrent(gates), weights=True, differentiable=False, skips=[LEFT_TO_ATEN])
+        for name, gates in (("lstm", 4), ("gru", 3), ("rnn_tanh", 1), ("rnn_relu", 1))
+    ),
 ]

@@ -121,6 +121,17 @@ def test_settings_mean_the_same_in_the_kernel_and_in_numpy(layer, tmp_path):
     assert_close(_in_numpy(path, feed), expected)
 
 
+@pytest.mark.parametrize("layer", [Layer("LSTM", 190, "b lengths h c"), Layer("GRU", 300, "b h", **_BOTH)])
+def test_threads_that_share_a_wide_layer_give_the_same_bits_however_many_come(layer, tmp_path):
+    model, path = layer.model(layer.feed(2, 2), is_open=True), tmp_path / "open.stridewise"
+    sw.export(saved(model, tmp_path), None, path, targets=host_target().name, threads=6)
+    alone, *teams = (sw.load(path, threads=threads) for threads in (1, 2, 6))
+    for feed in (layer.feed(*shape) for shape in ((30, 1), (1, 1), (9, 5), (4, 13), (3, 40))):
+        assert_close(expected := alone(**feed), session_of(model).run(None, feed))
+        for team in teams * 3:
+            assert_close(team(**feed), expected, tolerance=0)
+
+
 def test_the_batch_may_come_first(tmp_path):
     layer = Layer("LSTM", 6, "b h c", **_BOTH)
     feed = layer.feed(5, 3)

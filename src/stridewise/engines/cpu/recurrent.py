@@ -3,16 +3,22 @@
 Each stage of a step multiplies the block's registers by packed weights on the micro-kernel, and then applies its
 formula. With few samples the weights stream from the cache once a step, so the steps take the panels forwards and
 backwards in turn: those that one step has read last are still near when the next begins.
+
+Where the weights are large and the samples too few for the threads, a *team* of items takes one block. Each member does
+every step, beginning with its own share of the panels, and posts their sums. It copies the others' if they have been
+posted, and otherwise computes them too, to the same bits. So it never waits, and any one member could do it all.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from stridewise.codegen import I16, I32, I64, Address, Index, Int, Kernel, Pointer, Target, Type, Value, maths
+from stridewise import layout
+from stridewise.codegen import BOOL, I16, I32, I64, Address, Index, Int, Kernel, Pointer, Target, Type, Value, maths
 from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu import loops
 from stridewise.engines.cpu.builder import Builder, CpuEngine, even_block
+from stridewise.engines.cpu.elementwise.pointwise import add_fill
 from stridewise.engines.cpu.formulas import evaluate
 from stridewise.engines.cpu.product.microkernel import INT16_PAIRS, Arithmetic, Tile
 from stridewise.engines.cpu.product.packing import word_panels
@@ -20,10 +26,11 @@ from stridewise.engines.procedure import Ref, Status
 from stridewise.engines.registry import register
 from stridewise.ir.ops.recurrent import Recurrent, Stage
 from stridewise.ir.types import DType
-from stridewise.layout.symbolic import minimum
+from stridewise.layout.symbolic import known, maximum, minimum
 
 _VECTORS = 8  # across a panel: a single sample needs so many sums to keep the multiply-add units busy
 _TILES = 8  # of samples in a block, at most
+_TEAM, _TEAM_BYTES = 8, 256 << 10  # the most members, and the least of the weights that is worth one
 _LINE = 64  # bytes
 _SCALE = 2  # its place in a record, after the length
 
@@ -31,6 +38,12 @@ _SCALE = 2  # its place in a record, after the length
 class Strided(NamedTuple):
     start: Address
     strides: tuple[Int, ...]
+
+
+class Team(NamedTuple):
+    members: Int
+    posted: Address  # a count for each block, step and panel, from 0
+    sums: Address  # for each of those, [block][panel]
 
 
 class RecurrenceArguments(NamedTuple):
@@ -45,6 +58,7 @@ class RecurrenceArguments(NamedTuple):
     batch: Int
     block: Int
     backward: Int  # a bit for each direction
+    team: Team | None
     status: Address = Ref(Status("bad_index"))
 
 
@@ -91,6 +105,10 @@ class Recurrence:
     def _panels(self, stage: Stage) -> int:
         return ceil_div(stage.gates * self._width(stage), self.panel)
 
+    @property
+    def all_panels(self) -> int:
+        return sum(map(self._panels, self.stages))
+
     def _offset(self, number: int) -> int:
         """Of a register in a record, in elements. Number -1 is the sums."""
         line = _LINE // self.element.size
@@ -116,12 +134,14 @@ class Recurrence:
 
     def emit(self, k: Kernel) -> None:
         a, records = k.read(RecurrenceArguments), k.scratch(self.element)
-        direction, part = k.unravel(k.item, [ceil_div(a.batch, a.block)])
+        group, member = k.unravel(k.item, [a.team.members if a.team else 1])
+        direction, part = k.unravel(group, [ceil_div(a.batch, a.block)])
+        is_first = member.eq(0) if a.team else True  # it alone writes the results
         top, backward = part * a.block, (a.backward >> direction & 1).ne(0)
         rows, longest = k.min(a.block, a.batch - top), k.var(0)
 
-        def samples() -> Iterator[tuple[Value, Pointer]]:
-            with k.loop(rows) as row:
+        def samples(wanted: Value | bool = True) -> Iterator[tuple[Value, Pointer]]:
+            with k.loop(k.select(wanted, rows, 0)) as row:
                 yield top + row, records + row * self.pitch
 
         def timed(record: Pointer, step: Value) -> tuple[Value, Value]:
@@ -136,21 +156,24 @@ class Recurrence:
                 self._copy(k, self._line(state, direction, sample), self._register(record, number), number, length > 0)
 
         with k.loop(a.steps) as step:
+            post = (group * a.steps + step) * self.all_panels
             for stage, panels in zip(self.stages, a.panels, strict=True):
                 with k.when(step < longest.value):
                     for _, record in samples() if self._is_quantized else ():
                         self._quantize(k, record, stage.source)
-                    self._multiply(k, stage, panels, direction, rows, (step & 1).ne(0))
+                    for index in self._unposted(k, self._panels(stage), member, post, rows, (step & 1).ne(0)):
+                        self._multiply(k, stage, panels, direction, index, rows)
+                post += self._panels(stage)
                 for sample, record in samples():
                     is_active, time = timed(record, step)
                     with k.when(is_active):
                         vectors = [self._line(vector, direction) for vector in a.vectors]
                         self._apply(k, stage, record, self._line(a.x, time, sample, direction), vectors)
-            for sample, record in samples():
+            for sample, record in samples(is_first):
                 is_active, time = timed(record, step)
                 self._copy(k, self._register(record, 0), self._line(a.y, time, sample, direction), 0, is_active)
 
-        for sample, record in samples():
+        for sample, record in samples(is_first):
             for number, state in enumerate(a.last):
                 self._copy(k, self._register(record, number), self._line(state, 0, sample, direction), number)
 
@@ -171,12 +194,40 @@ class Recurrence:
         for at, lanes in _runs(k, width, vector):
             steps.store(at, byte(k.intrinsic("rint", source.load(at, lanes) / scale) + zero) - zero)
 
-    def _multiply(self, k: Kernel, stage: Stage, packed: Pointer, direction: Value, rows: Value, back: Value) -> None:
+    def _unposted(self, k: Kernel, count: int, member: Index, post: Value, rows: Value, back: Value) -> Iterator[Value]:
+        """The panels whose sums this item must compute. It is given the others'."""
+        a, lanes = k.read(RecurrenceArguments), k.target.lanes(self.element)
+        team = a.team
+        first, stop = (count * n // (team.members if team else 1) for n in (member, member + 1))
+        with k.loop(count) as turn:
+            index = k.select(back, stop + count - 1 - turn, first + turn) % count
+            if team is None:
+                yield index
+                return
+            posted, is_shared = team.posted.cast(I64) + post + index, team.members > 1
+
+            def exchange(takes: bool) -> None:
+                with k.loop(rows) as row, k.loop(0, self.panel, lanes) as at:
+                    own = k.scratch(self.element) + row * self.pitch + self._offset(-1) + index * self.panel + at
+                    common = team.sums.cast(self.element) + ((post + index) * a.block + row) * self.panel + at
+                    (own if takes else common).store((common if takes else own).load(lanes))
+
+            is_done = k.var(k.constant(False, BOOL))
+            with k.when(is_shared):
+                is_done.value = posted.atomic_load() > 0
+            with k.when(is_done.value):
+                exchange(takes=True)
+            with k.when(~is_done.value):
+                yield index
+                with k.when(is_shared):
+                    exchange(takes=False)
+                    posted.atomic_add(1)
+
+    def _multiply(self, k: Kernel, stage: Stage, packed: Pointer, direction: Value, index: Value, rows: Value) -> None:
         word, count, height = self.arithmetic.word, self._panels(stage), k.target.tiles[0][0]
         depth = ceil_div(self.widths[stage.source], self.arithmetic.per_word)
         source = self._offset(len(self.widths) if self._is_quantized else stage.source)
-        with k.loop(count) as turn, k.loop(0, rows, height) as top:
-            index = k.select(back, count - 1 - turn, turn)
+        with k.loop(0, rows, height) as top:
             panel = packed.cast(word) + (direction * count + index) * (depth * self.panel)
             records = k.scratch(self.element) + top * self.pitch
             sums = (records + self._offset(-1) + index * self.panel).cast(self.arithmetic.total)
@@ -230,6 +281,11 @@ def _strided(array: Array) -> Strided:
     return Strided(array.ref, (*array.strides[:-1], loops.fixed_among(array.strides[-1], (0, 1))))
 
 
+def _team(b: Builder, members: int, posts: int, size: int, dtype: DType) -> Team:
+    add_fill(b, posted := b.temp(layout.contiguous((posts,)), DType.int64), 0)
+    return Team(members, posted.ref, b.temp(layout.contiguous((posts * size,)), dtype).ref)
+
+
 @register
 class RecurrentEngine(CpuEngine):
     name = "cpu.recurrent"
@@ -240,11 +296,18 @@ class RecurrentEngine(CpuEngine):
         assert isinstance(op, Recurrent)
         x, states, weights, vectors, lengths = op.operands(b.inputs)
         arithmetic = INT16_PAIRS if weights[0].dtype is DType.int16 else Arithmetic.of(x.dtype, b.target)
-        (steps, batch, directions, shares), hidden = x.shape, int(weights[0].shape[1]) // op.stages[0].gates
+        (steps, batch, _, shares), directions = x.shape, len(op.backward)
+        hidden = int(weights[0].shape[1]) // op.stages[0].gates
         widths = (*(int(state.shape[2]) for state in states), *[hidden] * (op.registers - op.states))
         panel = _VECTORS * b.target.lanes(arithmetic.word)
         kernel = Recurrence(op.stages, widths, int(shares) // hidden, x.type, arithmetic, panel)
-        block = even_block(batch, minimum(ceil_div(batch * directions, b.threads), _TILES * b.target.tiles[0][0]))
+        worth = int(sum(w.layout.numel * w.dtype.size for w in weights)) // (directions * _TEAM_BYTES)
+        most, height = min(worth, _TEAM, b.threads // directions), b.target.tiles[0][0]
+        fair = maximum(ceil_div(batch * directions, b.threads), height if most > 1 else 1)
+        block = even_block(batch, minimum(fair, _TILES * height))
+        groups = directions * ceil_div(batch, block)
+        members = maximum(minimum(b.threads // maximum(groups, 1), most), 1)
+        posts = groups * steps * kernel.all_panels * (members > 1)
         arguments = RecurrenceArguments(
             _strided(x),
             tuple(map(_strided, states)),
@@ -257,5 +320,6 @@ class RecurrentEngine(CpuEngine):
             batch,
             block,
             sum(flag << direction for direction, flag in enumerate(op.backward)),
+            None if known(members == 1) else _team(b, members, posts, block * panel, x.dtype),
         )
-        b.launch(kernel, arguments, directions * ceil_div(batch, block), block * kernel.pitch * x.dtype.size)
+        b.launch(kernel, arguments, groups * members, block * kernel.pitch * x.dtype.size)

@@ -14,7 +14,7 @@ from stridewise.ort.binding import IOBinding, OrtValue, is_value, type_of
 from stridewise.ort.failures import error
 from stridewise.ort.options import RunOptions, SessionOptions
 from stridewise.saved.compiled import Compiled, load_onnx
-from stridewise.saved.cores import default_threads, usable_cpus
+from stridewise.system import default_threads, host
 
 CPU = "CPUExecutionProvider"
 _ON_CPU = CPU, "AzureExecutionProvider"  # the second runs no standard operator
@@ -131,7 +131,7 @@ class InferenceSession:
             from stridewise.planning.policy import Policy
 
             policy = Policy(deterministic=True)
-        threads = min(options.intra_op_num_threads, usable_cpus())
+        threads = min(options.intra_op_num_threads, host.usable_cpus())
         model = load_onnx(self._source, threads if threads > 0 else default_threads(), policy)
         for seed in _seeds:
             model.seed(seed)

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.onnx.support import agrees, model_of, node
+import stridewise as sw
+from stridewise.codegen import host_target
+from tests.onnx.support import agrees, assert_close, model_of, node, random, saved, session_of
 
 PLACINGS = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
 PLACINGS += ("tf_half_pixel_for_nn", "tf_crop_and_resize")
@@ -30,3 +32,27 @@ def _resizes(pairs, placing, rounding):
 )
 def test_nearest_picks_what_onnx_runtime_does(tmp_path, pairs, placing, rounding):
     agrees(*_resizes(pairs, placing, rounding), tmp_path, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtype"),
+    [
+        ({"coordinate_transformation_mode": "half_pixel"}, np.float32),
+        ({"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}, np.int32),
+        ({"coordinate_transformation_mode": "align_corners", "nearest_mode": "round_prefer_ceil"}, np.float32),
+        ({"mode": "linear", "coordinate_transformation_mode": "pytorch_half_pixel"}, np.float32),
+        ({"mode": "cubic", "exclude_outside": 1}, np.float32),
+        ({"mode": "linear", "antialias": 1}, np.float32),
+    ],
+)
+def test_open_sizes_place_samples_as_fixed_ones_do(tmp_path, settings, dtype):
+    nodes = [node("Resize", "x,,,sizes", "sized", **settings), node("Resize", "x,,scales", "scaled", **settings)]
+    constants = {"sizes": [1, 2, 6, 19], "scales": np.float32([1, 1, 2, 1.7])}
+    model = model_of(nodes, {"x": random(1, 2, 8, 8, dtype=dtype)}, 19, **constants)
+    for dim, name in zip(model.graph.input[0].type.tensor_type.shape.dim[2:], ("height", "width"), strict=True):
+        dim.dim_param = name
+    sw.export(saved(model, tmp_path), None, tmp_path / "open.stridewise", targets=host_target().name)
+    ours, theirs = sw.load(tmp_path / "open.stridewise"), session_of(model)
+    for height, width in ((20, 14), (6, 19), (6, 2), (1, 1), (14, 26), (45, 70)):
+        x = (100 * random(1, 2, height, width)).astype(dtype)
+        assert_close(ours(x), theirs.run(None, {"x": x}), 2e-5 if "mode" in settings else 0)

@@ -1,7 +1,6 @@
 """What the CPU engines share: the list of launches under construction, and how work is cut into items."""
 
 import math
-import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from stridewise.ir.ops import Op
 from stridewise.ir.types import DType
 from stridewise.layout import Layout, span
 from stridewise.layout.symbolic import Size, has_elements, is_open, known, maximum, pinned, space_of, typical
+from stridewise.system import host
 
 ITEM_ELEMENTS = 8192  # for a kernel that memory bounds: enough to hide the claiming of an item, few enough to balance
 # A nominal core, and what each thread adds to a launch: its turn at the counters, and lines fetched from other cores.
@@ -143,7 +143,7 @@ def _recipe(case: Native) -> Hashable:
 def check_result_fits(b: Builder) -> None:
     """Tables grow with the result, so one that could never be allocated is refused before they are built."""
     result = b.outputs[0]
-    if max(typical(result.shape)) * 64 > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+    if max(typical(result.shape)) * 64 > host.memory_bytes():
         raise AllocationError(
             f"{b.problem.anchor.kind}: a result of shape {list(result.shape)} is too large for memory"
         )

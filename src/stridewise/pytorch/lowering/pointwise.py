@@ -106,7 +106,7 @@ formula(*_both("add"), unless=_bytes)(lambda a, b, alpha=1: a + _scaled(b, alpha
 formula(*_both("sub"), unless=_bytes)(lambda a, b, alpha=1: a - _scaled(b, alpha))
 formula(*_both("rsub"), unless=_bytes)(lambda a, b, alpha=1: b - _scaled(a, alpha))
 formula(*_both("mul"), unless=_bytes)(_primitive("mul"))
-formula(*_both("div"))(_primitive("div"))
+formula(*_both("div"), "true_divide.Tensor")(_primitive("div"))
 formula("reciprocal")(lambda x: 1 / x)
 formula("rsqrt")(lambda x: 1 / x.sqrt())
 formula("log2")(lambda x: x.log() * (1 / math.log(2)))
@@ -201,7 +201,7 @@ for _name in ("logical_and", "logical_or", "logical_not"):
 lowers("isnan")(lambda g, x: _predicate("ne")(g, x, x))
 
 
-rule("add sub mul div copysign xlogy")(over(0, 1))
+rule("add sub mul div true_divide copysign xlogy")(over(0, 1))
 rule("rsub")(over(1, 0))
 rule("clamp.Tensor")(over(0, 1, 2))
 rule("masked_fill pow.Scalar")(all_contiguous)

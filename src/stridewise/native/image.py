@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from stridewise.codegen.loader import caller
 from stridewise.errors import ArgumentError, DivisionError, IndexRangeError
 from stridewise.native import driver, sizing
 from stridewise.native.arena import ALIGNMENT, aligned
@@ -96,7 +97,7 @@ class Bound:
             owner,
             image.bases,
         )
-        self._alone = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(self._driver)  # too short to give up the GIL for
+        self._alone = caller(self._driver, ctypes.c_void_p, holds_gil=True)  # too short to give up the GIL for
         self._tables = [_aligned_copy(table, len(table)) for table in image.tables]
         self._words = words = image.placed([*functions, *(address for _, address in self._tables)])
         self._lines = range(driver.HEADER, driver.HEADER + words[driver.LAUNCHES] * driver.LINE, driver.LINE)

@@ -87,4 +87,8 @@ def explain(model: Any, *inputs: Any, policy: Policy | None = None, train: bool 
         report.peak_gflops, report.peak_gbytes = _peaks(target, torch.get_num_threads())
     if any(not step.captured and step.stage != "backward" for step in report.steps):
         report.warnings.append("torch.compile did not capture all of the model; TORCH_LOGS=graph_breaks says why")
+        parts = model.modules() if isinstance(model, torch.nn.Module) else ()
+        is_ours = any(step.engine == "cpu.recurrent" for step in report.steps)
+        if not is_ours and any(isinstance(part, torch.nn.RNNBase) for part in parts):
+            report.warnings.append("an LSTM, GRU or RNN runs on ATen with gradients, dropout, autocast or packed input")
     return report

@@ -2,9 +2,9 @@
 
 from stridewise.ir.formula import Formula
 from stridewise.ir.graph import Graph, Node, Value
-from stridewise.ir.ops import ConvWgrad, Linear, Permute, Pointwise, Reshape, View
+from stridewise.ir.ops import ConvWgrad, Linear, MatMul, Permute, Pointwise, Reshape, View
 from stridewise.ir.passes.simplify import simplify
-from stridewise.layout.symbolic import same
+from stridewise.layout.symbolic import same, space_of
 
 _POINTWISE_WGRAD = ConvWgrad((1,), ((0, 0),), (1,), 1, (1,))
 
@@ -70,14 +70,16 @@ def _absorb(node: Node, unary: Node) -> bool:
 
 def _as_weight_gradient(node: Node) -> list[Node]:
     """A linear layer's dyᵀ x sums over rows, as the weight gradient of a 1×1 convolution does over pixels."""
-    if not isinstance(node.op, Linear) or len(node.inputs) > 2:
+    if not isinstance(node.op, Linear | MatMul) or len(node.inputs) > 2 or space_of(node.outputs[0].shape):
         return [node]
     dy, x = node.inputs
-    if dy.ndim != 2 or dy.node is None or not isinstance(dy.node.op, Permute):
+    if (dy.ndim, x.ndim) != (2, 2) or dy.node is None or not isinstance(dy.node.op, Permute):
         return [node]
+    turned = [Node.of(Permute((1, 0)), [x], node.labels)] if isinstance(node.op, MatMul) else []  # its rows are open
+    x = turned[0].outputs[0] if turned else x
     views = [Node.of(Reshape((1, *value.shape)), [value], node.labels) for value in (x, dy)]
     product = Node.of(_POINTWISE_WGRAD, [view.outputs[0] for view in views], node.labels)
-    return [*views, product, Node(Reshape(node.outputs[0].shape), product.outputs, node.outputs, node.labels)]
+    return [*turned, *views, product, Node(Reshape(node.outputs[0].shape), product.outputs, node.outputs, node.labels)]
 
 
 def _delay_weight_gradients(nodes: list[Node]) -> list[Node]:

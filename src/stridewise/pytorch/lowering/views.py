@@ -142,7 +142,7 @@ def _select_strides(call: Call) -> Layout:
     return layout.select(call[0].layout, call[1], call[2])
 
 
-@lowers("split.Tensor", "split_with_sizes", view=True)
+@lowers("split.Tensor", "split_with_sizes", "unsafe_split.Tensor", "unsafe_split_with_sizes", view=True)
 def _split(g: Lowering, x: Value, sizes: int | Sequence[int], dim: int = 0) -> list[Value]:
     dim = wrap(dim, x.ndim)
     fits = True

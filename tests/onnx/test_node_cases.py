@@ -15,8 +15,10 @@ import pytest
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
+import stridewise as sw
 from stridewise.errors import UnsupportedError
 from stridewise.onnx import OnnxModel
+from stridewise.onnx.definitions import DEFINED
 from stridewise.onnx.reading import Reading
 from stridewise.onnx.table import RULES
 from stridewise.onnx.tensors import DTYPES
@@ -34,10 +36,23 @@ def _nodes(graph):
 
 
 @functools.cache
-def _cases():
+def _all_cases():
     with warnings.catch_warnings(action="ignore"):
-        found = collect_testcases(None)
+        return collect_testcases(None)
+
+
+def _cases():
+    """But for those that expect NumPy's own random numbers."""
+    found = [case for case in _all_cases() if "bernoulli" not in case.name]
     return [case for case in found if all((n.domain, n.op_type) in RULES for n in _nodes(case.model.graph))]
+
+
+@pytest.mark.parametrize("op", DEFINED)
+def test_an_operator_that_runs_by_its_definition(op):
+    case = next(case for case in _all_cases() if [node.op_type for node in case.model.graph.node] == [op])
+    given, expected = (list(map(_array, values)) for values in case.data_sets[0])
+    results = sw.load(case.model)(*map(np.asarray, given))
+    assert_expected(case, results if isinstance(results, tuple) else [results], expected)
 
 
 def _must_be_stored(graph):
@@ -61,6 +76,17 @@ def _folded(path, inputs):
     return [g.array(y) for y, _ in traced.graph.outputs]
 
 
+def assert_expected(case, results, expected):
+    for got, want in zip(results, map(np.asarray, expected), strict=True):
+        is_widened = (want.dtype.name, got.dtype.name) == ("bfloat16", "float32")  # as a saved model gives it
+        assert got.shape == want.shape and (got.dtype == want.dtype or is_widened)
+        if want.dtype.kind in "iub":
+            np.testing.assert_array_equal(got, want)
+        else:
+            rtol = 2**-6 if want.dtype.name == "bfloat16" else _ROUNDED_AT_EACH_NODE.get(case.name, case.rtol)
+            np.testing.assert_allclose(got.astype(np.float64), want.astype(np.float64), rtol, case.atol)
+
+
 def outcome(case, folder, evaluate, store_all=False):
     """None if it passes, and the message if it is refused. A wrong answer raises."""
     model = onnx.ModelProto()
@@ -77,14 +103,7 @@ def outcome(case, folder, evaluate, store_all=False):
         results = evaluate(path, inputs)
     except UnsupportedError as refusal:
         return str(refusal)
-    for got, want in zip(results, map(np.asarray, expected), strict=True):
-        is_widened = (want.dtype.name, got.dtype.name) == ("bfloat16", "float32")  # as a saved model gives it
-        assert got.shape == want.shape and (got.dtype == want.dtype or is_widened)
-        if want.dtype.kind in "iub":
-            np.testing.assert_array_equal(got, want)
-        else:
-            rtol = 2**-6 if want.dtype.name == "bfloat16" else _ROUNDED_AT_EACH_NODE.get(case.name, case.rtol)
-            np.testing.assert_allclose(got.astype(np.float64), want.astype(np.float64), rtol, case.atol)
+    assert_expected(case, results, expected)
     return None
 
 

@@ -80,7 +80,7 @@ class File:
         self.metadata = {entry.key: entry.value for entry in model.metadata_props}
         self.main = self._graph(model.graph)
         self.main.opsets = _opsets(model.opset_import)
-        self.functions = {(_domain(f.domain), f.name, f.overload): self._function(f) for f in model.functions}
+        self.functions = {(_domain(f.domain), f.name, f.overload): self.function(f) for f in model.functions}
         for body in (self.main, *self.functions.values()):
             if body.captured:
                 raise self.damaged(f"nothing defines the tensor {body.captured[0]!r}")
@@ -134,7 +134,7 @@ class File:
         body.vectors = {port.name for port in graph.input if len(port.type.tensor_type.shape.dim) == 1}
         return body
 
-    def _function(self, function: onnx.FunctionProto) -> Body:
+    def function(self, function: onnx.FunctionProto) -> Body:
         body = self._body(function.input, function.output, function.node, {})
         body.opsets = self.main.opsets | _opsets(function.opset_import)
         body.defaults = {attribute.name: self._attribute(attribute) for attribute in function.attribute_proto}

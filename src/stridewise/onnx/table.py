@@ -27,6 +27,7 @@ from stridewise.errors import DimensionError, UnsupportedError
 from stridewise.ir.graph import Value
 from stridewise.ir.types import FLOATS
 from stridewise.layout.symbolic import Size, is_open
+from stridewise.onnx.definitions import DEFINED
 
 OPSETS = range(7, 30)  # those whose definitions the rules were written from
 MICROSOFT = "com.microsoft"
@@ -119,4 +120,5 @@ def manual() -> str:
             cells = f"{domain}.{name}".lstrip("."), ", ".join(entry.known), ", ".join(entry.sizes), limits
             rows.append(f"| {' | '.join(cells)} |")
     sections = [f"## {domain}\n\n{', '.join(names)}." for domain, names in plain.items()]
+    sections.insert(1, f"These are run by the standard's own definitions: {', '.join(DEFINED)}.")
     return "\n\n".join([*sections, "## Conditions", "\n".join(rows)]) + "\n"

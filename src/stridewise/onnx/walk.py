@@ -20,6 +20,7 @@ from stridewise.ir.types import DType
 from stridewise.layout.space import Space
 from stridewise.layout.symbolic import known, typical
 from stridewise.onnx import rules  # noqa: F401  (fills the table)
+from stridewise.onnx.definitions import DEFINED, definition
 from stridewise.onnx.file import Body, File, Node, Reference
 from stridewise.onnx.reading import Reading, check_shape
 from stridewise.onnx.table import MAX_INTS, MICROSOFT, OPSETS, RULES, Rule
@@ -221,7 +222,15 @@ class Walk:
                 raise self._file.damaged(f"the function of node {name} returns an input that it was not given")
             return rest(results)
 
-        if function := self._file.functions.get(node.function_key):
+        function = self._file.functions.get(node.function_key)
+        if not (function or node.domain) and node.proto.op_type in DEFINED:
+            if any(isinstance(x, Unknown) for x in operands):
+                return self._stand_ins(node, operands, 0)
+            proto = node.proto  # with the values of attributes that refer to a caller's
+            plain = helper.make_node(proto.op_type, proto.input, proto.output, **attributes)
+            defined = definition(plain, frame.opsets.get("", 0), operands)
+            function = defined and self._file.function(defined)
+        if function:
             scope = dict.fromkeys(function.inputs) | dict(zip(function.inputs, operands, strict=False))
             inner = _Frame(scope, function.opsets, {**function.defaults, **attributes}, (*frame.callers, node))
             return self._body(function, inner, returned)

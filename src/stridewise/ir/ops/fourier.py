@@ -1,7 +1,8 @@
 """Discrete Fourier transforms of any length, in n log n.
 
 The operator takes powers of two. Any other length, or an open one, is a convolution with a chirp (Bluestein's method),
-for n k = (n² + k² − (k − n)²) / 2.
+for n k = (n² + k² − (k − n)²) / 2. All is in float64, so that the faint parts of a spectrum do not take the rounding
+error of the loud ones.
 """
 
 import math
@@ -50,10 +51,10 @@ class Complex(NamedTuple):
         return Complex(self.imaginary, self.real)
 
 
-def _turns(g: Graph, steps: Value, whole: Size, dtype: DType) -> Complex:
+def _turns(g: Graph, steps: Value, whole: Size) -> Complex:
     """exp(−2πi · steps / whole)."""
     angles = g.map(lambda k, n: k / n * (-2 * math.pi), steps, whole, dtype=DType.float64)
-    return Complex(*(g.cast(g.map(f, angles), dtype) for f in (lambda a: a.cos(), lambda a: a.sin())))
+    return Complex(*(g.map(f, angles) for f in (lambda a: a.cos(), lambda a: a.sin())))
 
 
 def _times(g: Graph, a: Complex, b: Complex) -> Complex:
@@ -69,15 +70,15 @@ def _fitted(g: Graph, x: Complex, length: Size) -> Complex:
 
 def _of_power(g: Graph, x: Complex) -> Complex:
     length = x.real.shape[1]
-    return Complex(*g.add(Fft(), *x, *_turns(g, indexing.arange(g, length // 2), length, x.real.dtype)))
+    return Complex(*g.add(Fft(), *x, *_turns(g, indexing.arange(g, length // 2), length)))
 
 
 def _by_chirp(g: Graph, x: Complex) -> Complex:
-    length, dtype = x.real.shape[1], x.real.dtype
+    length = x.real.shape[1]
     room = 1 + sum((2 * length - 1 > 1 << bit) * (1 << bit) for bit in range(LONGEST.bit_length()))
     steps = g.reshape(indexing.arange(g, room), (1, room))
     squares = g.map(lambda k, m, twice: rest(k.minimum(m - k) * k.minimum(m - k), twice), steps, room, 2 * length)
-    chirp = _turns(g, squares, 2 * length, dtype)
+    chirp = _turns(g, squares, 2 * length)
     spectrum = _of_power(g, chirp._replace(imaginary=g.map(lambda a: -a, chirp.imaginary)))
     spectrum = Complex(*(g.map(lambda a, m: a / m, part, room) for part in spectrum))
     head = Complex(*(g.slice(part, 1, 0, length) for part in chirp))
@@ -91,7 +92,7 @@ def transform(g: Graph, x: Complex, length: Size, inverse: bool = False) -> Comp
         raise ShapeError(f"a transform takes 1 to {LONGEST} points, not {length}")
     *outer, have = x.real.shape
     dtype, rows = x.real.dtype, math.prod(outer)
-    flat = _fitted(g, Complex(*(g.reshape(g.cast(part, dtype.accumulator), (rows, have)) for part in x)), length)
+    flat = _fitted(g, Complex(*(g.reshape(g.cast(part, DType.float64), (rows, have)) for part in x)), length)
     method = _by_chirp if is_open(length) or length & length - 1 else _of_power
     if inverse:
         y = Complex(*(g.map(lambda a, n: a / n, part, length) for part in method(g, flat.swapped).swapped))

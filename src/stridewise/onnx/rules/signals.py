@@ -70,22 +70,40 @@ def _stft(
     return _joined(g, fourier.transform(g, fourier.Complex(*framed), points), points // 2 + 1 if onesided else points)
 
 
-def _window(name: str, *terms: float) -> None:
-    @rule(name, sizes="size=256")
-    def build(g: Reading, size: Ints, *, periodic: int = 1, output_datatype: int = TensorProto.FLOAT) -> Value:
-        def cosines(n: Any, period: Any) -> Any:
-            return sum((n / period * (2 * math.pi * k)).cos() * term for k, term in enumerate(terms))
+def _cosine_window(g: Reading, size: Ints, periodic: int, code: int, *terms: float) -> Value:
+    def cosines(n: Any, period: Any) -> Any:
+        return sum((n / period * (2 * math.pi * k)).cos() * term for k, term in enumerate(terms))
 
-        (count,) = ints(size)
-        if not must(count >= 0):
-            raise ShapeError(f"a window cannot have {count} points")
-        wide = g.map(cosines, indexing.arange(g, count), count - (not periodic), dtype=DType.float64)
-        return g.cast(wide, dtype_of(output_datatype))
+    (count,) = ints(size)
+    if not must(count >= 0):
+        raise ShapeError(f"a window cannot have {count} points")
+    return g.cast(
+        g.map(cosines, indexing.arange(g, count), count - (not periodic), dtype=DType.float64), dtype_of(code)
+    )
 
 
-_window("HannWindow", 0.5, -0.5)
-_window("HammingWindow", 25 / 46, -21 / 46)
-_window("BlackmanWindow", 0.42, -0.5, 0.08)
+@rule("HannWindow", sizes="size=256")
+def _hann(g: Reading, size: Ints, *, periodic: int = 1, output_datatype: int = TensorProto.FLOAT) -> Value:
+    return _cosine_window(g, size, periodic, output_datatype, 0.5, -0.5)
+
+
+@rule("BlackmanWindow", sizes="size=256")
+def _blackman(g: Reading, size: Ints, *, periodic: int = 1, output_datatype: int = TensorProto.FLOAT) -> Value:
+    return _cosine_window(g, size, periodic, output_datatype, 0.42, -0.5, 0.08)
+
+
+@rule("HammingWindow", sizes="size=256")
+def _hamming(
+    g: Reading,
+    size: Ints,
+    *,
+    alpha: float = 0.54,
+    beta: float = 0.46,
+    periodic: int = 1,
+    output_datatype: int = TensorProto.FLOAT,
+) -> Value:
+    terms = (alpha, -beta) if g.opset >= 29 else (25 / 46, -21 / 46)
+    return _cosine_window(g, size, periodic, output_datatype, *terms)
 
 
 @rule("MelWeightMatrix", known="bands length rate low high")

@@ -25,6 +25,7 @@ from stridewise.codegen import (
     host_target,
     maths,
 )
+from stridewise.codegen.loader import caller
 from stridewise.engines.procedure import Launch, Ref
 from stridewise.errors import CodegenError
 from stridewise.runtime.launches import address_of, run_launches
@@ -59,7 +60,7 @@ def run(generator, x, dtype=None):
     y = torch.zeros_like(x, dtype=dtype)
     function = compile_kernel(generator, SIGNATURE, host_target())
     arguments = np.array([x.data_ptr(), y.data_ptr(), x.numel()])
-    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function.address)(arguments.ctypes.data)
+    caller(function.address, ctypes.c_void_p)(arguments.ctypes.data)
     return y
 
 

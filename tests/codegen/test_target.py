@@ -18,10 +18,9 @@ from stridewise.codegen import target
 )
 def test_arms_dot_products_are_found_though_llvm_omits_them(flags, expected, monkeypatch):
     monkeypatch.setattr(target.llvm, "get_host_cpu_features", lambda: {"neon": True, "crc": True, "sve": False})
-    monkeypatch.setattr(target.llvm, "get_process_triple", lambda: "aarch64-unknown-linux-gnu")
     monkeypatch.setattr(target.llvm, "get_host_cpu_name", lambda: "generic")
-    monkeypatch.setattr(target.platform, "machine", lambda: "aarch64")
-    monkeypatch.setattr(target.sys, "platform", "linux")
+    monkeypatch.setattr(target.system.host, "machine", lambda: "aarch64")
+    monkeypatch.setattr(target.system, "architecture", lambda: "aarch64")
     monkeypatch.setattr(target, "open", lambda _: io.StringIO(f"processor\t: 0\nFeatures\t: {flags}\n"), raising=False)
     monkeypatch.setattr(target, "host_machine", target.host_machine.__wrapped__)
     found = target._host_target.__wrapped__("")

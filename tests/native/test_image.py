@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from stridewise.codegen import I64, TARGETS, assembly, compile_kernel, host_target
+from stridewise.codegen.loader import caller
 from stridewise.engines.procedure import Launch, Ref, Status, Table
 from stridewise.errors import ArgumentError
 from stridewise.linking.link import Located, link
@@ -47,7 +48,7 @@ class Threads:
         self.most, self.together = most, together
 
     def run_on_threads(self, function, argument, threads):
-        call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)
+        call = caller(function, ctypes.c_void_p)
         count = min(threads, self.most)
         gate = threading.Barrier(count if self.together else 1)
         workers = [threading.Thread(target=lambda: (gate.wait(), call(argument))) for _ in range(count)]

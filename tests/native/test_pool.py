@@ -10,6 +10,7 @@ from stridewise.codegen import host_target
 from stridewise.codegen.compiler import object_code
 from stridewise.codegen.module import Module
 from stridewise.codegen.routine import source_of, symbol_of
+from stridewise.codegen.system import layer
 from stridewise.native import pool
 
 pytestmark = pytest.mark.skipif(host_target() is None or not shutil.which("cc"), reason="needs kernels and cc")
@@ -42,6 +43,7 @@ def test_workers_have_a_large_stack_whatever_the_default(tmp_path):
     module = Module(platform.machine())
     for routine in pool.ROUTINES:
         module.add_object(object_code(source_of(routine, host_target())))
+    module.layers["linux"] = layer(platform.machine(), "linux")
     (tmp_path / "pool.o").write_bytes(module.relocatable({"run": symbol_of(pool.run_on_threads)}))
     (tmp_path / "main.c").write_text(PROGRAM)
     subprocess.run(["cc", f"-DSIZE={pool.SIZE}", "main.c", "pool.o", "-pthread"], cwd=tmp_path, check=True)

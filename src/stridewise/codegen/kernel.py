@@ -122,12 +122,14 @@ class Kernel:
         """The finished LLVM IR."""
         header = f"define void @{symbol}(ptr %arguments, i64 %item, ptr %scratch) #0 {{"
         settings = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+        if self.target.machine.is_x86:  # Windows keeps nothing below the stack, and grows it a page at a time
+            settings += ' noredzone "probe-stack"="inline-asm"'
         if self.tunings:  # a function's features replace the machine's
             names = sorted(self.target.machine.features | self.tunings)
             features = ",".join(name if name.startswith("-") else f"+{name}" for name in names)
             settings += f' "target-features"="{features}"'
         attributes = f"attributes #0 = {{ {settings} }}"
-        # C functions are called through the GOT (nonlazybind too): the loader reserves no room for PLT stubs.
+        # C functions are called through the GOT (nonlazybind too): the loader makes no PLT stubs.
         flags = ["!llvm.module.flags = !{!0}", '!0 = !{i32 7, !"RtLibUseGOT", i32 1}']
         function = [header, *self._entry, *self._body, "ret void", "}"]
         return "\n".join([*function, *self._declarations.values(), attributes, *flags])
@@ -151,9 +153,11 @@ class Kernel:
         self._entry.append(f"{name} = alloca {llvm_type}, align 64")
         return Value(self, name, ADDRESS)
 
-    def call(self, function: str | Pointer, result: Type, *arguments: Value, lanes: int = 1) -> Value:
+    def call(
+        self, function: str | Pointer, result: Type, *arguments: Value, lanes: int = 1, convention: str = ""
+    ) -> Value:
         """Call an LLVM intrinsic, a C function that the loader allows, or an address."""
-        returned = spelled(result.llvm, lanes)
+        returned = f"{convention} {spelled(result.llvm, lanes)}".lstrip()
         if isinstance(function, str):
             types, binding = ", ".join(a.llvm for a in arguments), "" if "." in function else " nonlazybind"
             self._declarations[function] = f"declare {returned} @{function}({types}){binding}"

@@ -1,22 +1,25 @@
 """Turns object code into a callable address."""
 
-import ctypes
 import functools
 import os
-import struct
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from stridewise.codegen.permission import DENIED, may_execute
+from stridewise.codegen.module import Module
+from stridewise.codegen.permission import may_execute
 from stridewise.codegen.target import Machine
 from stridewise.errors import CodegenError, UnsupportedError
+from stridewise.system import host
+from stridewise.system.block import Block, through
 
-_MATHS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos", "pow", "fmod")
-C_FUNCTIONS = frozenset(
-    {*_MATHS, *(f"{name}f" for name in _MATHS), "memcpy", "memmove", "memset", "sched_yield", "clock_gettime"}
+MATHS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos", "pow", "fmod")
+C_FUNCTIONS = frozenset(  # what a kernel may call
+    {*MATHS, *(f"{name}f" for name in MATHS), "memcpy", "memmove", "memset", "sched_yield", "clock_gettime", "pread"}
 )
+_layers: dict[None, Block] = {}  # threads that arrive together keep the first
 
 # Held around all LLVM work, and across a fork, so that a child never inherits LLVM in the middle of a call.
 llvm_lock = threading.RLock()
@@ -29,10 +32,6 @@ if hasattr(os, "register_at_fork"):
 def _initialise() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    libraries = (ctypes.CDLL("libm.so.6"), ctypes.CDLL(None))
-    for name in C_FUNCTIONS:
-        function = next(getattr(library, name) for library in libraries if hasattr(library, name))
-        llvm.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
 
 
 def target_machine(machine: Machine) -> llvm.TargetMachine:
@@ -42,21 +41,25 @@ def target_machine(machine: Machine) -> llvm.TargetMachine:
     return target.create_target_machine(machine.cpu, features, opt=2, reloc="pic", codemodel="small")
 
 
-def undefined_symbols(code: bytes) -> set[str]:
-    """The names that an ELF object expects from elsewhere."""
-    parsed = llvm.ObjectFileRef.from_data(code)
-    tables = {
-        section.name(): section.data() for section in parsed.sections() if section.name() in (b".symtab", b".strtab")
-    }
-    starts = (
-        name for name, _, _, section, _, _ in struct.iter_unpack("<IBBHQQ", tables[b".symtab"]) if name and not section
-    )
-    return {tables[b".strtab"][start:].split(b"\0", 1)[0].decode() for start in starts}
+def check_imports(symbol: str, imports: Iterable[str]) -> None:
+    if unknown := set(imports) - C_FUNCTIONS:
+        raise CodegenError(f"kernel {symbol} refers to unknown symbols: {', '.join(sorted(unknown))}")
+
+
+@functools.cache
+def host_layer() -> Block | None:
+    """This system's layer, if kernels need it."""
+    if not host.IMPORTED:
+        return None
+    from stridewise.codegen.system import layer  # which is compiled as kernels are
+
+    module = layer(host.machine(), host.NAME)
+    return _layers.setdefault(None, Block(*module.flat(), module.served()))
 
 
 def caller(address: int, *parameters: Any, holds_gil: bool = False) -> Any:
     """A Python function that calls a kernel. `parameters` are types of ctypes."""
-    return (ctypes.PYFUNCTYPE if holds_gil else ctypes.CFUNCTYPE)(None, *parameters)(address)
+    return through(host_layer(), address, parameters, holds_gil)
 
 
 class Function:
@@ -64,15 +67,12 @@ class Function:
 
     def __init__(self, symbol: str, code: bytes, machine: Machine) -> None:
         if not may_execute():
-            raise UnsupportedError(f"a kernel that was planned earlier cannot be loaded: {DENIED}")
-        with llvm_lock:
-            # LLVM aborts the process on a symbol that it cannot resolve.
-            if unknown := undefined_symbols(code) - C_FUNCTIONS:
-                raise CodegenError(f"kernel {symbol} refers to unknown symbols: {', '.join(sorted(unknown))}")
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(machine), use_lmm=True)
-            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            self._engine.finalize_object()
-            self.symbol = symbol
-            self.address: int = self._engine.get_function_address(symbol)
-        if not self.address:
+            raise UnsupportedError(f"a kernel that was planned earlier cannot be loaded: {host.DENIED}")
+        module = Module(machine.triple.partition("-")[0])
+        module.add_object(code)
+        if symbol not in module.symbols:
             raise CodegenError(f"the object code of kernel {symbol} does not define it")
+        flat, imports = module.flat()
+        check_imports(symbol, imports)
+        self._block = Block(flat, imports, module.symbols, host_layer())
+        self.symbol, self.address = symbol, self._block.entries[symbol]

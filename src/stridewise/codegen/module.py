@@ -1,11 +1,12 @@
 """Links compiled kernels and data into one block that runs at any address, with no LLVM and no other linker.
 
-Each kernel stays an object of its own, which the cache keeps. The block refers to nothing outside itself but C
-functions, through a table of their addresses: ours in `flat`, and the system linker's in `relocatable`.
+Each kernel stays an object of its own, which the cache keeps. The block refers to nothing outside itself but the
+functions of `codegen.system`, through a table of their addresses: ours in `flat` and `coff`, and the system linker's
+in `relocatable`.
 """
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from stridewise.errors import CodegenError
@@ -24,6 +25,12 @@ _RELATIVE = {2, 4, 9, 41, 42, 261}  # PC32, PLT32, the three above; PREL32
 _PAGES = {275, 311}  # ADR_PREL_PG_HI21, ADR_GOT_PAGE
 _WITHIN_PAGE = {277: 0, 278: 0, 284: 1, 285: 2, 286: 3, 299: 4, 312: 3}  # ADD and LDST8 to LDST128, with their shifts
 _BRANCHES = {282, 283}  # JUMP26, CALL26
+
+_COFF_HEADER, _COFF_SECTION = struct.Struct("<HHIIIHH"), struct.Struct("<8sIIIIIIHHI")
+_COFF_SYMBOL, _COFF_RELOCATION = struct.Struct("<IIIhHBB"), struct.Struct("<IIH")
+COFF_START = struct.pack("<HHI", 0x8664, 1, 0)  # x86-64, one section, no date
+_COFF_CODE = 0x60700020  # code, to be read and run, on a multiple of 64 bytes
+_ADDR64, _COFF_FUNCTION, _EXTERNAL, _STATIC = 1, 0x20, 2, 3
 
 
 class _Section(NamedTuple):
@@ -71,8 +78,10 @@ def _append(block: bytearray, data: bytes, alignment: int) -> int:
 class Module:
     """`symbols` are offsets in the block. They never move, so data may hold the offsets of what came before it."""
 
-    def __init__(self, architecture: str) -> None:
-        self.architecture = architecture
+    def __init__(self, architecture: str, prefix: str = "") -> None:
+        """In a system's layer, `prefix` and then the name of an import is the symbol that serves it."""
+        self.architecture, self._prefix = architecture, prefix
+        self.layers: dict[str, Module] = {}  # by system
         self.symbols: dict[str, int] = {}
         self._block = bytearray()
         self._references: list[_Reference] = []
@@ -112,6 +121,27 @@ class Module:
                 for offset, kind, symbol, addend in _RELOCATION.iter_unpack(content(section)):
                     self._references.append(_Reference(places[section.info] + offset, kind, targets[symbol], addend))
 
+    def imports(self) -> set[str]:
+        return {str(reference.target) for reference in self._references if reference.kind in _THROUGH_TABLE}
+
+    def served(self) -> dict[str, int]:
+        """The offsets of the imports that this layer serves."""
+        return {name.removeprefix(self._prefix): offset for name, offset in self.symbols.items()}
+
+    def _with_layer(self, system: str, more: Iterable[bytes] = ()) -> tuple["Module", dict[str, int]]:
+        """A copy with the layer and these objects in it, and the offsets of the imports that it now serves."""
+        whole, layer = Module(self.architecture), self.layers[system]
+        for part in (self, layer):
+            start = _append(whole._block, bytes(part._block), 64)
+            whole.symbols |= {name: start + offset for name, offset in part.symbols.items()}
+            whole._references += [
+                _Reference(start + place, kind, target if isinstance(target, str) else start + target, addend)
+                for place, kind, target, addend in part._references
+            ]
+        for code in more:
+            whole.add_object(code)
+        return whole, {name: start + offset for name, offset in layer.served().items()}
+
     def _resolve(self, block: bytearray) -> Iterator[_Reference]:
         """Patch what points into the block, and yield the rest."""
         for reference in self._references:
@@ -125,7 +155,7 @@ class Module:
                 _patch(block, place, kind, offset + addend)
 
     def flat(self) -> tuple[bytes, list[str]]:
-        """The block, and the C functions whose addresses belong in its last words."""
+        """The block, and the imports whose addresses belong in its last words."""
         block = bytearray(self._block)
         outward = list(self._resolve(block))
         imports = sorted({str(reference.target) for reference in outward})
@@ -135,30 +165,35 @@ class Module:
         return bytes(block), imports
 
     def relocatable(self, exports: Mapping[str, str]) -> bytes:
-        """An ELF object. `exports` maps its only global names to our symbols, so that a program can link several."""
-        block = bytearray(self._block)
-        outward = list(self._resolve(block))
-        globals_ = [*exports, *sorted({str(reference.target) for reference in outward})]
+        """An ELF object for Linux. `exports` maps its only global names to our symbols, so that a program can link several."""
+        whole, served = self._with_layer("linux")
+        block = bytearray(whole._block)
+        outward = list(whole._resolve(block))
+        imports = sorted(whole.imports())
+        locals_ = [name for name in imports if name in served]
+        listed = [*locals_, *exports, *(name for name in imports if name not in served)]
         titles = [".text", ".rela.text", ".symtab", ".strtab", ".note.GNU-stack"]
-        names = b"\0" + b"".join(f"{name}\0".encode() for name in (*titles, *globals_))
+        names = b"\0" + b"".join(f"{name}\0".encode() for name in (*titles, *listed))
 
         def named(name: str) -> int:
             return names.index(f"\0{name}\0".encode()) + 1
 
-        symbols = bytes(_SYMBOL.size) + b"".join(
-            _SYMBOL.pack(named(name), _GLOBAL | _FUNCTION, 0, 1, self.symbols[exports[name]], 0)
-            if name in exports
-            else _SYMBOL.pack(named(name), _GLOBAL, 0, 0, 0, 0)
-            for name in globals_
-        )
+        def symbol(name: str) -> bytes:
+            if name in exports:
+                return _SYMBOL.pack(named(name), _GLOBAL | _FUNCTION, 0, 1, self.symbols[exports[name]], 0)
+            if name in served:
+                return _SYMBOL.pack(named(name), _FUNCTION, 0, 1, served[name], 0)
+            return _SYMBOL.pack(named(name), _GLOBAL, 0, 0, 0, 0)
+
+        symbols = bytes(_SYMBOL.size) + b"".join(map(symbol, listed))
         relocations = b"".join(
-            _RELOCATION.pack(place, kind, 1 + globals_.index(str(target)), addend)
+            _RELOCATION.pack(place, kind, 1 + listed.index(str(target)), addend)
             for place, kind, target, addend in outward
         )
         parts = [  # content, kind, flags, link, info, alignment, entry size; the links count from 1, as `titles`
             (bytes(block), _PROGBITS, _ALLOC | _EXECUTE, 0, 0, _PAGE, 0),
             (relocations, _RELA, _INFO_LINK, 3, 1, 8, _RELOCATION.size),
-            (symbols, _SYMTAB, 0, 4, 1, 8, _SYMBOL.size),
+            (symbols, _SYMTAB, 0, 4, 1 + len(locals_), 8, _SYMBOL.size),
             (names, _STRTAB, 0, 0, 0, 1, 0),
             (b"", _PROGBITS, 0, 0, 0, 1, 0),
         ]
@@ -169,3 +204,26 @@ class Module:
         sizes = _HEADER.size, 0, 0, _SECTION.size, len(parts) + 1, 4
         _HEADER.pack_into(file, 0, b"\x7fELF\2\1\1", 1, machine, 1, 0, 0, start, 0, *sizes)
         return bytes(file)
+
+    def coff(self, exports: Mapping[str, str], gates: Iterable[bytes], imported: str) -> bytes:
+        """An object for Windows, as `relocatable`. `gates` define the exports; a DLL's names start with `imported`."""
+        whole, served = self._with_layer("windows", gates)
+        block, imports = whole.flat()
+        listed = [  # name, section or 0, offset, class
+            *(
+                (x, 1, served[x], _STATIC) if x in served else (x.removeprefix(imported), 0, 0, _EXTERNAL)
+                for x in imports
+            ),
+            *((name, 1, whole.symbols[symbol], _EXTERNAL) for name, symbol in exports.items()),
+        ]
+        table, names, symbols = len(block) - 8 * len(imports), bytearray(4), b""
+        for name, section, offset, kind in listed:
+            place = _append(names, f"{name}\0".encode(), 1)
+            symbols += _COFF_SYMBOL.pack(0, place, offset, section, _COFF_FUNCTION, kind, 0)
+        struct.pack_into("<I", names, 0, len(names))
+        relocations = b"".join(_COFF_RELOCATION.pack(table + 8 * n, n, _ADDR64) for n in range(len(imports)))
+        start = _COFF_HEADER.size + _COFF_SECTION.size
+        end = start + len(block)
+        header = COFF_START + struct.pack("<IIHH", end + len(relocations), len(listed), 0, 0)
+        text = _COFF_SECTION.pack(b".text", 0, 0, len(block), start, end, 0, len(imports), 0, _COFF_CODE)
+        return header + text + block + relocations + symbols + names

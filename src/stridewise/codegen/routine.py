@@ -12,6 +12,8 @@ from stridewise.codegen.kernel import Index, Kernel, Pointer
 from stridewise.codegen.target import Target
 from stridewise.codegen.values import ADDRESS, BOOL, I32, I64, Value
 
+STACK_BYTES = 8 << 20  # of a worker. Kernels keep tiles there, and musl gives 128 KiB. Only touched pages cost memory
+
 
 class Words:
     """The int64s at an address. `words[n]` is a plain load or store; the methods are sequentially consistent."""
@@ -83,7 +85,7 @@ class Routine(Kernel):
         return words
 
     def c_long(self, name: str, *arguments: Any) -> Value:
-        """Call a C function that returns a long or a pointer, or nothing."""
+        """Call a function of `codegen.system` that returns a long or a pointer, or nothing."""
         return self.call(name, I64, *self._words(arguments))
 
     def c_int(self, name: str, *arguments: Any) -> Value:
@@ -106,7 +108,11 @@ def symbol_of(body: Callable[..., None]) -> str:
 
 def source_of(body: Callable[..., None], target: Target) -> Source:
     """The function is named `symbol_of(body)`, for others to call. The source's own symbol names this version of it."""
-    machine, name = target.machine, symbol_of(body)
-    text = f'target triple = "{machine.triple}"\n{Routine(target, body).module(name)}'
+    return source_named(symbol_of(body), Routine(target, body).module(symbol_of(body)), target)
+
+
+def source_named(name: str, code: str, target: Target) -> Source:
+    machine = target.machine
+    text = f'target triple = "{machine.triple}"\n{code}'
     digest = hashlib.sha256(f"{machine.cpu} {sorted(machine.features)}\n{text}".encode()).hexdigest()[:32]
     return Source(f"{name}_{digest}", text, machine)

@@ -2,12 +2,11 @@
 
 import functools
 import os
-import platform
-import sys
 from dataclasses import dataclass, replace
 
 import llvmlite.binding as llvm
 
+from stridewise import system
 from stridewise.codegen.permission import may_execute
 from stridewise.codegen.values import Type
 from stridewise.errors import ArgumentError
@@ -56,8 +55,13 @@ class Target:
         return replace(self, machine=host_machine(), vector_passes=max(self.vector_bytes // unit, 1))
 
 
+def _triple(architecture: str) -> str:
+    """On every system: `codegen.system` bridges the differences."""
+    return f"{architecture}-unknown-linux-gnu"
+
+
 def _machine(architecture: str, cpu: str, features: str) -> Machine:
-    return Machine(f"{architecture}-unknown-linux-gnu", cpu, frozenset(features.split()))
+    return Machine(_triple(architecture), cpu, frozenset(features.split()))
 
 
 _AVX2 = "avx2 fma f16c"
@@ -115,6 +119,13 @@ TARGETS = {
 }
 
 
+@functools.cache
+def baseline(architecture: str) -> Target:
+    """For code that runs before the processor is known, or that gains nothing from knowing it."""
+    first = next(target for target in TARGETS.values() if target.machine.triple == _triple(architecture))
+    return replace(first, machine=_machine(architecture, "x86-64" if first.machine.is_x86 else "generic", ""))
+
+
 def _cpuinfo_features() -> frozenset[str]:
     spelling = {"asimd": "neon", "asimddp": "dotprod"}
     try:
@@ -128,16 +139,17 @@ def _cpuinfo_features() -> frozenset[str]:
 @functools.cache
 def host_machine() -> Machine:
     """This processor. A feature that it lacks is listed with a leading minus."""
+    triple = _triple(system.host.machine())
     try:
         found = llvm.get_host_cpu_features()
     except RuntimeError:
         found = {}
     if not found:  # the CPU's name alone would promise features that a hypervisor may have hidden
-        return Machine(llvm.get_process_triple(), "generic", _cpuinfo_features())
+        return Machine(triple, "generic", _cpuinfo_features())
     if "neon" in found:  # on Arm Linux, LLVM passes over the kernel's `asimddp` and `bf16`
         found = dict.fromkeys(_cpuinfo_features(), True) | found
     features = frozenset(name if present else f"-{name}" for name, present in found.items())
-    return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    return Machine(triple, llvm.get_host_cpu_name(), features)
 
 
 def host_target() -> Target | None:
@@ -150,7 +162,7 @@ def host_target() -> Target | None:
 def _host_target(requested: str) -> Target | None:
     if requested not in ("", "none", *TARGETS):
         raise ArgumentError(f"STRIDEWISE_TARGET is {requested!r}; expected one of {', '.join(TARGETS)} or none")
-    if requested == "none" or sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
+    if requested == "none" or not system.architecture():
         return None
     usable = [target for target in TARGETS.values() if target.machine.features <= host_machine().features]
     if not usable:

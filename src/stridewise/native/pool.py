@@ -1,4 +1,4 @@
-"""The threads that run an image: the contract, and a generated pool on pthreads for saved models.
+"""The threads that run an image: the contract, and a generated pool for saved models.
 
 The generated pool is `SIZE` words of zeros to begin with, and any number of models and callers may share it. A job
 offers *seats*. A worker takes one if it comes in time, and the caller waits only for those that did, so no call depends
@@ -14,7 +14,7 @@ from stridewise.codegen.routine import Routine, Words
 
 class Pool(Protocol):
     def run_on_threads(self, function: int, argument: int, threads: int) -> None:
-        """Call the C function `function(argument)` without the GIL, once on each thread, and wait for all.
+        """Call the kernel or routine `function(argument)` without the GIL, once on each thread, and wait for all.
 
         Any number from 1 to `threads` will do, in any order. Several callers may be here at once.
         """
@@ -31,14 +31,6 @@ SIZE = _HANDLES + MAX_THREADS
 
 _SPINS, _YIELDS = 1000, 200  # about 20 and 100 microseconds: enough to bridge the Python between two calls
 _PATIENCE = 4  # jobs with fewer callers beside them, until the others count as gone
-_WAIT, _WAKE = 128, 129  # private futexes
-_SIGSET_WORDS, _SIG_SETMASK = 16, 2
-_ATTRIBUTE_WORDS = 8  # a pthread_attr_t has 56 or 64 bytes
-STACK_BYTES = 8 << 20  # kernels keep tiles on the stack, and musl's default is 128 KiB. Only touched pages cost memory
-
-
-def _futex(k: Routine, word: Words, operation: int, value: Value | int) -> None:
-    k.c_long("syscall", 202 if k.target.machine.is_x86 else 98, word, operation, value, 0)
 
 
 def _job(pool: Words, number: Value) -> Words:
@@ -75,7 +67,7 @@ def _work(k: Routine, address: Value) -> None:
             with k.loop(pool.peek(_USED)) as number:
                 waiting.value |= _job(pool, number).peek(_SEATS)
             with k.when(waiting.value.eq(0)):
-                _futex(k, pool + _EPOCH, _WAIT, epoch)
+                k.c_long("sleep_on", pool + _EPOCH, epoch)
             pool.add(_SPINNERS, 1)
             pool.add(_SLEEPERS, -1)
             spins.value = 0
@@ -84,23 +76,16 @@ def _work(k: Routine, address: Value) -> None:
 def _wake(k: Routine, pool: Words, count: Value) -> None:
     with k.when((count > 0) & (pool.peek(_SLEEPERS) > 0)):
         pool.add(_EPOCH, 1)
-        _futex(k, pool + _EPOCH, _WAKE, count)
+        k.c_long("wake_sleepers", pool + _EPOCH, count)
 
 
 def _hire(k: Routine, pool: Words, workers: Value) -> None:
-    """As many as the system allows. They block all signals, which are the program's own threads' to handle."""
-    blocked, before, attributes = k.local(_SIGSET_WORDS), k.local(_SIGSET_WORDS), k.local(_ATTRIBUTE_WORDS)
-    k.c_int("pthread_attr_init", attributes)
-    k.c_int("pthread_attr_setstacksize", attributes, STACK_BYTES)
-    k.c_int("sigfillset", blocked)
-    k.c_int("pthread_sigmask", _SIG_SETMASK, blocked, before)
+    """As many as the system allows."""
     with k.forever() as leave_if:
         started = pool[_STARTED]
         leave_if(started >= workers)
-        leave_if(k.c_int("pthread_create", pool + _HANDLES + started, attributes, k.address_of(_work), pool).ne(0))
+        leave_if(k.c_long("start_thread", k.address_of(_work), pool, started, pool + _HANDLES + started).ne(0))
         pool[_STARTED] = started + 1
-    k.c_int("pthread_sigmask", _SIG_SETMASK, before, 0)
-    k.c_int("pthread_attr_destroy", attributes)
 
 
 def _is_ready(k: Routine, pool: Words) -> Value:
@@ -167,7 +152,7 @@ def stop(k: Routine, address: Value) -> None:
         pool.swap(_STOPPED, 1)
         _wake(k, pool, pool[_STARTED])
         with k.loop(pool[_STARTED]) as worker:
-            k.c_int("pthread_join", pool[_HANDLES + worker], 0)
+            k.c_long("join_thread", pool[_HANDLES + worker])
 
 
 def open_pool(k: Routine, cores: Value) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from stridewise import system
 from stridewise.codegen import host_target
 from stridewise.codegen.permission import was_denied
 from stridewise.compat.capture import (
@@ -136,9 +137,8 @@ def backend(
     raise_recompile_limit()
     guard_on_absent_hooks()
     if host_target() is None and not was_denied():
-        _warn_once(
-            "stridewise has no CPU kernels for this platform (they need Linux, and AVX2 or NEON), so ATen does the work"
-        )
+        lack = "they need AVX2 or NEON" if system.architecture() else system.no_port()
+        _warn_once(f"stridewise has no CPU kernels for this platform ({lack}), so ATen does the work")
     modules = traced_modules()
     in_eval = bool(modules) and not any(traced.training for traced in modules)
 

@@ -14,6 +14,7 @@ import torch
 
 from stridewise.codegen import I32, I64, U8, Function, Kernel, Pointer, Value, compile_kernel, host_target
 from stridewise.codegen.compiler import Generator
+from stridewise.codegen.loader import caller
 from stridewise.runtime.openmp import OpenMP
 from stridewise.runtime.page_writes import PAGE, Range, Tracker
 
@@ -28,7 +29,6 @@ _PATIENCE = 64  # the most full reads between two attempts at tracking
 _KEYS = np.frombuffer(os.urandom(_PIECE + _BLOCK), np.int64)
 _KEYS_ADDRESS = _KEYS.ctypes.data
 _NEXT, _STOP, _PIECES, _KEY, _STORE, _DIFFERS = range(6)  # the words of one call of `_Sum`
-_CompareCall = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)  # keeps the GIL
 
 
 def _compiled(kernel: Generator) -> Function:
@@ -66,7 +66,7 @@ class Words:
         self._table.extend(itertools.chain(*offsets.items(), *addresses.items()))
         self._table.extend([0] * 2 * _AHEAD)
         self._address, self._code = self._table.buffer_info()[0], _compiled(_Compare())
-        self._compare = _CompareCall(self._code.address)
+        self._compare = caller(self._code.address, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p, holds_gil=True)
 
     def agree(self, base: object = None) -> bool:
         same = array("q", [0])

@@ -3,45 +3,69 @@
 import ctypes
 import functools
 import os
+import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from stridewise.codegen.loader import caller, host_layer
 from stridewise.errors import StridewiseWarning
 
+_Parallel = Callable[[int, int, int, int], None]  # as `GOMP_parallel`: a function, its argument, threads and flags
 _PAUSE_SOFT = 1
-_serial = functools.lru_cache(maxsize=16)(ctypes.CFUNCTYPE(None, ctypes.c_void_p))
+_SOURCE = ctypes.create_string_buffer(b";unknown;unknown;0;0;;")
+_PLACE = (ctypes.c_int64 * 3)(2 << 32, 0, ctypes.addressof(_SOURCE))  # an `ident_t`, with the flag of a compiler's call
 
 
-def _runtime() -> ctypes.CDLL | None:
-    """Look where the dynamic linker does for torch: a preloaded runtime, such as Intel's, comes before its own."""
-    if not torch.backends.openmp.is_available():
+@functools.lru_cache(maxsize=16)
+def _serial(function: int) -> Callable[[int], None]:
+    return caller(function, ctypes.c_void_p)
+
+
+if sys.platform == "win32":
+
+    def _find(folder: Path) -> _Parallel | None:
+        """Intel's runtime, which has no GNU interface here. The layer's `microtask` calls our function."""
+        layer = host_layer()
+        if layer is None or not (folder / "libiomp5md.dll").exists():
+            return None
+        library, task = ctypes.CDLL("libiomp5md.dll"), layer.entries["microtask"]  # the one that torch has loaded
+        number, limit = library["__kmpc_global_thread_num"], library["__kmpc_push_num_threads"]
+        fork = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)(("__kmpc_fork_call", library))
+
+        def parallel(function: int, argument: int, threads: int, _: int) -> None:
+            limit(_PLACE, number(_PLACE), threads)
+            fork(_PLACE, 2, task, function, argument)
+
+        return parallel
+
+else:
+
+    def _find(folder: Path) -> _Parallel | None:
+        """Look where the dynamic linker does for torch: a preloaded runtime, such as Intel's, comes before its own."""
+        for path in (None, str(folder / "libtorch_cpu.so")):
+            try:
+                library = ctypes.CDLL(path, os.RTLD_NOLOAD)
+                parallel = library.GOMP_parallel
+            except (OSError, AttributeError):
+                continue
+            parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+            if pause := getattr(library, "omp_pause_resource_all", None):
+                # A forked child has none of the pool's threads and would wait for them for ever. It restarts on use.
+                os.register_at_fork(before=functools.partial(pause, _PAUSE_SOFT))
+            return parallel
         return None
-    for path in (None, str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so")):
-        try:
-            library = ctypes.CDLL(path, os.RTLD_NOLOAD)
-        except OSError:
-            continue
-        if hasattr(library, "GOMP_parallel"):
-            return library
-    return None
 
 
 @functools.cache
-def _parallel() -> Any:
-    library = _runtime()
-    if library is None:
+def _parallel() -> _Parallel | None:
+    found = _find(Path(torch.__file__).parent / "lib") if torch.backends.openmp.is_available() else None
+    if found is None:
         message = "this build of torch has no OpenMP runtime that stridewise can share, so our kernels use one thread"
         warnings.warn(message, StridewiseWarning, stacklevel=2)
-        return None
-    parallel = library.GOMP_parallel
-    parallel.argtypes, parallel.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
-    if hasattr(library, "omp_pause_resource_all"):
-        # A forked child has none of the pool's threads and would wait for them for ever. The pool restarts on use.
-        os.register_at_fork(before=lambda: library.omp_pause_resource_all(_PAUSE_SOFT))
-    return parallel
+    return found
 
 
 class OpenMP:

@@ -1,63 +1,20 @@
 """A saved model's machine code in executable memory, and the threads that all models of a process share."""
 
-import ctypes
-import mmap
 import os
-import sys
 import weakref
 from array import array
-from collections.abc import Mapping
 from typing import Any
 
-from stridewise import errors
-from stridewise.saved.cores import default_threads
+from stridewise import errors, system
 from stridewise.saved.format import SavedFile
-
-_WORD = ctypes.c_int64
-
-
-def _c_address(name: str) -> int:
-    for library in (None, "libm.so.6"):
-        if function := getattr(ctypes.CDLL(library), name, None):
-            return ctypes.cast(function, ctypes.c_void_p).value or 0
-    raise errors.UnsupportedError(f"this system's C library has no {name!r}, which the saved model calls")
-
-
-def _function(address: int, parameters: int) -> Any:
-    """A C function of words. Calling it releases the GIL."""
-    return ctypes.CFUNCTYPE(_WORD, *[_WORD] * parameters)(address)
-
-
-class _Block:
-    """One architecture's code, which goes with this object."""
-
-    def __init__(self, code: bytes, entry: Mapping[str, Any]) -> None:
-        addresses = array("Q", map(_c_address, entry["imports"])).tobytes()
-        size, libc = len(code), ctypes.CDLL(None)
-        # Not an `mmap` object, which the interpreter would unmap as it exits, under the feet of our threads.
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-        start = _function(_c_address("mmap"), 6)(0, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, 0)
-        if start == -1:
-            raise errors.AllocationError(f"cannot allocate {size:,} bytes for a saved model's code")
-        weakref.finalize(self, libc.munmap, _WORD(start), _WORD(size)).atexit = False
-        ctypes.memmove(start, code, size)
-        ctypes.memmove(start + size - len(addresses), addresses, len(addresses))
-        if libc.mprotect(_WORD(start), _WORD(size), mmap.PROT_READ | mmap.PROT_EXEC):
-            raise errors.UnsupportedError(
-                "this process may not make memory executable (systemd's MemoryDenyWriteExecute, SELinux or a seccomp "
-                "filter), so it cannot load a saved model. The C object that export writes needs no such right"
-            )
-        self.entries = {name: start + offset for name, offset in entry["entries"].items()}
-
-    def function(self, name: str, parameters: int) -> Any:
-        """None if files of this version lack it."""
-        return _function(self.entries[name], parameters) if name in self.entries else None
+from stridewise.system import default_threads, host
+from stridewise.system.block import Block
 
 
 class _Pool:
     """It runs on the code of the model that came first, and ends when the last has gone."""
 
-    def __init__(self, block: _Block) -> None:
+    def __init__(self, block: Block) -> None:
         self.run, self.address = block.entries["run_on_threads"], block.function("open_pool", 1)(default_threads())
         if not self.address:
             raise errors.AllocationError("cannot allocate a pool of threads")
@@ -88,22 +45,29 @@ class Code:
         result = array("q", [0, pool.run, pool.address] if pool else [0])
         weakref.finalize(self, _close, block.function("destroy", 1), result, block, pool).atexit = False
         start = block.function("start", 5)
-        self.status: int = start(os.dup(file.descriptor), file.start, index, threads, result.buffer_info()[0])
+        descriptor = host.handle_for_code(file.descriptor)
+        self.status: int = start(descriptor, file.start, index, threads, result.buffer_info()[0])
         self.handle = result[0]
 
 
-def _for_this_processor(file: SavedFile) -> tuple[_Block, int, str]:
+def _for_this_processor(file: SavedFile) -> tuple[Block, int, str]:
     """With the number and the name of the target to use."""
     architectures = file.description["architectures"]
     stored = ", ".join(name for entry in architectures.values() for name in entry["targets"])
-    here = os.uname().machine if sys.platform == "linux" and sys.maxsize > 2**32 else sys.platform
+    here = system.require("load")
     if here not in architectures:
         raise errors.UnsupportedError(
-            f"{file.path} has no target for this processor: it has {stored}, for {' and '.join(architectures)} Linux, "
+            f"{file.path} has no target for this processor: it has {stored}, for {' and '.join(architectures)}, "
             f"and this is {here}. Export it again with other targets"
         )
-    entry = architectures[here]
-    block = _Block(file.part(f"code.{here}"), entry)
+    entry, layer = architectures[here], None
+    if own := entry.get("systems", {}).get(host.NAME):
+        layer = Block(file.part(f"code.{here}.{host.NAME}"), own["imports"], own["entries"])
+    elif host.NAME != "linux":
+        raise errors.UnsupportedError(
+            f"{file.path} is from a release of stridewise whose files run only on Linux. Export it again"
+        )
+    block = Block(file.part(f"code.{here}"), entry["imports"], entry["entries"], layer)
     mask = block.function("usable", 0)()
     usable = [name for bit, name in enumerate(entry["targets"]) if mask >> bit & 1]
     if not usable:

@@ -26,13 +26,13 @@ def require(caller: str) -> str:
     """The architecture, for what has no ATen to fall back on."""
     if found := architecture():
         return found
-    raise UnsupportedError(f"{caller}: {no_port()}")
+    raise UnsupportedError(f"{caller}: stridewise does not run here: {no_port()}")
 
 
 def no_port() -> str:
     name = {"win32": "Windows", "darwin": "macOS", "linux": "Linux"}.get(sys.platform, sys.platform)
     return (
-        "stridewise has kernels for 64-bit Linux (x86-64 or aarch64) and Windows (x86-64), "
+        "there are ports to 64-bit Linux (x86-64 or aarch64) and Windows (x86-64), "
         f"and this is {'' if sys.maxsize > 2**32 else '32-bit '}{name} on {host.machine()}"
     )
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 NAME = "linux"
+IMPORTED = ""  # starts the name of an import from the system's libraries, if they have another calling convention
 DENIED = "this process may not make memory executable (systemd's MemoryDenyWriteExecute, SELinux or a seccomp filter)"
 SIBLINGS = "/sys/devices/system/cpu/cpu%ld/topology/thread_siblings_list"  # the CPUs of one core, from the lowest
 _WORD = ctypes.c_int64

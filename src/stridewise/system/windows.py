@@ -17,7 +17,7 @@ import winreg
 from collections.abc import Iterator
 from typing import Any
 
-NAME = "windows"
+NAME, IMPORTED = "windows", "dll_"
 DENIED = "this process may not make memory executable (Windows' arbitrary code guard)"
 _LIBRARIES = "kernel32", "ucrtbase", "api-ms-win-core-synch-l1-2-0"
 _SYSTEM_FOLDER = 0x800  # LOAD_LIBRARY_SEARCH_SYSTEM32

@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 from stridewise.codegen import TARGETS, Target
 from stridewise.codegen.arguments import Signature
 from stridewise.codegen.compiler import Generator, Source, generate, object_code
-from stridewise.codegen.loader import C_FUNCTIONS, undefined_symbols
+from stridewise.codegen.loader import check_imports
 from stridewise.codegen.module import Module
 from stridewise.codegen.routine import source_of, symbol_of
-from stridewise.errors import CodegenError
+from stridewise.codegen.system import layer
+from stridewise.codegen.target import baseline
 from stridewise.layout.space import Guard, Kind
 from stridewise.native import driver
 from stridewise.native.image import WORD, Image
 from stridewise.saved.embedded import assertions, processor, reading, records, runtime
+from stridewise.system import PORTS
 
 _TOO_LARGE = "tensors of fewer than 2**62 bytes"
 
@@ -63,15 +65,8 @@ def _portable(target: Target) -> Target:
 
 
 @functools.cache
-def _baseline(architecture: str) -> Target:
-    """For code that runs before the processor is known, or that gains nothing from knowing it."""
-    first = _portable(next(target for target in TARGETS.values() if architecture_of(target) == architecture))
-    return replace(first, machine=replace(first.machine, features=frozenset(), tuning=""))
-
-
-@functools.cache
 def _runtime(architecture: str) -> list[bytes]:
-    return [object_code(source_of(routine, _baseline(architecture))) for routine in runtime.ROUTINES]
+    return [object_code(source_of(routine, baseline(architecture))) for routine in runtime.ROUTINES]
 
 
 class Library:
@@ -88,7 +83,7 @@ class Library:
     def kernel(self, target: Target, generator: Generator, signature: Signature) -> Source:
         """For `link`. Nothing is compiled yet."""
         is_plain = isinstance(generator, driver.Driver | reading.Touch | reading.Literal | assertions.Check)
-        target = _baseline(self._module.architecture) if is_plain else _portable(target)
+        target = baseline(self._module.architecture) if is_plain else _portable(target)
         key = generator, signature, "" if is_plain else target.name
         if key not in self._generated:
             source = generate(generator, signature, target)
@@ -135,15 +130,14 @@ class Library:
     def finish(self, builds: Sequence[Build], inputs: int, outputs: int, batched: bool) -> Module:
         """Compile what the cache lacks, and lay out the `records`."""
         module = self._module
+        for source in self._sources.values():
+            module.add_object(object_code(source))
+        check_imports("of a saved model", module.imports())
         for code in _runtime(module.architecture):
             module.add_object(code)
         if module.architecture == "x86_64":
             module.symbols |= {name: module.add_data(code) for name, code in processor.X86_CODE.items()}
-        for source in self._sources.values():
-            code = object_code(source)
-            if unknown := undefined_symbols(code) - C_FUNCTIONS - {"pread"}:
-                raise CodegenError(f"kernel {source.symbol} refers to unknown symbols: {', '.join(sorted(unknown))}")
-            module.add_object(code)
+        module.layers = {system: layer(module.architecture, system) for system in PORTS[module.architecture]}
         targets = self._list(list(map(self._build, builds)))
         module.symbols[records.ROOT] = self._words([targets, inputs, outputs, batched])
         return module
@@ -153,7 +147,11 @@ def stored(module: Module) -> tuple[dict[str, bytes], dict[str, Any]]:
     """A finished library as a file holds it: its parts, and what their description says."""
     code, imports = module.flat()
     entries = {entry.__name__: module.symbols[symbol_of(entry)] for entry in runtime.ENTRIES}
-    return {f"code.{module.architecture}": code}, {"entries": entries, "imports": imports}
+    parts, systems = {f"code.{module.architecture}": code}, {}
+    for system, own in module.layers.items():
+        parts[f"code.{module.architecture}.{system}"], needed = own.flat()
+        systems[system] = {"entries": own.served(), "imports": needed}
+    return parts, {"entries": entries, "imports": imports, "systems": systems}
 
 
 def _word(image: Image, index: int) -> int:

@@ -1,4 +1,4 @@
-"""What a saved model asks of the machine that it runs on: its instruction sets, and how many CPUs it may use."""
+"""Finds the instruction sets of the processor that a saved model runs on."""
 
 import functools
 import operator
@@ -6,7 +6,6 @@ from collections.abc import Iterable
 
 from stridewise.codegen import I32, I64, Value
 from stridewise.codegen.routine import Routine
-from stridewise.system.linux import SIBLINGS
 
 # CPUID's leaf, subleaf, register (eax to edx) and bit, and the registers that the system must save: YMM, or ZMM too.
 _YMM, _ZMM = 0x06, 0xE6
@@ -26,8 +25,6 @@ _OSXSAVE = 1, 0, 2, 27
 _HWCAP, _HWCAP2 = 16, 26
 _ARM = {"neon": (_HWCAP, 1), "dotprod": (_HWCAP, 20), "i8mm": (_HWCAP2, 13), "bf16": (_HWCAP2, 14)}
 _BITS = {name: bit for bit, name in enumerate((*_X86, *_ARM))}
-_MASK_WORDS = 128  # 8,192 CPUs
-_PATH_WORDS = 16
 
 # LLVM has no intrinsic for CPUID, and llvmlite has an assembler only for the host.
 X86_CODE = {
@@ -63,32 +60,4 @@ def features(k: Routine) -> None:
     k.give(functools.reduce(operator.or_, (present << _BITS[name] for name, present in found.items())))
 
 
-def cpus(k: Routine) -> None:
-    """Returns how many cores the affinity mask has CPUs of, or the container's CPU quota if that is less."""
-    mask, seen, count = k.local(_MASK_WORDS), k.local(_MASK_WORDS), k.var(0)
-    pattern, path, core = k.text(SIBLINGS.encode()), k.local(_PATH_WORDS), k.local(1)
-    k.c_long("memset", seen, 0, _MASK_WORDS * I64.size)
-    with k.when(k.c_int("sched_getaffinity", 0, _MASK_WORDS * I64.size, mask).eq(0)), k.loop(_MASK_WORDS * 64) as cpu:
-        with k.when((mask[cpu >> 6] >> (cpu & 63) & 1).ne(0)):
-            core[0] = cpu
-            k.c_int("snprintf", path, _PATH_WORDS * I64.size, pattern, cpu)
-            file = k.c_long("fopen", path, k.text(b"re"))
-            with k.when(file.ne(0)):
-                k.c_int("fscanf", file, k.text(b"%ld"), core, 0)
-                k.c_int("fclose", file)
-            word, bit = core[0] >> 6 & _MASK_WORDS - 1, k.constant(1, I64) << (core[0] & 63)
-            count.value += (seen[word] & bit).eq(0).to(I64)
-            seen[word] |= bit
-    quota = k.local(2)  # microseconds of work, in a period of so many
-    quota[0], quota[1] = 0, 0
-    for name, first in ((b"cpu.max", 0), (b"cpu/cpu.cfs_quota_us", 0), (b"cpu/cpu.cfs_period_us", 1)):
-        file = k.c_long("fopen", k.text(b"/sys/fs/cgroup/" + name), k.text(b"re"))
-        with k.when(file.ne(0)):
-            k.c_int("fscanf", file, k.text(b"%ld" if first else b"%ld %ld"), quota + first, quota + 1)
-            k.c_int("fclose", file)
-    with k.when((quota[0] > 0) & (quota[1] > 0)):
-        count.value = k.min(count.value, quota[0] // quota[1])
-    k.give(k.max(count.value, 1))
-
-
-ROUTINES = (features, cpus)
+ROUTINES = (features,)

@@ -30,7 +30,6 @@ from stridewise.saved.embedded.records import (
 )
 from stridewise.saved.embedded.workspace import allocate, borrow, discard, release, table_of
 
-_O_CLOEXEC = 0x80000
 _SPREAD = 0x9E3779B97F4A7C15
 
 
@@ -90,7 +89,7 @@ def create(k: Routine, path: Value, threads: Value, result: Value) -> None:
     with k.loop(follow(k, root(k)[Root.TARGETS])[0]) as index:
         best.value = k.select((targets >> index & 1).ne(0), index, best.value)
     k.give(NO_TARGET, when=best.value < 0)
-    descriptor, header = k.c_int("open", path, _O_CLOEXEC), k.local(1)
+    descriptor, header = k.c_long("open_to_read", path), k.local(1)
     k.give(UNREADABLE, when=descriptor < 0)
     got = k.c_long("pread", descriptor, header, I64.size, 0)
     seal, found = Words(k.address_of(SEAL)), k.local(1)
@@ -101,7 +100,7 @@ def create(k: Routine, path: Value, threads: Value, result: Value) -> None:
         k.give(k.select(got < 0, UNREADABLE, DAMAGED))
     chosen, made = k.var(threads), k.local(3)
     with k.when(threads.eq(0)):
-        chosen.value = k.invoke(processor.cpus)
+        chosen.value = k.c_long("count_cores")
     made[1], made[2] = k.address_of(pool.run_on_threads), k.invoke(pool.open_pool, chosen.value)
     with k.when(made[2].eq(0)):
         k.c_int("close", descriptor)

@@ -7,7 +7,6 @@ from stridewise.codegen import I64, Value
 from stridewise.codegen.routine import Routine, Words
 from stridewise.native import driver
 from stridewise.native.arena import ALIGNMENT
-from stridewise.saved.embedded.reading import HUGE_PAGE
 from stridewise.saved.embedded.records import (
     BUILD,
     IDLE,
@@ -29,8 +28,6 @@ _ADDRESS, _CAPACITY, _SMALL_CALLS, _BUFFER = range(4)
 # A workspace. After its piece and the place of its next image come the addresses of its arrays, and then those.
 PIECE, NEXT, TABLES, BASES, SIZES, _BUFFERS, _HEADER = range(7)
 _WORTH_RETURNING, _PATIENCE = 32 << 20, 64
-_LARGEST_PAGE = 64 << 10
-_READ_WRITE, _PRIVATE_ANONYMOUS, _MADV_HUGEPAGE = 3, 0x22, 14
 
 
 def rounded(size: Value, unit: int) -> Value:
@@ -38,21 +35,13 @@ def rounded(size: Value, unit: int) -> Value:
 
 
 def allocate(k: Routine, size: Value) -> None:
-    """Returns zeroed memory, or 0. On huge pages it is faulted in several times sooner, and spares the TLB."""
-    size = rounded(size + 1, _LARGEST_PAGE)
-    mapped = k.c_long("mmap", 0, size + HUGE_PAGE, _READ_WRITE, _PRIVATE_ANONYMOUS, -1, 0)
-    k.give(0, when=mapped.eq(-1))
-    start = rounded(mapped + 1, HUGE_PAGE)
-    k.c_int("munmap", mapped, start - mapped)
-    with k.when(start < mapped + HUGE_PAGE):
-        k.c_int("munmap", start + size, mapped + HUGE_PAGE - start)
-    k.c_int("madvise", start, size, _MADV_HUGEPAGE)
-    k.give(start)
+    """Returns zeroed memory, or 0."""
+    k.give(k.c_long("allocate_pages", size))
 
 
 def release(k: Routine, address: Value, size: Value) -> None:
     with k.when(address.ne(0)):
-        k.c_int("munmap", address, rounded(size + 1, _LARGEST_PAGE))
+        k.c_long("release_pages", address, size)
 
 
 def borrow(k: Routine, handle: Value) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import platformdirs
 
 from stridewise.errors import StridewiseWarning
+from stridewise.system import host, read_file
 
 _MAGIC = b"stridewise blob 1\n"
 _ABANDONED_SECONDS = 3600
@@ -21,7 +22,7 @@ _warned: set[Path] = set()
 def cache_dir() -> Path:
     """`STRIDEWISE_CACHE_DIR`, or else the user's cache folder."""
     chosen = os.environ.get("STRIDEWISE_CACHE_DIR")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("stridewise")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("stridewise", appauthor=False)
 
 
 class BlobStore:
@@ -49,7 +50,7 @@ class BlobStore:
     def get(self, key: str) -> bytes | None:
         path = self.folder / key
         try:
-            stored = path.read_bytes()
+            stored = read_file(path)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
@@ -80,8 +81,8 @@ class BlobStore:
             with partial.open("xb") as file:
                 file.writelines(pieces)
                 self._unchecked_bytes += file.tell()
-            descriptor = os.open(partial, os.O_RDONLY)
-            partial.replace(self.folder / key)
+            descriptor = host.open_to_read(partial)
+            host.replace(partial, self.folder / key)
         except OSError as error:
             if descriptor is not None:
                 os.close(descriptor)

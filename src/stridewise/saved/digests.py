@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from stridewise import __version__
 from stridewise.errors import FileError
-from stridewise.saved.cores import instruction_sets
+from stridewise.system import host, read_at
 
 if TYPE_CHECKING:
     from stridewise.planning.policy import Policy
@@ -52,7 +52,7 @@ def of_file(path: str, threads: int) -> str:
     try:
         with open(path, "rb") as file:
             descriptor = file.fileno()
-            return _of_blocks(os.fstat(descriptor).st_size, lambda start: os.pread(descriptor, _BLOCK, start), threads)
+            return _of_blocks(os.fstat(descriptor).st_size, lambda start: read_at(descriptor, _BLOCK, start), threads)
     except OSError as error:
         raise FileError.of(error, "read", path) from None
 
@@ -85,5 +85,5 @@ def of_circumstances(threads: int, policy: "Policy | None") -> str:
     options = policy.as_options() if policy else {}
     if "errata" in options:
         options["errata"] = of_file(os.fspath(options["errata"]), 1)
-    target = os.environ.get("STRIDEWISE_TARGET", ""), os.uname().machine, instruction_sets()
+    target = os.environ.get("STRIDEWISE_TARGET", ""), host.machine(), host.instruction_sets()
     return of_parts(__version__, _of_stridewise(), target, threads, options)

@@ -4,8 +4,7 @@ import contextlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from stridewise import errors
-from stridewise.saved.cores import default_threads
+from stridewise import errors, system
 from stridewise.saved.format import is_saved_model
 from stridewise.saved.model import Model, thread_count
 
@@ -33,7 +32,8 @@ def load(source: Any, threads: int | None = None, policy: "Policy | None" = None
         threads: By default the number of physical cores that the affinity mask and the container's CPU quota allow.
         policy: Which plans an ONNX model may use.
     """
-    threads = default_threads() if threads is None else thread_count("load", threads)
+    system.require("load")
+    threads = system.default_threads() if threads is None else thread_count("load", threads)
     if policy is not None:
         from stridewise.planning.policy import Policy
 

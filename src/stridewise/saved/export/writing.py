@@ -10,7 +10,6 @@ import numpy as np
 from stridewise import __version__, layout
 from stridewise.codegen import TARGETS, Target, host_target
 from stridewise.codegen.module import Module
-from stridewise.codegen.routine import symbol_of
 from stridewise.errors import ShapeError, UnsupportedError
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.passes.pipeline import optimized
@@ -24,8 +23,7 @@ from stridewise.layout.symbolic import (
 )
 from stridewise.planning.policy import Policy
 from stridewise.saved import c_files, format
-from stridewise.saved.embedded import runtime
-from stridewise.saved.embedded.library import Library, architecture_of
+from stridewise.saved.embedded.library import Library, architecture_of, stored
 from stridewise.saved.export import plans
 from stridewise.saved.export.plans import Plans
 from stridewise.saved.export.weights import Weight, Weights
@@ -198,7 +196,7 @@ class Writer:
         by_architecture: dict[str, list[Target]] = {}
         for target in self._targets:
             by_architecture.setdefault(architecture_of(target), []).append(target)
-        modules, steps, parts, entries = {}, {}, {}, {}
+        modules, steps, parts, entries = {}, {}, dict[str, bytes](), {}
         for architecture, members in by_architecture.items():
             library, builds = Library(architecture), []
             for target in members:
@@ -206,12 +204,9 @@ class Writer:
                 builds.append(built)
             counts = len(first.inputs), len(first.outputs)
             modules[architecture] = module = library.finish(builds, *counts, batched=bool(batch_sizes))
-            parts[f"code.{architecture}"], imports = module.flat()
-            entries[architecture] = {
-                "targets": [target.name for target in members],
-                "entries": {entry.__name__: module.symbols[symbol_of(entry)] for entry in runtime.ENTRIES},
-                "imports": imports,
-            }
+            code, entry = stored(module)
+            parts |= code
+            entries[architecture] = {"targets": [target.name for target in members], **entry}
         parts["steps"] = json.dumps(steps, separators=(",", ":")).encode()
 
         checks = {}

@@ -165,7 +165,7 @@ class Module:
         return bytes(block), imports
 
     def relocatable(self, exports: Mapping[str, str]) -> bytes:
-        """An ELF object for Linux. `exports` maps its only global names to our symbols, so that a program can link several."""
+        """An object for Linux. `exports` maps its only global names to our symbols, so a program can link several."""
         whole, served = self._with_layer("linux")
         block = bytearray(whole._block)
         outward = list(whole._resolve(block))
@@ -210,12 +210,10 @@ class Module:
         whole, served = self._with_layer("windows", gates)
         block, imports = whole.flat()
         listed = [  # name, section or 0, offset, class
-            *(
-                (x, 1, served[x], _STATIC) if x in served else (x.removeprefix(imported), 0, 0, _EXTERNAL)
-                for x in imports
-            ),
-            *((name, 1, whole.symbols[symbol], _EXTERNAL) for name, symbol in exports.items()),
+            (name, 1, served[name], _STATIC) if name in served else (name.removeprefix(imported), 0, 0, _EXTERNAL)
+            for name in imports
         ]
+        listed += [(name, 1, whole.symbols[symbol], _EXTERNAL) for name, symbol in exports.items()]
         table, names, symbols = len(block) - 8 * len(imports), bytearray(4), b""
         for name, section, offset, kind in listed:
             place = _append(names, f"{name}\0".encode(), 1)

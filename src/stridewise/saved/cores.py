@@ -1,6 +1,6 @@
-"""How many CPUs this process may use, and of what kind."""
+"""How many CPUs this process may use."""
 
 from stridewise.system import default_threads as default_threads
 from stridewise.system import host
 
-instruction_sets = host.instruction_sets
+usable_cpus = host.usable_cpus

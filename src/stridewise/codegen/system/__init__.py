@@ -1,8 +1,8 @@
 """All that generated code asks of the operating system. Each system's file is a *layer* that serves these imports.
 
 Kernels and routines are the same everywhere: ELF, in Linux's calling convention, with stack probes and no red zone.
-Kernels may call `loader.C_FUNCTIONS`, and routines also `aligned_alloc`, `calloc`, `free`, `close`, `getpid` and `time`.
-Those mean what they do in POSIX. The rest is ours:
+Kernels may call `loader.C_FUNCTIONS`, and routines also `aligned_alloc`, `calloc`, `free`, `close`, `getpid` and
+`time`. Those mean what they do in POSIX. The rest is ours:
 
     allocate_pages(size)                     returns zeroed memory, or 0
     release_pages(address, size)

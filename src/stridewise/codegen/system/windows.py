@@ -70,7 +70,8 @@ def open_to_read(k: Routine, path: Value) -> None:
 def pread(k: Routine, handle: Value, buffer: Value, size: Value, offset: Value) -> None:
     place, got = k.local(4), k.local(1)  # an OVERLAPPED
     place[0], place[1], place[2], place[3], got[0] = 0, 0, offset, 0, 0
-    k.give(got[0], when=_dll(k, "ReadFile", handle, buffer, size, got, place).ne(0))
+    with k.when(_dll(k, "ReadFile", handle, buffer, size, got, place).ne(0)):
+        k.give(got[0])
     k.give(k.select(_dll(k, "GetLastError").eq(_END_OF_FILE), 0, -1))
 
 
@@ -186,15 +187,10 @@ def _bridge(name: str, callee: str, kind: str, parameters: int, is_gate: bool) -
     """A gate is called by Windows and calls our code. Any other goes the other way."""
     own, other = (_CONVENTION, "") if is_gate else ("", _CONVENTION)
     listed = ", ".join(f"{kind} %a{index}" for index in range(parameters))
-    return (
-        f"define {own} {kind} @{name}({listed}) nounwind noredzone {{\n"
-        f"%result = call {other} {kind} @{callee}({listed})\nret {kind} %result\n}}\n"
-        + (
-            f"declare hidden {kind} @{callee}({listed})"
-            if is_gate
-            else f"declare {other} {kind} @{callee}({listed}) nonlazybind"
-        )
-    )
+    signature = f"{other} {kind} @{callee}({listed})"
+    declaration = f"declare hidden {signature}" if is_gate else f"declare {signature} nonlazybind"
+    header = f"define {own} {kind} @{name}({listed}) nounwind noredzone"
+    return f"{header} {{\n%result = call {signature}\nret {kind} %result\n}}\n{declaration}"
 
 
 def gates(routines: Mapping[str, Callable[..., None]], target: Target) -> Source:

@@ -57,11 +57,12 @@ def compute(
             fresh.update(job.makes)
             missing.update(placed.storage for placed in job.reads if placed.storage not in found)
     if needed:
-        kept = _carve({key: fresh[key] for key in wanted if key in fresh}, device)
-        # What is only a stage on the way stays out of `found`, and so lives in the arena.
-        found = {key: tensor for key, tensor in found.items() if key not in fresh} | kept
-        if _run(needed[::-1], found, weights, threads, device):
+        kept = _carve({key: fresh[key] for key in wanted if key in fresh and key not in found}, device)
+        # What is only a stage on the way, or is there already, gets no tensor, and so lives in the arena.
+        tensors = {key: tensor for key, tensor in found.items() if key not in fresh} | kept
+        if _run(needed[::-1], tensors, weights, threads, device):
             _made.update({recipes[key]: tensor for key, tensor in kept.items()})
+        found |= kept
     if weights.frozen:  # a small weight that kernels read in place, such as a bias, stays in step with the packed ones
         raw = [key for key in wanted if isinstance(key, Storage) and key.role is Role.WEIGHT]
         found |= {key: copied(found[key]) for key in raw if found[key].untyped_storage().nbytes() <= _SMALL}

@@ -139,6 +139,16 @@ def _may_read_padding(problem: Problem) -> bool:
     return isinstance(op, Conv) and not all(known(before + after == 0) for before, after in op.padding)
 
 
+def add_scan(b: Builder, packed: Array, dtype: DType) -> Array | None:
+    """Looks for weights that are not finite in the dense `packed`, unless the padding could meet none."""
+    size, constant = packed.layout.numel * packed.dtype.size // dtype.size, b.inputs[1].constant
+    if b.inputs[0].dtype not in FLOATS or not size or not _may_read_padding(b.problem):
+        return None
+    found = b.temp(layout.contiguous((ceil_div(size, _SCANNED),)), DType.float64, constant)
+    b.launch(Scan(TYPES[dtype]), ScanArguments(packed.ref, size, found.ref), found.shape[0], ahead=constant)
+    return found
+
+
 def add_border(b: Builder, part: int, packed: Array, dtype: DType, width: int | None = None) -> None:
     """For one part of the problem's form, whose weights the dense `packed` holds in that dtype.
 
@@ -146,12 +156,9 @@ def add_border(b: Builder, part: int, packed: Array, dtype: DType, width: int | 
     """
     form = form_of(b.problem)
     (x, w, bias), sweeps = operands(b, form), form.parts[part]
-    size = packed.layout.numel * packed.dtype.size // dtype.size
-    if x.dtype not in FLOATS or not size or not _may_read_padding(b.problem):
+    if (found := add_scan(b, packed, dtype)) is None:
         return
     w = taps_of(w, sweeps)
-    found = b.temp(layout.contiguous((ceil_div(size, _SCANNED),)), DType.float64, w.constant)
-    b.launch(Scan(TYPES[dtype]), ScanArguments(packed.ref, size, found.ref), found.shape[0], ahead=w.constant)
     strides = (w.strides[0], 0, *w.strides[1:])
     if width:
         shape = (form.groups, ceil_div(form.outputs, width), *w.shape[3:], form.inputs, width)

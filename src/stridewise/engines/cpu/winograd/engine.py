@@ -13,6 +13,7 @@ from stridewise.codegen import F32, F64, I16, I64, Fixed, Target
 from stridewise.engines.arrays import TYPES, Array, ceil_div
 from stridewise.engines.cpu import costs
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
+from stridewise.engines.cpu.conv.border import add_scan
 from stridewise.engines.cpu.conv.direct import add_direct
 from stridewise.engines.cpu.elementwise.copy import add_pad
 from stridewise.engines.cpu.elementwise.epilogue import bind_epilogue
@@ -186,6 +187,8 @@ def add_winograd(b: Builder, tile: str, rows: int) -> None:
         _add_tiles(b, scheme, lambda once: made or _weights(b, w, panels, scheme, flipped, once), plain, untransformed)
 
     if flipped or known((few := _has_few_pixels(b, form, scheme)) == 0):
+        if not flipped and w.constant and w.dtype is DType.float32:  # as below, so that all plans share one packing
+            add_scan(b, panels, w.dtype)
         add_tiles(_redo_arguments(w, scheme.width, flipped))
         return
     # The panels then stand in for the weights as they came, so that no more is kept.

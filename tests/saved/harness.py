@@ -102,3 +102,14 @@ def run_c(command, path, arrays, like):
     data = subprocess.run([*command, path, str(len(arrays[0]))], input=given, stdout=subprocess.PIPE, check=True).stdout
     parts = np.split(np.frombuffer(data, np.uint8), np.cumsum([y.nbytes for y in like[:-1]], dtype=int))
     return [part.view(y.dtype).reshape(y.shape) for part, y in zip(parts, like, strict=True)]
+
+
+def run_c_on_shapes(command, path, arrays, dtypes):
+    """The example program's outputs, for a model with open sizes."""
+    shapes, given = ["x".join(map(str, x.shape)) for x in arrays], b"".join(x.tobytes() for x in arrays)
+    done, outputs = subprocess.run([*command, path, *shapes], input=given, capture_output=True, check=True), []
+    for line, dtype in zip(done.stderr.decode().splitlines(), dtypes, strict=True):
+        shape = [int(size) for size in line.split("x") if size]
+        outputs.append(np.ndarray(shape, dtype, done.stdout, sum(y.nbytes for y in outputs)))
+    assert sum(y.nbytes for y in outputs) == len(done.stdout)
+    return outputs

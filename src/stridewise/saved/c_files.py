@@ -32,7 +32,6 @@ _MEANINGS = {
     Status.ZERO_DIVISOR: "an integer is divided by zero",
     Status.ASSERTION: "an assertion of the model does not hold for these inputs",
     Status.SHAPE: "the model does not take inputs of these shapes, or a size that it computes from them",
-    Status.AGAIN: "the call is not over",
 }
 
 
@@ -89,16 +88,21 @@ def _header(name: str, description: Mapping[str, Any]) -> str:
             fields = _literal(port["name"]), _literal(port["dtype"]), size, len(shape), f"sizes + {len(sizes)}"
             rows.append(f"        {{{', '.join(map(str, fields))}}},")
             sizes += shape
+    ranks = {tuple(map(len, program["inputs"])) for program in description["programs"]}
     template = importlib.resources.files(__package__).joinpath("header.h.in").read_text(encoding="utf-8")
     return string.Template(_FIRST_LINE + template).substitute(
         name=name,
         rank=MAX_RANK,
         given=max(sum(map(len, description["programs"][0]["inputs"])), 1),
+        results=1 + max(sum(2 + len(shape) for shape in program["outputs"]) for program in description["programs"]),
+        takes_shapes=int(len(ranks) == 1 and not description["batch_sizes"]),
+        open=int(bool(description["open"] or description["staged"])),
         shape=Status.SHAPE.value,
+        refused=_MEANINGS[Status.SHAPE],
         again=Status.AGAIN.value,
         widths=", ".join(str(np.dtype(port["dtype"]).itemsize) for port in description["outputs"]),
         mask=(1 << STATUS_BITS) - 1,
-        statuses=",\n".join(f"    STRIDEWISE_{status.name} = {status.value}" for status in Status),
+        statuses=",\n".join(f"    STRIDEWISE_{status.name} = {status.value}" for status in _MEANINGS),
         meanings="\n".join(
             f'    case STRIDEWISE_{status.name}: return "{text}";' for status, text in _MEANINGS.items()
         ),

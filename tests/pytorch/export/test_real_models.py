@@ -4,12 +4,13 @@ import os
 
 import numpy as np
 import pytest
+import torch
 
 import stridewise as sw
 from stridewise.bench.models.encoders import Encoder
 from stridewise.bench.models.loading import ModelSpec, load_model
 from tests.engines.harness import needs_kernels
-from tests.saved.harness import assert_close, build_c, eager, noise, run_c, saved, seeded, tools
+from tests.saved.harness import HERE, assert_close, build_c, eager, noise, run_c, run_c_on_shapes, saved, seeded, tools
 
 pytestmark = [needs_kernels, pytest.mark.slow]
 # Sized as they were trained, unless a size is given.
@@ -67,3 +68,37 @@ def test_resnet18_from_c_on_both_architectures(tmp_path, dtype, tolerance):
         got = run_c(build_c(tmp_path, architecture, cpu), path, [x.numpy()], expected)
         print(architecture, cpu, np.linalg.norm(got[0] - expected[0]) / np.linalg.norm(expected[0]))
         assert_close(got, expected, tolerance)
+
+
+@pytest.mark.filterwarnings("ignore")  # the tracer has many
+def test_a_detector_from_pixels_to_boxes_in_c(tmp_path):
+    pytest.importorskip("onnx")
+    detection = pytest.importorskip("torchvision.models.detection")
+
+    class Detector(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = detection.ssdlite320_mobilenet_v3_large(weights=None, weights_backbone=None, num_classes=5)
+
+        def forward(self, image):
+            (found,) = self.net([image])
+            return found["scores"], found["boxes"], found["labels"]
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model = Detector()
+        for layer in model.modules():
+            layer.momentum = 1.0
+        model.net.backbone(torch.randn(4, 3, 320, 320))  # statistics that fit, so that the scores differ
+        settings = {"input_names": ["image"], "dynamic_axes": {"image": {1: "height", 2: "width"}}, "opset_version": 17}
+        torch.onnx.export(model.eval(), (torch.rand(3, 320, 320),), tmp_path / "net.onnx", dynamo=False, **settings)
+    sw.export(tmp_path / "net.onnx", None, tmp_path / "net.stridewise", targets=HERE, c_name="net")
+    command = build_c(tmp_path)
+    for shape in (3, 320, 320), (3, 241, 377):
+        image = np.random.default_rng(0).random(shape, np.float32)
+        got = run_c_on_shapes(command, tmp_path / "net.stridewise", [image], [np.float32, np.float32, np.int64])
+        scores, boxes, labels = eager(model, image)
+        assert_close(got[:1], [scores])
+        # Detections whose scores are equal but for rounding may swap places.
+        distances = abs(got[1][:, None] - boxes[:20]).max(2) + (got[2][:, None] != labels[:20])
+        assert distances.min(0).max() < 0.05

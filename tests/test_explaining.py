@@ -42,6 +42,11 @@ def test_open_sizes_are_shown_with_their_ranges(tmp_path):
         sw.explain(path, ones(1, 41))
 
 
+def test_a_loaded_onnx_model_is_explained_at_the_sizes_of_a_call(tmp_path):
+    report = sw.explain(sw.load(write_net(tmp_path).read_bytes()), ones(1, 7))
+    assert report.steps[0].ops == ["Conv", "Relu"] and report.open_sizes["height"]["size"] == 7
+
+
 def test_the_policy_applies_to_an_onnx_file(tmp_path):
     usual = sw.explain(write_net(tmp_path), ones(1, 5)).steps[0].engine
     report = sw.explain(write_net(tmp_path), ones(1, 5), policy=sw.Policy(exclude_engines=usual))

@@ -1,23 +1,19 @@
 """`explain`. A file is explained here, without torch, from the steps that its saved form lists."""
 
 import contextlib
-import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 import stridewise as sw
-from stridewise.errors import ArgumentError, FormatError, ShapeError, UnsupportedError
-from stridewise.ir.types import DType
+from stridewise.errors import AllocationError, ArgumentError, ShapeError, UnsupportedError
 from stridewise.layout.space import LARGEST
-from stridewise.native.arena import check_allocatable
 from stridewise.optional import require
 from stridewise.pytorch.reporting.report import Report, StepReport
-from stridewise.saved.format import SavedFile
 from stridewise.saved.model import Model, Shape
 
 _RUNS = 7
@@ -55,12 +51,18 @@ def explain(model: Any, *inputs: Any, policy: "sw.Policy | None" = None, train: 
     if train:
         raise ArgumentError("explain: train=True needs a module or a function; a file is for inference")
     if not isinstance(model, Model) and is_source(os.fsdecode(model)):
+        if is_onnx(os.fsdecode(model)) and not (inputs or named):
+            return explain(sw.load(model, policy=policy))
         with exported_here(model, named or inputs or None, policy=policy) as loaded:
             return explain(loaded, *inputs, **named)
     if policy is not None:
         raise ArgumentError("explain: a saved model's plans are fixed, so it takes no policy")
     loaded = model if isinstance(model, Model) else sw.load(model)
     return _report_on(loaded, loaded._in_order(inputs, named) if inputs or named else draw_inputs(loaded))
+
+
+def is_onnx(name: str) -> bool:
+    return name.lower().endswith(".onnx")
 
 
 def is_source(name: str) -> bool:
@@ -81,21 +83,20 @@ def exported_here(source: Any, example_inputs: Any, threads: int | None = None, 
         yield sw.load(path, threads)
 
 
-def plans_of(model: Model) -> list[list[dict[str, Any]]]:
-    """By program and batch size."""
-    with SavedFile(model.path) as file:
-        if file.seal != model._seal:
-            raise FormatError(f"{model.path} has been replaced since the model was loaded, so its steps are not known")
-        return json.loads(file.part("steps"))[model.target]
-
-
 def open_sizes_of(model: Model) -> OpenSizes:
     return (model._description.get("open") or {}).get("sizes", {})
 
 
+def _array(make: Callable[..., np.ndarray], shape: Shape, *more: Any) -> np.ndarray:
+    try:
+        return make(shape, *more)
+    except (MemoryError, ValueError):
+        raise AllocationError(f"cannot allocate an input of shape {list(shape)}") from None
+
+
 def _takes(model: Model, shapes: Sequence[Shape]) -> bool:
     try:
-        model.program_number([np.broadcast_to(0, shape) for shape in shapes])
+        model.program_number([_array(np.empty, x, port.dtype) for x, port in zip(shapes, model.inputs, strict=True)])
     except ShapeError:
         return False
     return True
@@ -108,7 +109,7 @@ def _open_shapes(model: Model, program: int, batch: int | None, sizes: Mapping[s
     given = {port.shape[0]: batch for port in model.inputs if batch and port.shape and port.shape[0] in known}
     for key, size in sorted(sizes.items(), key=lambda item: item[0] in names):
         if (name := names.get(key, key)) not in known:
-            raise ArgumentError(f"the model has no open size {key!r}; it has {', '.join(known)}")
+            raise ArgumentError(f"the model has no open size {key!r}; it has {', '.join(known) or 'none'}")
         given[name] = size
     pairs = [list(zip(port.shape, example, strict=True)) for port, example in zip(model.inputs, examples, strict=True)]
     usual = [tuple(given.get(name, known[name]["typical"] if name in known else n) for name, n in x) for x in pairs]
@@ -118,7 +119,9 @@ def _open_shapes(model: Model, program: int, batch: int | None, sizes: Mapping[s
 
 def draw_shapes(model: Model, program: int, batch: int | None, sizes: Mapping[str, int]) -> list[Shape]:
     """`sizes` gives some open ones, by name or as `INPUT:DIMENSION`."""
-    if open_sizes_of(model):
+    if "programs" not in model._description or any(port.shape is None for port in model.inputs):
+        raise ArgumentError("the model needs inputs, for only a call shows their ranks, their sizes or its settings")
+    if model._description.get("open"):
         shapes = _open_shapes(model, program, batch, sizes)
         if any(port.shape and isinstance(port.shape[0], str) for port in model.inputs):
             return shapes
@@ -151,14 +154,15 @@ def draw_inputs(model: Model, shapes: Sequence[Shape] | None = None) -> list[np.
     """Seeded noise. Wide integers may be indices, and are zero, which every table has."""
     generator, inputs = np.random.default_rng(0), []
     for (_, dtype, _), shape in zip(model.inputs, shapes or draw_shapes(model, 0, None, {}), strict=True):
-        check_allocatable(shape, DType.float64)
-        noise = generator.standard_normal(shape) if dtype.kind == "f" else np.full(shape, dtype.itemsize == 1)
+        make = generator.standard_normal if dtype.kind == "f" else np.ones if dtype.itemsize == 1 else np.zeros
+        noise = _array(make, shape)
         inputs.append(np.asarray(noise, dtype))
     return inputs
 
 
 def _plan_for(model: Model, inputs: Sequence[Any]) -> dict[str, Any]:
-    pieces = plans_of(model)[model.program_number(inputs)]
+    number = model.program_number(inputs)
+    pieces = model.steps()[number]
     if not model.batch_sizes:
         return pieces[0]
     if (batch := inputs[0].shape[0]) not in model.batch_sizes:
@@ -170,7 +174,7 @@ def _plan_for(model: Model, inputs: Sequence[Any]) -> dict[str, Any]:
 def _report_on(model: Model, inputs: Sequence[Any]) -> Report:
     model(*inputs)  # which checks them
     plan, pairs = _plan_for(model, inputs), zip(model.inputs, inputs, strict=True)
-    given = {name: int(size) for port, x in pairs for name, size in zip(port.shape, x.shape, strict=True)}
+    given = {name: int(size) for port, x in pairs for name, size in zip(port.shape or (), x.shape, strict=False)}
     sizes = {name: {**each, "size": given[name]} for name, each in open_sizes_of(model).items()}
     # The file has each step's work only for the sizes that it was planned for.
     unknown = {"flops": 0, "bytes": 0} if any(each["size"] != each["typical"] for each in sizes.values()) else {}

@@ -46,6 +46,21 @@ def test_export_writes_the_weights_that_the_factory_made_and_the_c_files(run, tm
     assert_close(sw.load(path)(noise(3, 3, 6, 9)), eager(classifier().eval(), noise(3, 3, 6, 9)))
 
 
+def test_export_opens_the_sizes_of_a_built_model(run, tmp_path):
+    from tests.cli.sample_models import classifier
+
+    dims = ("--dim", "batch=1:4", "--dim", "width=4:", "--size", 8)
+    outcome = run("export", "sample_models:classifier", *dims, "--target", HERE, "-o", tmp_path / "net")
+    assert "float32[batch, 3, 8, width] -> 'output' float32[batch, 10]" in outcome.out
+    assert "width: from 4 up, planned for 8" in outcome.out and "net_run_allocating" in outcome.out
+    torch.manual_seed(0)
+    assert_close(sw.load(tmp_path / "net")(noise(3, 3, 8, 21)), eager(classifier().eval(), noise(3, 3, 8, 21)))
+    assert (
+        "have no 'length'"
+        in run("export", "sample_models:classifier", "--dim", "length=1:", "-o", tmp_path / "net").err
+    )
+
+
 def test_export_quantises_for_several_batch_sizes(run, tmp_path):
     pytest.importorskip("torchao")
     from tests.cli.sample_models import classifier
@@ -63,6 +78,18 @@ def test_export_gives_an_encoder_its_own_names(run, tmp_path):
     encoder.save_pretrained(tmp_path / "encoder")
     options = ("--pretrained", "--seq-len", 5, "--target", HERE, "--no-c", "-o", tmp_path / "net")
     assert "'attention_mask' int64[1, 5] -> 'last_hidden_state'" in run("export", tmp_path / "encoder", *options).out
+    ids, mask = np.array([[3, 1, 4, 1, 5]]), np.array([[1, 1, 1, 0, 0]])
+    assert_close(sw.load(tmp_path / "net")(input_ids=ids, attention_mask=mask), eager(encoder, ids, mask))
+
+
+@pytest.mark.slow
+def test_export_opens_the_length_of_an_encoder(run, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.DistilBertConfig(vocab_size=9, n_layers=1, n_heads=2, dim=16, hidden_dim=16)
+    encoder = seeded(lambda: transformers.DistilBertModel(config))
+    encoder.save_pretrained(tmp_path / "encoder")
+    options = ("--pretrained", "--dim", "length=2:512", "--target", HERE, "--no-c", "-o", tmp_path / "net")
+    assert "'attention_mask' int64[1, length]" in run("export", tmp_path / "encoder", *options).out
     ids, mask = np.array([[3, 1, 4, 1, 5]]), np.array([[1, 1, 1, 0, 0]])
     assert_close(sw.load(tmp_path / "net")(input_ids=ids, attention_mask=mask), eager(encoder, ids, mask))
 

@@ -13,7 +13,7 @@ from stridewise.bench.results import CaseResult, Entry
 from stridewise.bench.runners.onnx_runners import loaded
 from stridewise.bench.session import TOLERANCES, Session
 from stridewise.bench.timing import alternate, time_calls
-from stridewise.explaining import draw_inputs, draw_shapes, draw_stream, open_sizes_of, plans_of
+from stridewise.explaining import draw_inputs, draw_shapes, draw_stream, open_sizes_of
 from stridewise.saved.model import Model, Shape
 
 
@@ -35,7 +35,7 @@ def workloads(
     batches, is_open = batches or model.batch_sizes or [None], bool(open_sizes_of(model))
     if ranges := {name: (low, high) for name, (low, high) in ranges.items() if is_open or low < high}:
         return [Workload(draw_stream(model, batch, sizes, ranges, count), ranges) for batch in batches]
-    programs = range(1 if is_open else len(plans_of(model)))
+    programs = range(1 if is_open else len(model.steps()))
     return [Workload([draw_shapes(model, program, batch, sizes)], {}) for program in programs for batch in batches]
 
 
@@ -69,6 +69,6 @@ def beside_peers(session: Session, case: Case, model: Model, work: Workload) -> 
 
 def _tolerance(model: Model) -> float:
     """By the narrowest type that is computed in. Runtimes round 8-bit steps differently, so there any error passes."""
-    problems = " ".join(step["problem"] for piece in plans_of(model)[0] for step in piece["steps"])
+    problems = " ".join(step["problem"] for piece in model.steps()[0] for step in piece["steps"])
     limits = {"int8[": math.inf, "bfloat16[": TOLERANCES["bfloat16"], "float16[": TOLERANCES["float16"]}
     return next((limit for dtype, limit in limits.items() if dtype in problems), TOLERANCES["float32"])

@@ -11,7 +11,7 @@ import stridewise as sw
 from stridewise.bench.models.spec import ModelSpec
 from stridewise.cli import files, options
 from stridewise.errors import ArgumentError
-from stridewise.explaining import draw_inputs, draw_shapes, plans_of
+from stridewise.explaining import draw_inputs, draw_shapes
 from stridewise.optional import require
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def explain(
         if (dims := files.Dims.of(dim)).ranges and not files.is_source(model):
             raise ArgumentError(f"--dim takes only sizes for {model}, whose plans are fixed")
         with files.loaded(model, dims, [batch] if batch else None, threads, tune=tune) as (saved, sizes):
-            if program >= (count := len(plans_of(saved))):
+            if program and program >= (count := len(saved.steps())):
                 raise ArgumentError(f"--program {program}: {model} has {count}, numbered from 0")
             report = sw.explain(saved, *draw_inputs(saved, draw_shapes(saved, program, batch, sizes)))
     else:

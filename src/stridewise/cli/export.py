@@ -141,7 +141,7 @@ def _export_built(
         source = _by_name(source, list(loading.try_model(spec.name, module.named_outputs, inputs)))
         examples = [dict(zip(module.input_names, example, strict=True)) for example in examples]
     if dims.ranges:
-        settings["dynamic_shapes"] = _dynamic_shapes(loading.tensors_in(inputs), dims)
+        settings["dynamic_shapes"] = _dynamic_shapes([*loading.tensors_in(inputs)], dims)
     with loading.autocast(spec):
         sw.export(source, examples, path, batch_sizes=batches, **settings)
 

@@ -13,17 +13,13 @@ import typer
 
 import stridewise as sw
 from stridewise.errors import ArgumentError
-from stridewise.explaining import exported_here, is_source, open_sizes_of
+from stridewise.explaining import exported_here, is_onnx, is_source, open_sizes_of
 from stridewise.saved.model import Model
 
 _FOR_BUILT_MODELS = (
     *("size", "shape", "sequence_length", "dtype", "autocast", "device", "channels_last", "pretrained", "image"),
     *("train", "freeze_norm", "keep", "against", "jobs", "allocator", "plot", "baseline"),
 )
-
-
-def is_onnx(name: str) -> bool:
-    return name.lower().endswith(".onnx")
 
 
 def is_file(name: str) -> bool:
@@ -106,12 +102,12 @@ def open_source(name: str, dims: Dims, batches: Sequence[int] | None, *, to_run:
 def loaded(
     name: str, dims: Dims, batches: Sequence[int] | None, threads: int | None, **policy: Any
 ) -> Iterator[tuple[Model, dict[str, int]]]:
-    """The file itself if it is a saved model, or else one that is made from it for this processor.
+    """The file itself if `sw.load` can do what is asked, or else an export of it for this processor.
 
     With it come the sizes to run it at, of those that are open in it.
     """
     sizes = dims.single()
-    if not is_source(name):
+    if not is_source(name) or (is_onnx(name) and not (any(dims) or batches or policy["tune"])):
         yield sw.load(name, threads), sizes
         return
     with contextlib.ExitStack() as stack:

@@ -13,9 +13,9 @@ from stridewise import __version__, torch_version
 from stridewise.bench import machine
 from stridewise.cli import options
 from stridewise.explaining import spelled_sizes
-from stridewise.saved.cores import default_threads
 from stridewise.saved.format import SavedFile
 from stridewise.saved.model import signatures
+from stridewise.system import default_threads
 
 FORMAT_VERSION = 1
 _OPTIONAL = ("torch", *machine.MODEL_PACKAGES, *machine.PEER_PACKAGES, "matplotlib", "nvidia-cudnn-frontend", "triton")

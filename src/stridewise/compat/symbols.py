@@ -1,5 +1,6 @@
 """torch's symbolic sizes as SymPy expressions, what a trace has assumed of them, and `dynamic_shapes`."""
 
+import copy
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -83,8 +84,10 @@ def assumptions(fake: Any) -> list[sympy.Basic]:
     return found
 
 
-def guards_of(program: ExportedProgram) -> Callable[..., Any]:
-    """A function of the program's arguments, which raises unless it holds for their shapes."""
+def guards_of(program: ExportedProgram, arguments: Sequence[Any]) -> Callable[..., Any]:
+    """A function of flat arguments like these, which raises unless the program holds for their shapes."""
+    program = copy.copy(program)  # torch leaves the guards out if the program has lost its example
+    program._example_inputs = program.call_spec.in_spec.unflatten(arguments)
     return getattr(program.module(), "_guards_fn", None) or (lambda *_: None)
 
 

@@ -130,6 +130,7 @@ def test_a_program_keeps_its_ranges_and_its_guards(tmp_path):
 
     sizes = {0: Dim.AUTO, 1: Dim.DYNAMIC(min=3, max=31)}
     program = torch.export.export(Model(), (torch.randn(2, 5),), dynamic_shapes=[sizes])
+    program.example_inputs = None
     torch.export.save(program, tmp_path / "net.pt2")
     for source in (program, tmp_path / "net.pt2"):
         net = saved(tmp_path, source, None)

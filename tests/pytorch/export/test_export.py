@@ -1,7 +1,6 @@
 """What can be exported, and what is said of the rest."""
 
 import json
-import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -153,12 +152,6 @@ def test_what_models_hold_besides_layers(tmp_path, name):
     np.testing.assert_array_equal(x, noise(2, 4, 6))
 
 
-def test_a_recurrent_layer_is_unrolled(tmp_path):
-    layer, x = seeded(lambda: nn.LSTM(4, 4)), noise(3, 1, 4)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch.export's, of LSTM's own attributes
-        assert_close(saved(tmp_path, layer, (x,))(x), eager(layer, x))
-
-
 def test_a_transformer_layer_with_a_mask(tmp_path):
     layer = seeded(lambda: nn.TransformerEncoderLayer(16, 2, 32, batch_first=True))
     x, hidden = noise(3, 5, 16), np.arange(5) > np.array([[4], [2], [3]])
@@ -215,7 +208,7 @@ def test_tuned_choices_are_used(tmp_path, monkeypatch):
 
 class Ranked(nn.Module):
     def forward(self, x):
-        return x.sort().values
+        return x.cummax(0).values
 
 
 def test_every_operator_with_no_kernel_is_named_with_its_places(tmp_path):
@@ -224,7 +217,7 @@ def test_every_operator_with_no_kernel_is_named_with_its_places(tmp_path):
     with pytest.raises(sw.NoPlanError) as caught:
         saved(tmp_path, net, (noise(4),))
     _, first, *places, second, place = str(caught.value).splitlines()
-    assert "aten.sort" in first
+    assert "aten.cummax" in first
     assert [line.split()[1] for line in (*places, place)] == ["0", "1.1", "2"]
     assert all("test_export.py:" in line for line in places)
     assert "eval() mode" in second
@@ -247,7 +240,7 @@ X = noise(2, 3, 8, 8)
         (small().eval().to("meta"), (X,), {}, "cannot capture|move the model to the CPU"),
         (small().eval(), (X[:, :2],), {}, "cannot capture the model"),
         (lambda x: x if x.sum() > 0 else -x, (X,), {}, "cannot capture the model"),
-        (lambda x: x[x > 0], (X,), {}, "cannot fall back on ATen"),
+        (lambda x: x.cummax(0).values, (X,), {}, "cannot fall back on ATen"),
         (lambda x: (x, 3), (X,), {}, "output 'output_1' is not a tensor"),
         (lambda x: None, (X,), {}, "needs an output"),
         (lambda x: x.sum(0), (X,), {"batch_sizes": (3, 4)}, r"batch of 4, output 'output' is \[3, 8, 8\]"),

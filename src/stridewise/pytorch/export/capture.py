@@ -19,6 +19,7 @@ from stridewise.compat.schemas import operator_name
 from stridewise.compat.shadow import has_fakes, hints
 from stridewise.compat.tensors import is_plain, version_of
 from stridewise.errors import Error, ShapeError, UnsupportedError
+from stridewise.pytorch.capture.recurrent import whole_recurrences
 from stridewise.pytorch.capture.whole_ops import keep_whole
 from stridewise.pytorch.export import assertions
 from stridewise.pytorch.lowering.table import RULES, fake
@@ -76,7 +77,7 @@ def program_of(
     made_for_inference = any(weight.is_inference() for weight in module.parameters())  # torch needs that mode again
     with torch.inference_mode(made_for_inference), torch.no_grad(), reported("torch.export cannot capture the model"):
         # On a failure torch prints all that it has traced. What the model prints is passed on only after a success.
-        with contextlib.redirect_stderr(io.StringIO()) as printed:
+        with contextlib.redirect_stderr(io.StringIO()) as printed, whole_recurrences():
             program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes or None, strict=False)
     sys.stderr.write(printed.getvalue())
     return program
@@ -158,7 +159,8 @@ def captured(program: ExportedProgram, tensors: Sequence[torch.Tensor]) -> Captu
 
     def run(*traced: torch.Tensor) -> list[Any]:
         values, versions = arguments | dict(zip(names, traced, strict=True)), list(map(version_of, traced))
-        results = tracing.interpret(module, [values[spec.arg.name] for spec in signature.input_specs])
+        with whole_recurrences():
+            results = tracing.interpret(module, [values[spec.arg.name] for spec in signature.input_specs])
         written = {name for name, x, old in zip(names, traced, versions, strict=True) if version_of(x) != old}
         _refuse_writes([spec.target for spec in signature.input_specs if spec.arg.name in written - live.keys()])
         return [

@@ -186,6 +186,7 @@ class _Body:
         else:
             for source in node.all_input_nodes:
                 self.lowered(source)
+            self.g.key = self._key + node.name
             lower_nodes(self.g, [node], self._known)
 
     def _argument(self, argument: Any) -> Any:

@@ -216,7 +216,8 @@ class _Program(_Traced, Stored):
 
     @functools.cached_property
     def _guards(self) -> Callable[..., Any]:
-        return symbols.guards_of(self._program)
+        tensors = [*declared_inputs(self._program).values()]
+        return symbols.guards_of(self._program, [*capture.arguments_of(self._program, tensors).values()])
 
     def opened(self, example: Example, dynamic_shapes: Any) -> Inputs:
         """It takes ranges by name, and also what torch.export does for a list of its inputs."""

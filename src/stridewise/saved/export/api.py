@@ -1,18 +1,17 @@
 """`export`, and the checks of its arguments."""
 
 import os
-import platform
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from stridewise import system
 from stridewise.codegen import TARGETS
 from stridewise.errors import ArgumentError, ArgumentTypeError, Error, NoPlanError, ShapeError
 from stridewise.ir.traced import Traced
 from stridewise.planning.policy import Policy
 from stridewise.saved import c_files, format
-from stridewise.saved.cores import default_threads
 from stridewise.saved.embedded.library import architecture_of
 from stridewise.saved.export.examples import Example, in_order_of, is_tensor
 from stridewise.saved.export.open_sizes import Inputs, refuse_pins, with_shapes
@@ -42,7 +41,7 @@ def _targets(given: Any) -> list[str]:
     groups = {name: [name] for name in TARGETS}
     for name, target in TARGETS.items():
         groups.setdefault(architecture_of(target), []).append(name)
-    names = _several(platform.machine() if given is None else given)
+    names = _several(system.require("export") if given is None else given)
     if not names or not all(isinstance(name, str) and name in groups for name in names):
         raise ArgumentError(f"export: targets must be among {', '.join(groups)}, but are {names}")
     return [member for name in names for member in groups[name]]
@@ -129,20 +128,22 @@ def export(
             these gives a program for each. With None, the sizes that a stored source leaves open stay so.
         dynamic_shapes: Which sizes stay open; the examples then say which shapes are typical. For a torch source it is
             what `torch.export` takes. For an ONNX file it has ranges by name, such as {"length": (1, 512)}.
-        batch_sizes: Declares that dimension 0 of every input and output counts independent samples, which is
-            checked. The loaded model then serves any batch, in pieces of these sizes.
+            A third number there is the typical size, in place of an example.
+        batch_sizes: For fixed shapes: declares that dimension 0 of every input and output counts independent samples,
+            which is checked. The loaded model then serves any batch, in pieces of these sizes.
         targets: Names as in `STRIDEWISE_TARGET`, or "x86_64" or "aarch64" for all of theirs. By default, all of this
             processor's architecture.
         policy: Which plans may be used. Stored choices are used, and `tune` measures for this processor's target.
         threads: How many threads to plan for; by default as many as `load` would use here. The file runs on any number.
         c_name: Also write an object file and a header beside `path`, whose C functions start with this name.
     """
+    system.require("export")
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"export: path must name the file to write, but is a {type(path).__name__}")
     if not isinstance(policy, Policy | None):
         raise ArgumentTypeError(f"export: policy must be a Policy, but got {type(policy).__name__}")
     path, sizes, names = os.fsdecode(path), _batch_sizes(batch_sizes), _targets(targets)
-    threads = default_threads() if threads is None else thread_count("export", threads)
+    threads = system.default_threads() if threads is None else thread_count("export", threads)
     if path.lower().endswith((".onnx", ".pt2")):
         raise ArgumentError(f"export: {path} is the name of a source; give the result another, such as net.stridewise")
     format.check_writable(path)

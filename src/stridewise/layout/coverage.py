@@ -98,12 +98,23 @@ def _mended(dead: Space) -> list[Sizes]:
     return [dead.tied(_with(dead.example, place, size), place) for place, size in roots if size > 1]
 
 
+def _edge(space: Space, place: int, far: int) -> int:
+    """A size between the example's and `far` that breaks a guard, next to one that does not; or else `far`."""
+    near = space.example[place]
+    while abs(far - near) > 1:
+        middle = (near + far) // 2
+        is_broken = space.first_broken(space.tied(_with(space.example, place, middle), place))
+        near, far = (near, middle) if is_broken else (middle, far)
+    return far
+
+
 def _neighbours(space: Space) -> Iterator[Sizes]:
     """Shapes that differ from the example in one size, and in those that are tied to it."""
     choices = [guard for guard in space.guards if guard.kind is Kind.CHOICE]
     bounds = [root for guard in choices for root in _roots(space, guard.condition)]
     for place, (_, _, low, high) in enumerate(space.given if choices else ()):
         centres = [space.example[place], *(size for at, size in bounds if at == place)]
+        centres += (_edge(space, place, far) for far in (low, min(16 * centres[0], high)))
         sizes = [*(centre + step for centre in centres for step in (-1, 1, 0, -2, 2, 3)), *range(_NEAR, -1, -1)]
         for size in dict.fromkeys([*sizes, 16 * space.example[place]]):
             if low <= size <= high:

@@ -183,3 +183,60 @@ def test_equal_nodes_are_built_once(written):
     path = written(text, w=random(4, 4))
     assert assert_planned_as_if_fixed(path, (2, 4), ())["linear"] == 2
     served(path, [(2, 4)])
+
+
+@pytest.mark.parametrize(
+    ("line", "kind", "good", "bad"),
+    [
+        ("y = ConstantOfShape(v)", "int64", [2, 0], [[-1, 2], [END, 1], [2**31 - 1] * 2, [2**40, 2**40]]),
+        ("y = Expand(x, v)", "int64", [1, 3], [[3, 3], [-1, 3], [2, END]]),
+        ("y = Tile(x, v)", "int64", [3, 1], [[-1, 1], [END, END], [2**31, 1]]),
+        ("y = Pad(x, v, , second)", "int64", [-1, 4], [[-9, 0], [END, 0], [-END, END]]),
+        ('y = Pad<mode="reflect">(x, v, , second)', "int64", [2, 1], [[-9, 0], [END, 0]]),
+        ("a, y = Split<axis=1>(x, v)", "int64", [1, 2], [[2, 2], [-1, 4], [END, -END]]),
+        ("y = Resize(x, , , v)", "int64", [5, 2], [[-1, 2], [END, 1]]),
+        ("y = Resize(x, , v)", "float", [1.5, 3], [[np.nan, 1], [np.inf, 1], [-1, 1], [0, 1], [1e15, 1]]),
+        ("a, b = Split<num_outputs=2>(v) y = OneHot(second, b, pair)", "int64", [0, 3], [[0, 0], [0, END]]),
+        (
+            "a = Gather(v, i) b = Gather(v, j) y = Range(one, a, b)",
+            "float",
+            [-3, -0.75],
+            [[5, 0], [np.nan, 1], [1e30, 1]],
+        ),
+        (
+            "a = Gather(v, i) b = Gather(v, j) r = Range(j, a, b) y = Cast<to=1>(r)",
+            "int64",
+            [-7, -3],
+            [[5, 0], [END, 1]],
+        ),
+    ],
+)
+def test_sizes_from_data_that_do_not_fit_are_errors(written, line, kind, good, bad):
+    text = f"(float[2, 3] x, {kind}[2] v) => (float[?, ?] z) {{ {line} z = Flatten(y) }}"
+    dtype = np.float32 if kind == "float" else np.int64
+    path = written(text, second=[1], pair=np.float32([0, 1]), one=1.0, i=0, j=1)
+    model = served(path, [(2, 3), np.array(good, dtype)])
+    for values in bad:
+        with pytest.raises(sw.Error):
+            model(random(2, 3), np.array(values, dtype))
+
+
+def test_a_loop_swaps_its_states_and_runs_layers_of_outer_weights(written):
+    text = """(float[n, t, 8] x, int64 most) =>
+            (float[n, t, 8] y, float[n, t, 8] z, float[?, 8] rows, int64[?, 3] sizes) {
+        y, z, rows, sizes = Loop(most, , x, x) <body = step (int64[1] i, bool[1] c, float[n, t, 8] a, float[n, t, 8] b)
+                => (bool[1] d, float[n, t, 8] p, float[n, t, 8] q, float[8] row, int64[3] size) {
+            d = Identity(c) p = Identity(b) h = MatMul(a, w) k = Transpose<perm=[0, 2, 1]>(h) s = MatMul(h, k)
+            weights = Softmax(s) mixed = MatMul(weights, b) q = Add(mixed, bias) row = Neg(bias) size = Shape(q)
+        }>
+    }"""
+    served(written(text, w=random(8, 8) / 4, bias=random(8)), [(2, 5, 8), 3], [(1, 1, 8), 1], [(3, 20, 8), 2])
+
+
+def test_with_batch_sizes_an_input_of_sizes_is_built_in(written):
+    path = written(
+        "(float[n, 4] x, int64[1] k) => (float[n, ?] y) { y = Slice(x, first, k, second) }", first=[0], second=[1]
+    )
+    with pytest.raises(UnsupportedError, match="batch_sizes"):
+        OnnxModel(path).trace([(1, 4), (1,)])
+    assert list(OnnxModel(path).settings([(1, 4), (1,)], {"k": np.array([2])})) == ["k"]

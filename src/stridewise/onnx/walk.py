@@ -281,6 +281,7 @@ class Walk:
     ) -> list[Tensor] | Body | None:
         """Its results, or the branch that gives them; None if it is not built."""
         name, opset = node.proto.op_type, frame.opsets.get(node.domain, 0)
+        way = self._branches, frame.callers, node
         if not node.domain and str(name).endswith("LayerNormalization") and not defs.has(name, opset):
             node = dataclasses.replace(node, domain=MICROSOFT)  # ONNX Runtime writes these of its own with no domain
         entry = RULES.get((node.domain, name))
@@ -292,8 +293,7 @@ class Walk:
             if objections := entry.objections(attributes) + self._unfit_operands(node, entry, operands):
                 raise UnsupportedError("; ".join(objections))
             if not any(isinstance(x, Unknown) for x in operands):
-                way, name = (self._branches, frame.callers, node), f"{self._kind(node)} {self._name(node, frame)}"
-                self._g.key = self._file.title(way, name)
+                self._g.key = self._file.title(way, f"{self._kind(node)} {self._name(node, frame)}")
                 return self._build(node, entry, operands, attributes, opset)  # type: ignore[arg-type]
         except NeverComputed:
             pass

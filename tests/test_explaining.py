@@ -31,11 +31,11 @@ def test_an_onnx_file_needs_no_inputs(tmp_path):
 
 
 def test_open_sizes_are_shown_with_their_ranges(tmp_path):
-    assert "Open size height: from 0 up, planned for 256, and 256 here" in str(sw.explain(write_net(tmp_path)))
+    assert "Open size height: from 0 up, planned for 256" in str(sw.explain(write_net(tmp_path)))
     path, ranges = tmp_path / "net.stridewise", {"height": (3, 40)}
     sw.export(write_net(tmp_path), (ones(1, 9),), path, dynamic_shapes=ranges, targets=host_target().name)
     usual, other = sw.explain(path), sw.explain(sw.load(path), ones(1, 30))
-    assert other.open_sizes == {"height": {"low": 3, "high": 40, "typical": 9, "size": 30}}
+    assert (other.open_sizes, other.ranges) == ({"height": 30}, {"height": {"low": 3, "high": 40, "typical": 9}})
     assert "[1, 8, height, 12]" in other.steps[0].problem and other.milliseconds > 0
     assert (usual.steps[0].flops, other.steps[0].flops) == (2 * 8 * 8 * 9 * 12, 0)
     with pytest.raises(sw.errors.ShapeError, match="height <= 40"):
@@ -44,7 +44,7 @@ def test_open_sizes_are_shown_with_their_ranges(tmp_path):
 
 def test_a_loaded_onnx_model_is_explained_at_the_sizes_of_a_call(tmp_path):
     report = sw.explain(sw.load(write_net(tmp_path).read_bytes()), ones(1, 7))
-    assert report.steps[0].ops == ["Conv", "Relu"] and report.open_sizes["height"]["size"] == 7
+    assert report.steps[0].ops == ["Conv", "Relu"] and report.open_sizes == {"height": 7}
 
 
 def test_the_policy_applies_to_an_onnx_file(tmp_path):

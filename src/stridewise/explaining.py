@@ -18,22 +18,21 @@ from stridewise.saved.model import Model, Shape
 
 _RUNS = 7
 _MOST_REFUSALS = 4096  # for each shape of a stream: a net may take one height and one width in 32
-OpenSizes = Mapping[str, Mapping[str, int]]  # by name: `low`, `high` and `typical`, and in a report the call's `size`
+OpenSizes = Mapping[str, Mapping[str, int]]  # by name: `low`, `high` and `typical`
 
 
 def spelled_sizes(sizes: OpenSizes) -> Iterator[str]:
     for name, each in sizes.items():
         high = "up" if each["high"] == LARGEST else f"to {each['high']}"
-        now = f", and {each['size']} here" if "size" in each else ""
-        yield f"{name}: from {each['low']} {high}, planned for {each['typical']}{now}"
+        yield f"{name}: from {each['low']} {high}, planned for {each['typical']}"
 
 
 @dataclass
 class FileReport(Report):
-    open_sizes: OpenSizes = field(default_factory=dict)
+    ranges: OpenSizes = field(default_factory=dict)
 
     def __str__(self) -> str:
-        return "\n".join([super().__str__(), *(f"Open size {line}" for line in spelled_sizes(self.open_sizes))])
+        return "\n".join([super().__str__(), *(f"Open size {line}" for line in spelled_sizes(self.ranges))])
 
 
 def explain(model: Any, *inputs: Any, policy: "sw.Policy | None" = None, train: bool = False, **named: Any) -> Report:
@@ -112,8 +111,8 @@ def _open_shapes(model: Model, program: int, batch: int | None, sizes: Mapping[s
             raise ArgumentError(f"the model has no open size {key!r}; it has {', '.join(known) or 'none'}")
         given[name] = size
     pairs = [list(zip(port.shape, example, strict=True)) for port, example in zip(model.inputs, examples, strict=True)]
-    usual = [tuple(given.get(name, known[name]["typical"] if name in known else n) for name, n in x) for x in pairs]
-    other = [tuple(given.get(name, n) for name, n in x) for x in pairs]
+    typical: dict[int | str, int] = {name: each["typical"] for name, each in known.items()}
+    usual, other = ([tuple(chosen.get(name, n) for name, n in x) for x in pairs] for chosen in (typical | given, given))
     return other if program or (not _takes(model, usual) and _takes(model, other)) else usual
 
 
@@ -175,9 +174,10 @@ def _report_on(model: Model, inputs: Sequence[Any]) -> Report:
     model(*inputs)  # which checks them
     plan, pairs = _plan_for(model, inputs), zip(model.inputs, inputs, strict=True)
     given = {name: int(size) for port, x in pairs for name, size in zip(port.shape or (), x.shape, strict=False)}
-    sizes = {name: {**each, "size": given[name]} for name, each in open_sizes_of(model).items()}
+    ranges = open_sizes_of(model)
+    sizes = {name: given[name] for name in ranges}
     # The file has each step's work only for the sizes that it was planned for.
-    unknown = {"flops": 0, "bytes": 0} if any(each["size"] != each["typical"] for each in sizes.values()) else {}
+    unknown = {"flops": 0, "bytes": 0} if any(sizes[name] != ranges[name]["typical"] for name in ranges) else {}
     counts = [step.pop("launches") for step in plan["steps"]]
     runs = np.array([model.launch_seconds(inputs, sum(counts)) for _ in range(_RUNS)])
     spent = [part.sum(axis=1) for part in np.split(runs, np.cumsum(counts), axis=1)]
@@ -185,4 +185,4 @@ def _report_on(model: Model, inputs: Sequence[Any]) -> Report:
         StepReport(**step | unknown, milliseconds=1e3 * float(np.median(seconds)))
         for step, seconds in zip(plan["steps"], spent, strict=False)
     ]
-    return FileReport(steps, regions=1, arena_bytes=plan["arena"], open_sizes=sizes)
+    return FileReport(steps, regions=1, arena_bytes=plan["arena"], open_sizes=sizes, ranges=ranges)

@@ -25,8 +25,8 @@ def test_a_range_and_a_typical_size(run, tmp_path):
     assert "n: from 0 to 6, planned for 1" in shown and "height: from 4 to 40, planned for 9" in shown
     assert json.loads(run("info", saved, "--json").out)["open"]["inputs"] == [["n", 8, "height", 12]]
     sizes = json.loads(run("explain", saved, "--dim", "height=30", "-b", 3, "--json").out)["open_sizes"]
-    assert [each["size"] for each in sizes.values()] == [3, 30]
-    assert "n: from 0 up, planned for 3, and 3 here" in run("explain", path, "-b", 3).out
+    assert sizes == {"n": 3, "height": 30}
+    assert "n: from 0 up, planned for 3" in run("explain", path, "-b", 3).out
     assert "[n, 8, 5, 12]" in run("explain", path, "--dim", "height=5").out
     shown = run("bench", saved, "--dim", "height=5:30", "--stream", 3, "--rounds", 1, "--round-seconds", 0).out
     assert "3 shapes" in shown and "height: from 4 to 40" in shown

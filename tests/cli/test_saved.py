@@ -40,7 +40,8 @@ def test_export_writes_the_weights_that_the_factory_made_and_the_c_files(run, tm
     assert outcome.status == 0
     assert "a factory may print" not in outcome.out
     assert "program 1  'input' float32[N, 3, 6, 9] -> 'output' float32[N, 10]" in outcome.out
-    assert sorted(file.name for file in tmp_path.iterdir()) == ["my-net.h", "my-net.o", "my-net.stridewise"]
+    written = {file.name for file in tmp_path.iterdir()} - {"my-net.windows.o"}  # which only x86-64 has
+    assert written == {"my-net.h", "my-net.o", "my-net.stridewise"}
     assert "my_net_create" in (tmp_path / "my-net.h").read_text()
     torch.manual_seed(0)
     assert_close(sw.load(path)(noise(3, 3, 6, 9)), eager(classifier().eval(), noise(3, 3, 6, 9)))

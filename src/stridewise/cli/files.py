@@ -70,7 +70,7 @@ class Dims(NamedTuple):
             raise ArgumentError("--dim gives one dimension several sizes, which only export takes")
         return {name: size for name, (size,) in self.sizes.items()}
 
-    def dynamic_shapes(self) -> dict[str, tuple[int | None, int | None, int | None]]:
+    def dynamic_shapes(self) -> dict[str, tuple[int | None, ...]]:
         """Sizes beside a range say what is typical. Without one they span it."""
         spans = {name: (min(sizes), max(sizes)) for name, sizes in self.sizes.items()} | self.ranges
         usual = {name: statistics.median_low(sizes) for name, sizes in self.sizes.items()}

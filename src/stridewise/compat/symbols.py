@@ -43,7 +43,7 @@ def evaluated(expression: sympy.Basic, values: Mapping[sympy.Symbol, Any]) -> An
     return sympy_interp(_Arithmetic, values, expression)  # type: ignore[arg-type]
 
 
-def bounds_of(size: torch.SymInt) -> tuple[int | None, int | None]:
+def bounds_of(size: Any) -> tuple[int | None, int | None]:
     return _finite(size.node.shape_env.bound_sympy(size.node.expr))
 
 
@@ -65,7 +65,7 @@ def any_size() -> AbstractContextManager[Any]:
 def fakes(tensors: Sequence[torch.Tensor], open_dims: Sequence[Sequence[int]]) -> list[torch.Tensor]:
     """With a new symbol for each of these dimensions."""
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
-    found = []
+    found: list[torch.Tensor] = []
     for x, dims in zip(tensors, open_dims, strict=True):
         kinds = [DimDynamic.DYNAMIC if dim in dims else DimDynamic.STATIC for dim in range(x.ndim)]
         found.append(mode.from_tensor(x, static_shapes=False, symbolic_context=StatelessSymbolicContext(kinds)))

@@ -72,11 +72,10 @@ class _Traced:
 
     def trace(self, example: Example) -> Traced:
         shapes = [x.shape for x in example.types]
-        for stated in self._stated:
-            with _in_place("the shapes that are stated for the inputs"):
-                if list(map(len, stated)) != list(map(len, shapes)) or not all(
-                    map(must, Symbols().equalities(stated, shapes))
-                ):
+        with _in_place("the shapes that are stated for the inputs"):
+            for stated in self._stated:
+                ranks_agree = list(map(len, stated)) == list(map(len, shapes))
+                if not (ranks_agree and all(map(must, Symbols().equalities(stated, shapes)))):
                     got = substituted(list(map(list, shapes)), lambda size: size.example)
                     raise ShapeError(f"export: the model does not take these inputs: it takes {stated}, not {got}")
         with _in_place("the graph that torch has captured"):
@@ -89,7 +88,10 @@ class _Traced:
         sizes = substituted(shapes, lambda size: size.example)
         if found := next((each for each in self._captures if all(_conditions(each, sizes))), None):
             return found
-        open_dims = [[dim for dim, n in enumerate(shape) if is_open(n) and n.example > 1] for shape in shapes]
+        open_dims = [
+            [dim for dim, n in enumerate(shape) if is_open(n) and at[dim] > 1]
+            for shape, at in zip(shapes, sizes, strict=True)
+        ]
         try:
             return self._captured(with_shapes(example, sizes), open_dims)
         except Error:

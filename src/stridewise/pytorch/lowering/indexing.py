@@ -2,18 +2,20 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from stridewise.errors import DimensionError, ShapeError
+from stridewise.errors import DimensionError, ShapeError, UnsupportedError
 from stridewise.ir.builders import indexing
 from stridewise.ir.builders.axes import wrap
 from stridewise.ir.builders.matmul import with_rank
 from stridewise.ir.builders.reductions import reduce
 from stridewise.ir.graph import Value
 from stridewise.ir.ops.scans import cumsum
+from stridewise.ir.ops.selection import masks
 from stridewise.ir.types import FLOATS, DType
 from stridewise.layout import (
     Layout,
@@ -34,6 +36,7 @@ from stridewise.pytorch.eager_layout.table import (
     converted,
     rule,
 )
+from stridewise.pytorch.lowering.checks.speed import saved_only
 from stridewise.pytorch.lowering.table import Lowering, fake, lowers, not_floating, pins_memory
 
 
@@ -76,11 +79,23 @@ def _gather(g: Lowering, x: Value, dim: int, index: Value, sparse_grad: bool = F
     return indexing.gather(g, x, dim, index)
 
 
-def has_masks(node: Node) -> str | None:
+def has_masks(node: Node) -> bool:
     indices: Any = node.args[1]
-    if any(index is not None and fake(index).dtype in (torch.bool, torch.uint8) for index in indices):
-        return "stridewise has no kernel for indexing by a mask"
-    return None
+    return any(index is not None and fake(index).dtype in (torch.bool, torch.uint8) for index in indices)
+
+
+def without_masks(g: Lowering, x: Value, indices: Sequence[Value | None]) -> list[Value | None]:
+    """A mask stands for the coordinates of what it selects."""
+    found: list[Value | None] = []
+    for index in indices:
+        if index is None or index.dtype not in (DType.bool, DType.uint8):
+            found.append(index)
+        elif not index.ndim:
+            raise UnsupportedError(f"{g.label}: a mask must have a dimension")
+        else:
+            masks.check_mask(x, len(found), index)
+            found += masks.coordinates(g, index, f"{g.key}[{len(found)}]")
+    return found
 
 
 @rule("index.Tensor")
@@ -99,7 +114,8 @@ def _index_strides(call: Call) -> Layout | list[Layout]:
     return elementwise(source, *(reshape(converted(index, torch.int64), spaced) for index in indices))
 
 
-lowers("index.Tensor", unless=has_masks)(indexing.index)
+lowers("index.Tensor")(lambda g, x, indices: indexing.index(g, x, without_masks(g, x, indices)))
+saved_only("index.Tensor", when=has_masks)
 
 
 rule("flip")(preserving)

@@ -5,20 +5,23 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
-from stridewise.errors import ArgumentError, DimensionError, DTypeError, ShapeError
+from stridewise.errors import ArgumentError, DTypeError, ShapeError
 from stridewise.ir.builders import indexing
 from stridewise.ir.builders.axes import wrap
 from stridewise.ir.builders.matmul import with_rank
 from stridewise.ir.builders.scatter import put, scatter
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Expand
+from stridewise.ir.ops.selection.masks import check_mask
 from stridewise.ir.types import FLOATS, DType
 from stridewise.layout.symbolic import must_equal
 from stridewise.pytorch.eager_layout.common import preserving
 from stridewise.pytorch.eager_layout.table import rule
-from stridewise.pytorch.lowering.checks.speed import slower
-from stridewise.pytorch.lowering.indexing import has_masks, vector
+from stridewise.pytorch.lowering.checks.speed import saved_only, slower
+from stridewise.pytorch.lowering.indexing import has_masks, vector, without_masks
+from stridewise.pytorch.lowering.selection import off_cpu
 from stridewise.pytorch.lowering.table import Lowering, fake, lowers
 
 _OLD_REDUCTIONS = {None: "replace", "add": "sum", "multiply": "prod"}
@@ -35,12 +38,8 @@ def _is_integral(node: Node) -> bool:
     return not fake(node).is_floating_point()
 
 
-def _off_cpu(node: Node) -> str | None:
-    return None if fake(node).is_cpu else "stridewise has no GPU kernel for this operator"
-
-
 def _sums_only_off_cpu(node: Node) -> str | None:
-    return _off_cpu(node) if _is_integral(node) else None
+    return off_cpu(node) if _is_integral(node) else None
 
 
 def _added(g: Lowering, x: Value, sums: Value, alpha: float = 1) -> Value:
@@ -53,16 +52,18 @@ def _added(g: Lowering, x: Value, sums: Value, alpha: float = 1) -> Value:
     return g.map(lambda a, b: a + b * alpha, x, sums)
 
 
-def _is_masked_fill(node: Node) -> bool:
-    """One mask, and values that are the same for all that it selects."""
-    x, indices, values = fake(node.args[0]), node.args[1], fake(node.args[2])
-    assert isinstance(indices, Sequence)
-    given = [(dim, fake(index)) for dim, index in enumerate(indices) if index is not None]
-    if len(given) != 1 or given[0][1].dtype is not torch.bool:
-        return False
+def _lone_mask(x: Any, indices: Sequence[Any], values: Any) -> tuple[int, Any] | None:
+    """The one mask and its place, if the values are the same for all that it selects. Tensors are fake, or values."""
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if len(given) != 1 or given[0][1].dtype not in (torch.bool, DType.bool):
+        return None
     ((dim, mask),) = given
     leading = values.shape[: max(values.ndim - (x.ndim - dim - mask.ndim), 0)]
-    return all(isinstance(size, int) and size == 1 for size in leading)
+    return (dim, mask) if all(isinstance(size, int) and size == 1 for size in leading) else None
+
+
+def _counts_a_mask(node: Node) -> bool:
+    return has_masks(node) and not _lone_mask(*map_arg(node.args[:3], fake))  # type: ignore[arg-type]
 
 
 def _sums_floats(node: Node) -> bool:
@@ -70,15 +71,12 @@ def _sums_floats(node: Node) -> bool:
 
 
 def _cannot_put(node: Node) -> str | None:
-    if _is_masked_fill(node):
-        return _off_cpu(node)
-    return has_masks(node) or (None if _sums_floats(node) else _off_cpu(node))
+    return None if _sums_floats(node) and not has_masks(node) else off_cpu(node)
 
 
 def _masked_fill(g: Lowering, x: Value, dim: int, mask: Value, values: Value, accumulate: bool) -> Value:
     rest = x.shape[dim + mask.ndim :]
-    if not must_equal(mask.shape, x.shape[dim : dim + mask.ndim]):
-        raise DimensionError(f"index_put: mask {list(mask.shape)} does not match input {list(x.shape)} at {dim}")
+    check_mask(x, dim, mask)
     if values.dtype is not x.dtype and (accumulate or values.numel > 1):
         raise DTypeError(f"index_put: the input is {x.dtype} but the source is {values.dtype}; they must be the same")
     operands = g.reshape(mask, (*mask.shape, *[1] * len(rest))), indexing.spread(g, g.cast(values, x.dtype), rest)
@@ -89,12 +87,15 @@ def _masked_fill(g: Lowering, x: Value, dim: int, mask: Value, values: Value, ac
 def _index_put(
     g: Lowering, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False
 ) -> Value:
-    for dim, index in enumerate(indices):
-        if index is not None and index.dtype is DType.bool:
-            return _masked_fill(g, x, dim, index, values, accumulate)
+    if lone := _lone_mask(x, indices, values):
+        return _masked_fill(g, x, *lone, values, accumulate)
+    indices = without_masks(g, x, indices)
     if accumulate and x.dtype in FLOATS:
         return _added(g, x, indexing.index_gradient(g, values, x.shape, indices))
     return put(g, x, indices, values, "sum" if accumulate else "replace")
+
+
+saved_only("index_put", when=_counts_a_mask)
 
 
 def _along(g: Lowering, x: Value, dim: int, index: Value) -> list[Value | None]:
@@ -115,7 +116,7 @@ def _put_slices(g: Lowering, x: Value, dim: int, index: Value, source: Value, ho
     return g.reshape(put(g, with_rank(g, x, 1), indices, source, how, wraps=False), x.shape)
 
 
-lowers("index_copy", unless=_off_cpu)(_put_slices)
+lowers("index_copy", unless=off_cpu)(_put_slices)
 
 
 @lowers("index_add", unless=_sums_only_off_cpu)
@@ -132,7 +133,7 @@ def _tensor(g: Lowering, value: Any) -> Value:
     return g.cast(value, g.dtype) if isinstance(value, Value) else g.literal(value, g.dtype)
 
 
-@lowers("index_fill.int_Scalar", "index_fill.int_Tensor", unless=_off_cpu)
+@lowers("index_fill.int_Scalar", "index_fill.int_Tensor", unless=off_cpu)
 def _index_fill(g: Lowering, x: Value, dim: int, index: Value, value: Any) -> Value:
     return g.reshape(put(g, with_rank(g, x, 1), _along(g, x, dim, index), _tensor(g, value)), x.shape)
 
@@ -140,13 +141,13 @@ def _index_fill(g: Lowering, x: Value, dim: int, index: Value, value: Any) -> Va
 rule("index_put index_fill")(preserving)
 
 
-@lowers("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", unless=_off_cpu)
+@lowers("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", unless=off_cpu)
 def _scatter(g: Lowering, x: Value, dim: int, index: Value, src: Any, reduce: str | None = None) -> Value:
     updates = src if isinstance(src, Value) else _tensor(g, src)
     return scatter(g, x, dim, index, updates, _how(g, _OLD_REDUCTIONS, reduce))
 
 
-@lowers("scatter_reduce.two", unless=_off_cpu)
+@lowers("scatter_reduce.two", unless=off_cpu)
 def _scatter_reduce(
     g: Lowering, x: Value, dim: int, index: Value, src: Value, reduce: str, include_self: bool = True
 ) -> Value:
@@ -158,10 +159,3 @@ def _scatter_add(g: Lowering, x: Value, dim: int, index: Value, source: Value) -
     if x.dtype not in FLOATS:
         return scatter(g, x, dim, index, source, "sum")
     return _added(g, x, indexing.gather_gradient(g, source, x.shape, dim, index))
-
-
-# ATen copies, and then touches only what is updated. We look up every element.
-slower("scatter.src", "scatter.value", "scatter.reduce", "scatter.value_reduce", "scatter_reduce.two")
-slower("index_copy", "index_fill.int_Scalar", "index_fill.int_Tensor")
-slower("index_add", "scatter_add", when=_is_integral)
-slower("index_put", when=lambda node: not (_sums_floats(node) or _is_masked_fill(node)))

@@ -14,6 +14,9 @@ from stridewise.engines.cpu.elementwise.pointwise import with_inner_channels
 from stridewise.engines.cpu.indexing.lookup import Lookup, offset_of
 from stridewise.engines.registry import register
 from stridewise.ir.ops.selection.boxes import MOST_SAMPLES, Regions, RoiAlign, RoiPool
+from stridewise.layout.symbolic import known, typical
+
+_WORTH_A_COPY = 4  # a map of more times the result's size is read where it lies, even if its channels are apart
 
 
 class Side(NamedTuple):
@@ -26,6 +29,7 @@ class Side(NamedTuple):
 
 class RegionArguments(NamedTuple):
     x: Address
+    channel_stride: Int
     boxes: Address
     box_strides: tuple[Int, ...]
     images: Address
@@ -56,7 +60,7 @@ class _Bins:
             columns = self.span(k, a, a.sides[1], left, right, column)
             with k.loop(0, a.channels, self.lanes) as block:
                 channel = k.min(block, a.channels - self.lanes)
-                pooled = self.pooled(k, a, x + channel, rows, columns)
+                pooled = self.pooled(k, a, x + channel * a.channel_stride, rows, columns)
                 (y + column * a.y_strides[3] + channel * a.y_strides[1]).store(pooled, a.y_strides[1])
 
     def span(self, k: Kernel, a: RegionArguments, side: Side, start: Value, end: Value, bin_: Value) -> "Span":
@@ -116,7 +120,7 @@ class SampleBins(_Bins):
         with self._samples(k, a.sides[0], rows) as down, self._samples(k, a.sides[1], columns) as across:
             seen.value += 1
             for offset, weight in ((i + j, u * v) for i, u in down for j, v in across):
-                pixel = (x + offset).load(self.lanes)
+                pixel = (x + offset).load(self.lanes, a.channel_stride)
                 is_max = self.how == "max"
                 total.value = (
                     maths.maximum(total.value, pixel * weight) if is_max else k.fma(pixel, weight, total.value)
@@ -145,7 +149,10 @@ class GreatestInBins(_Bins):
         real = rows.start.type
         best = k.var(k.constant(float(np.finfo(f"f{real.size}").min), real, self.lanes))
         with k.loop(rows.first, rows.stop) as row, k.loop(columns.first, columns.stop) as column:
-            best.value = k.max(best.value, (x + row * a.sides[0].stride + column * a.sides[1].stride).load(self.lanes))
+            best.value = k.max(
+                best.value,
+                (x + row * a.sides[0].stride + column * a.sides[1].stride).load(self.lanes, a.channel_stride),
+            )
         return k.select((rows.count > 0) & (columns.count > 0), best.value, 0)
 
 
@@ -157,20 +164,16 @@ class RegionsEngine(CpuEngine):
     def add_launches(self, b: Builder) -> None:
         op, (x, boxes, images), (y,) = b.problem.op, b.inputs, b.outputs
         assert isinstance(op, Regions)
-        x, types = with_inner_channels(b, x), tuple(array.type for array in b.inputs)
-        lanes = loops.fitting_lanes(x.shape[1], 8 * b.target.lanes(x.type.computed))
+        if typical(x.layout.numel) <= _WORTH_A_COPY * typical(y.layout.numel):
+            x = with_inner_channels(b, x)
+        types, step = tuple(array.type for array in b.inputs), loops.fixed_among(x.strides[1], (1,))
+        lanes = loops.fitting_lanes(x.shape[1], 8 * b.target.lanes(x.type.computed) if known(x.strides[1] == 1) else 8)
         rows, columns = (Side(x.shape[dim], x.strides[dim], y.shape[dim]) for dim in (2, 3))
         y_strides = (y.strides[0], loops.fixed_among(y.strides[1], (1,)), *y.strides[2:])
+        lookup, samples = Lookup(x.shape[:1], x.strides[:1], False), getattr(op, "samples", 0) or None
         arguments = RegionArguments(
-            *(
-                x.ref,
-                boxes.ref,
-                boxes.strides,
-                images.ref,
-                images.strides[0],
-                Lookup(x.shape[:1], x.strides[:1], False),
-            ),
-            *(y.ref, y_strides, x.shape[1], (rows, columns), float(op.scale), getattr(op, "samples", 0) or None),
+            *(x.ref, step, boxes.ref, boxes.strides, images.ref, images.strides[0], lookup),
+            *(y.ref, y_strides, x.shape[1], (rows, columns), float(op.scale), samples),
         )
         kernel = (
             SampleBins(types, lanes, op.aligned, op.how) if isinstance(op, RoiAlign) else GreatestInBins(types, lanes)

@@ -31,7 +31,7 @@ FROM_DATA = {
     "assigned": assigned,
     "unique": lambda x: (x.unique(), *x.unique(True, True, True), *x.unique(dim=0, return_counts=True)),
     "runs": lambda x: (*x.unique_consecutive(True, True), x.unique_consecutive(dim=0)),
-    "sorted": lambda x: (*x[x > 0].sort(descending=True), x.argsort(0), x.topk(2).values),
+    "sorted": lambda x: (*x[x > 0].sort(descending=True, stable=True), x.argsort(dim=0, stable=True), x.topk(2).values),
 }
 
 
@@ -60,7 +60,7 @@ def test_a_compiled_model_leaves_sizes_from_data_to_aten():
 
 def test_a_compiled_model_breaks_ties_as_eager_does_and_trains():
     def function(x):
-        return *x.topk(9), *x.sort(), x.topk(3).values
+        return *x.topk(9), *x.sort(), *x.sort(stable=True), x.topk(3).values
 
     x, results = torch.tensor(noise(4, 300)).round().requires_grad_(), []
     for each in (function, compile_call(function, sw.Policy())):

@@ -42,11 +42,19 @@ def _topk(g: Lowering, x: Value, k: int, dim: int = -1, largest: bool = True, so
 
 
 def _shows_its_order(node: Node) -> bool:
+    """Unless it is asked to be stable, eager takes equal elements in an order that depends on the processor."""
     is_sorted = node.args[4] if node.args[4:] else node.kwargs.get("sorted", True)
-    return not is_sorted or any(user.target is operator.getitem and user.args[1] and user.users for user in node.users)
+    has_indices = any(user.target is operator.getitem and user.args[1] and user.users for user in node.users)
+    return not is_sorted or (has_indices and not node.kwargs.get("stable"))
 
 
-slower("topk", when=_shows_its_order, reason="ATen's kernel has an order of its own for equal elements")
+slower(
+    "sort",
+    "sort.stable",
+    "topk",
+    when=_shows_its_order,
+    reason="ATen's kernel has an order of its own for equal elements",
+)
 
 
 @lowers("nonzero", unless=off_cpu)

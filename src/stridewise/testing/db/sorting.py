@@ -14,8 +14,8 @@ _NUMBERS = (*FLOATS, torch.int64, torch.int8)
 
 
 def _sort(make: Make) -> Iterator[Sample]:
-    yield Sample(make(3, 19))
-    yield Sample(make(2, 70, 3), dim=1, descending=True, stable=True)
+    yield Sample(make(3, 19), stable=True)
+    yield Sample(make(2, 130, 3), dim=1, descending=True, stable=True)
     yield Sample(make(), 0)
     yield Sample(make(4, 0))
 

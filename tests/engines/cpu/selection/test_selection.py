@@ -60,7 +60,7 @@ def test_sorting_is_stable_and_takes_nan_for_the_greatest(check, dtype):
     def build(g, x, k):
         return *sorting.sort(g, x, 1, True, k.shape[0]), *sorting.sort(g, x, 0, False), *sorting.sort(g, x, 1, False, 1)
 
-    sizes = (1, 1, 1), (3, 18, 1), (0, 5, 2), (41, 40, 40), (2, 41, 0), (300, 19, 1), (2, 3000, 7), (3, 999, 100)
+    sizes = (1, 1, 1), (3, 18, 1), (0, 5, 2), (97, 96, 96), (2, 41, 0), (300, 19, 1), (2, 3000, 7), (3, 999, 100)
     calls = [(numbers(dtype, n, t), np.zeros(k, bool)) for n, t, k in sizes]
     calls += [(np.sort(numbers(dtype, 2, 500)), np.zeros(3, bool))]
     model = check(build, [("n", "t"), ("k",)], calls)
@@ -140,21 +140,22 @@ def test_pooling_in_boxes(check, op):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int32])
 @pytest.mark.parametrize("how", ["replace", "sum", "prod", "max", "mean"])
-def test_assignment_at_indices(check, how, dtype):
+@pytest.mark.parametrize("rows", [9, 90], ids=["many updates", "few"])
+def test_assignment_at_indices(check, how, dtype, rows):
     def build(g, x, places, updates):
-        rows = g.reshape(g.slice(places, 1, 0, 1), places.shape[:1])
+        firsts = g.reshape(g.slice(places, 1, 0, 1), places.shape[:1])
         turned = (g.permute(y, [1, 0]) for y in (x, places, updates))
-        whole_rows = scatter.put(g, x, [rows], updates, how, include_self=False)
+        whole_rows = scatter.put(g, x, [firsts], updates, how, include_self=False)
         return whole_rows, scatter.scatter(g, next(turned), 1, *turned, how, wraps=True)
 
     def call(n, e, c):
         x, updates = (rng.choice([-1, 1, 1, 2 if e < 30 else 1], shape).astype(dtype) for shape in ((n, c), (e, c)))
         return x, rng.integers(-n, n, (e, c)), updates
 
-    calls = [call(*sizes) for sizes in ((1, 1, 1), (9, 0, 3), (9, 4, 8), (3, 20, 19), (50, 40, 700))]
-    model = check(build, [("n", "c"), ("e", "c"), ("e", "c")], calls)
+    calls = [call(rows, *sizes) for sizes in ((1, 1), (0, 3), (4, 8), (29, 19), (40, 700))]
+    model = check(build, [(rows, "c"), ("e", "c"), ("e", "c")], calls)
     x, places, updates = calls[2]
-    for place in (9, -10, 2**62):
+    for place in (rows, -rows - 1, 2**62):
         with pytest.raises(sw.errors.IndexRangeError):
             model(x, np.full_like(places, place), updates)
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from stridewise.codegen import BOOL, I32, I64, Index, Kernel, Pointer, Value
 
 ENTRY_BYTES = 2 * I64.size
-_FEW = 40  # up to here, insertion beats clearing and summing the counters of a radix sort
+_FEW = 96  # up to here, comparing all pairs beats clearing and summing the counters of a radix sort
 _DIGITS = 256
 
 
@@ -44,21 +44,27 @@ def set_bits(k: Kernel, bits: Value) -> Iterator[Value]:
 def sort_entries(k: Kernel, entries: Pointer, count: Value) -> None:
     """In place. As many entries again after them are overwritten."""
     with k.when(count <= _FEW):
-        _by_insertion(k, entries, count)
+        _by_counting(k, entries, count)
     with k.when(count > _FEW):
         _by_digits(k, entries, count)
 
 
-def _by_insertion(k: Kernel, entries: Pointer, count: Value) -> None:
-    with k.loop(1, count) as taken:
-        entry, place = (entries + 2 * taken).load(2), k.var(taken)
-        with k.forever() as leave_if:
-            leave_if(place.value.eq(0))
-            before = entries + 2 * (place.value - 1)
-            leave_if(~entry[0].within(before.load()))
-            (before + 2).store(before.load(2))
-            place.value -= 1
-        (entries + 2 * place.value).store(entry)
+def _by_counting(k: Kernel, entries: Pointer, count: Value) -> None:
+    """An entry's place is the number of those that come before it. A vector of entries counts at once, with no branch."""
+    copy, lanes = entries + 2 * count, 2 * k.target.lanes(I64)
+    keys, places = k.stack(I64, _FEW + lanes), k.stack(I64, _FEW + lanes)
+    with k.loop(count) as place:
+        (copy + 2 * place).store(entry := (entries + 2 * place).load(2))
+        (keys + place).store(entry[0] ^ 1 << 63)  # processors compare signed numbers
+    (keys + count).store(k.constant(0, I64, lanes))
+    with k.loop(0, count, lanes) as first:
+        own, numbers, before = (keys + first).load(lanes), k.iota(I64, lanes) + first, k.var(k.constant(0, I64, lanes))
+        with k.loop(count) as other:
+            key = (keys + other).load()
+            before.value += ((own > key) | own.eq(key) & (numbers > other)).to(I64)
+        (places + first).store(before.value)
+    with k.loop(count) as place:
+        (entries + 2 * (places + place).load()).store((copy + 2 * place).load(2))
 
 
 def _by_digits(k: Kernel, entries: Pointer, count: Value) -> None:

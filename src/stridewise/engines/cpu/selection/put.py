@@ -1,23 +1,28 @@
-"""Assigning at indices: a copy, then walks over the updates in their order. Only elements that get one are touched.
+"""Assigning at indices: a copy, then walks over the updates in their order.
 
 An item owns a block of an axis that the result has too, so it needs no atomics. Sums and products of floats, and means,
-are kept in 64 bits beside the result, since one element may take every term.
+are kept in 64 bits beside the result, since one element may take every term. Where updates are few, one more walk
+starts those totals and another stores them; where they are many, passes over the whole result do.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stridewise import layout
 from stridewise.codegen import F64, I64, Address, Index, Int, Kernel, Pointer, Type, Value
-from stridewise.engines.arrays import Axis, axes_of, ceil_div
+from stridewise.engines.arrays import Array, Axis, axes_of, ceil_div
 from stridewise.engines.cpu import loops
 from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, even_block
-from stridewise.engines.cpu.elementwise.pointwise import add_copy
+from stridewise.engines.cpu.elementwise.pointwise import add_copy, add_fill, add_map
 from stridewise.engines.cpu.elementwise.reduce import COMBINE, no_terms
 from stridewise.engines.cpu.indexing.lookup import Lookup, offset_of
 from stridewise.engines.registry import register
+from stridewise.ir.formula import IDENTITY, Formula
+from stridewise.ir.ops import Pointwise
+from stridewise.ir.ops.integers import floor_quotient
+from stridewise.ir.ops.reduce import neutral
 from stridewise.ir.ops.selection.put import Put
 from stridewise.ir.types import FLOATS, DType
 from stridewise.layout.symbolic import known, maximum, typical
@@ -44,6 +49,7 @@ class PutUpdates:
     types: tuple[Type, ...]
     how: str
     include_self: bool
+    is_sparse: bool
     split: int | None
     steady: int
     lanes: int
@@ -75,9 +81,13 @@ class PutUpdates:
                 total = (total if wide.is_float else k.select(total < 0, total - count + 1, total)) / count
             (y + at).store(total)
 
+        # Read once, since for all that LLVM knows any store could change them.
+        axes = [Axis(axis.size, tuple(axis.strides)) for axis in a.axes]
+        lookup = Lookup(tuple(a.lookup.sizes), tuple(a.lookup.strides), a.lookup.wraps, a.lookup.status)
+        held = PutArguments((), tuple(axes), a.block, lookup, None, None, None)
         sources = [source.cast(element) for source, element in zip(a.sources, self.types, strict=True)]
-        for visit in (take,) if a.totals is None else (begin, take, end):
-            self._walk(k, a, visit, 0, sources, 0)
+        for visit in (begin, take, end) if self.is_sparse else (take,):
+            self._walk(k, held, visit, 0, sources, 0)
 
     def _walk(self, k: Kernel, a: PutArguments, visit: Visit, depth: int, sources: list[Pointer], at: Index) -> None:
         if depth == self.steady:
@@ -96,7 +106,7 @@ class PutUpdates:
             self._walk(k, a, visit, depth + 1, loops.moved(sources, steps, place), place * step + at)
 
 
-def _add_walks(b: Builder, op: Put) -> None:
+def _add_walks(b: Builder, op: Put, totals: Array | None, counts: Array | None, is_sparse: bool) -> None:
     (_, *sources), (y,) = b.inputs, b.outputs
     shape = sources[0].shape
     moving = y.at(0, shape, (0 if dim is None else y.strides[dim] for dim in op.along))
@@ -115,19 +125,16 @@ def _add_walks(b: Builder, op: Put) -> None:
         block = even_block(extent, ITEM_ELEMENTS // maximum(others, 1), least)
         items = ceil_div(extent, block)
 
-    is_exact = op.how in ("max", "min") or (op.how != "mean" and y.dtype not in FLOATS)
-    in_place = op.how == "replace" or (is_exact and op.include_self)
     arguments = PutArguments(
         tuple(source.ref for source in sources),
         tuple(loops.axis_arguments(axis, (0, 1) if axis is axes[-1] else (0,)) for axis in axes),
         block,
         Lookup(tuple(y.shape[dim] for dim in op.dims), tuple(y.strides[dim] for dim in op.dims), op.wraps),
         y.ref,
-        None if in_place else b.temp(y.layout, DType.int64).ref,
-        b.temp(y.layout, DType.int64).ref if op.how == "mean" else None,
+        *(None if array is None else array.ref for array in (totals, counts)),
     )
     types, lanes = tuple(source.type for source in sources), b.target.lanes(y.type.computed) if by_vectors else 1
-    b.launch(PutUpdates(types, op.how, op.include_self, split, steady, lanes), arguments, items)
+    b.launch(PutUpdates(types, op.how, op.include_self, is_sparse, split, steady, lanes), arguments, items)
 
 
 @register
@@ -136,7 +143,31 @@ class PutEngine(CpuEngine):
     ops = (Put,)
 
     def add_launches(self, b: Builder) -> None:
-        op = b.problem.op
+        op, (x, updates, *_), (y,) = b.problem.op, b.inputs, b.outputs
         assert isinstance(op, Put)
-        add_copy(b, b.inputs[0], b.outputs[0])
-        b.in_cases(lambda: _add_walks(b, op), b.inputs[1].shape)
+        is_exact = op.how in ("max", "min") or (op.how != "mean" and y.dtype not in FLOATS)
+        in_place = op.how == "replace" or (is_exact and op.include_self)
+        is_dense = not in_place and typical(updates.layout.numel) >= typical(y.layout.numel)
+        wide = DType.float64 if y.dtype in FLOATS else DType.int64
+        totals = None if in_place else b.temp(y.layout, wide)
+        counts = b.temp(y.layout, DType.int64) if op.how == "mean" or (is_dense and not op.include_self) else None
+        if not (totals and is_dense):
+            add_copy(b, x, y)
+            b.in_cases(lambda: _add_walks(b, op, totals, counts, not in_place), updates.shape)
+            return
+
+        def result(old: Any, total: Any, count: Any) -> Any:
+            terms = count.maximum(1) if op.how == "mean" else 1
+            return (count > 0).where(total / terms if y.dtype in FLOATS else floor_quotient(total, terms), old)
+
+        if op.include_self:
+            add_map(b, Pointwise(IDENTITY, (wide,), wide), [x], [totals])
+        else:
+            add_fill(b, totals, neutral(op.how.replace("mean", "sum"), wide))
+        if counts:
+            add_fill(b, counts, int(op.include_self))
+        b.in_cases(lambda: _add_walks(b, op, totals, counts, False), updates.shape)
+        if counts:
+            add_map(b, Pointwise(Formula.trace(result, 3), (y.dtype,), wide), [x, totals, counts], [y])
+        else:
+            add_copy(b, totals, y)

@@ -19,7 +19,7 @@ from stridewise.ir.types import FLOATS, DType
 from stridewise.layout.symbolic import must_equal
 from stridewise.pytorch.eager_layout.common import preserving
 from stridewise.pytorch.eager_layout.table import rule
-from stridewise.pytorch.lowering.checks.speed import saved_only
+from stridewise.pytorch.lowering.checks.speed import saved_only, slower
 from stridewise.pytorch.lowering.indexing import has_masks, vector, without_masks
 from stridewise.pytorch.lowering.selection import off_cpu
 from stridewise.pytorch.lowering.table import Lowering, fake, lowers
@@ -159,3 +159,7 @@ def _scatter_add(g: Lowering, x: Value, dim: int, index: Value, source: Value) -
     if x.dtype not in FLOATS:
         return scatter(g, x, dim, index, source, "sum")
     return _added(g, x, indexing.gather_gradient(g, source, x.shape, dim, index))
+
+
+slower("scatter.reduce", "scatter.value_reduce", "scatter_reduce.two")
+slower("index_add", "scatter_add", when=_is_integral)

@@ -50,7 +50,7 @@ def sort_entries(k: Kernel, entries: Pointer, count: Value) -> None:
 
 
 def _by_counting(k: Kernel, entries: Pointer, count: Value) -> None:
-    """An entry's place is the number of those that come before it. A vector of entries counts at once, with no branch."""
+    """An entry's place is the number that come before it. A vector of entries counts at once, with no branch."""
     copy, lanes = entries + 2 * count, 2 * k.target.lanes(I64)
     keys, places = k.stack(I64, _FEW + lanes), k.stack(I64, _FEW + lanes)
     with k.loop(count) as place:

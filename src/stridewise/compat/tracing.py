@@ -4,11 +4,13 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
 from torch._decomp import _core_aten_decompositions_post_autograd
 from torch._dispatch.python import enable_python_dispatcher
+from torch._library.fake_impl import FakeImplCtx
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.export import ExportedProgram
@@ -36,6 +38,11 @@ def quiet_fakes() -> Iterator[None]:
         logger.disabled = before
 
 
+def any_count() -> AbstractContextManager[Any]:
+    """torchvision's `nms` says how many boxes it keeps through an old call, which would assert that there are two."""
+    return mock.patch.object(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size, create=True)
+
+
 def _functional(function: Callable[..., Any], tensors: Sequence[torch.Tensor], **options: Any) -> fx.GraphModule:
     functional = dispatch_functionalize(function, FunctionalTensorMode())
     with enable_python_dispatcher(), torch.no_grad():
@@ -53,7 +60,7 @@ def trace_in_parts(
     function: Callable[..., Any], tensors: Sequence[torch.Tensor], table: Mapping[Any, Any]
 ) -> fx.GraphModule:
     """The same, with the operators in `table` broken up, and none that is oneDNN's own."""
-    with _ignore_backend_decomps():
+    with _ignore_backend_decomps(), any_count():
         return _functional(function, tensors, decomposition_table=table, _allow_non_fake_inputs=True)
 
 

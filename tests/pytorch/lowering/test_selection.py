@@ -96,7 +96,7 @@ def test_suppression_and_pooling_of_what_is_left(tmp_path):
     n, x = Dim("n"), noise(1, 5, 9, 8)
     model = saved(tmp_path, function, (x, boxes(9), noise(9)), dynamic_shapes=(None, {0: n}, {0: n}))
     a_tenth = np.float32([[0, 0, 10, 1], [0, 0, 1, 1], [5, 5, 6, 6]])  # in float32 that is just above 0.1
-    for places in (boxes(200), a_tenth):
+    for places in (boxes(0), boxes(1), boxes(200), a_tenth):
         arrays = x, places, noise(len(places)).round(1)
         assert_close(model(*arrays), eager(function, *arrays), 1e-5)
 

@@ -77,7 +77,7 @@ def program_of(
     made_for_inference = any(weight.is_inference() for weight in module.parameters())  # torch needs that mode again
     with torch.inference_mode(made_for_inference), torch.no_grad(), reported("torch.export cannot capture the model"):
         # On a failure torch prints all that it has traced. What the model prints is passed on only after a success.
-        with contextlib.redirect_stderr(io.StringIO()) as printed, whole_recurrences():
+        with contextlib.redirect_stderr(io.StringIO()) as printed, whole_recurrences(), tracing.any_count():
             program = torch.export.export(module, args, kwargs, dynamic_shapes=shapes or None, strict=False)
     sys.stderr.write(printed.getvalue())
     return program

@@ -47,6 +47,11 @@ def _exp2_parts(x: Value, rate: Any) -> tuple[Value, Value]:
     return power, (shifted.bitcast(I32) << 23).bitcast(F32)
 
 
+def _small_expm1(r: Value) -> Value:
+    """For r in [-0.35, 0.35]."""
+    return r.k.fma(r * r, _polynomial(r, (0.500000007, 0.16666538, 0.0416662666, 0.00836724359, 0.00139475949)), r)
+
+
 def _exp_parts(x: Value) -> tuple[Value, Value, Value]:
     """(m, s, t) with e**x = (m + 1) * s * t. Two scales reach the subnormal and the infinite results."""
     k = x.k
@@ -54,10 +59,9 @@ def _exp_parts(x: Value) -> tuple[Value, Value, Value]:
     shifted = k.fma(x, 1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
     r = k.fma(n, -_LN2_LOW, k.fma(n, -_LN2_HIGH, x))  # in [-0.35, 0.35]
-    m = k.fma(r * r, _polynomial(r, (0.500000007, 0.16666538, 0.0416662666, 0.00836724359, 0.00139475949)), r)
     biased = shifted.bitcast(I32) - (0x4B400000 - 254)
     half = biased >> 1
-    return m, (half << 23).bitcast(F32), (biased - half << 23).bitcast(F32)
+    return _small_expm1(r), (half << 23).bitcast(F32), (biased - half << 23).bitcast(F32)
 
 
 def exp(x: Value) -> Value:
@@ -78,13 +82,8 @@ def decay(x: Value) -> Value:
 def expm1(x: Value) -> Value:
     if x.type is F64:
         return library("expm1", x)
-    return x.k.intrinsic("copysign", _expm1(x), x)
-
-
-def _expm1(x: Value) -> Value:
-    """It loses the sign of a zero."""
-    m, s, t = _exp_parts(x)
-    return x.k.select(abs(x) < 0.34, m, x.k.fma(x.k.fma(m, s, s), t, -1.0))
+    k, (m, s, t) = x.k, _exp_parts(x)
+    return k.intrinsic("copysign", k.select(abs(x) < 0.34, m, k.fma(k.fma(m, s, s), t, -1.0)), x)
 
 
 def _one_plus_exp_minus(x: Value) -> Value:
@@ -105,8 +104,12 @@ def silu(x: Value) -> Value:
 def tanh(x: Value) -> Value:
     if x.type is F64:
         return library("tanh", x)
-    m = _expm1(abs(x) * -2.0)
-    return x.k.intrinsic("copysign", m / (m + 2.0), x)
+    k = x.k
+    y = k.max(abs(x) * -2.0, -40.0)  # so one scale and one ln 2 are enough
+    shifted = k.fma(y, 1 / math.log(2), _ROUNDER + 127)
+    scale = (shifted.bitcast(I32) << 23).bitcast(F32)
+    m = k.fma(_small_expm1(k.fma(shifted - (_ROUNDER + 127), -math.log(2), y)), scale, scale - 1.0)  # e**y - 1
+    return k.intrinsic("copysign", m / (m + 2.0), x)
 
 
 def _normal_tail(t: Value) -> Value:

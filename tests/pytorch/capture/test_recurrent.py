@@ -70,9 +70,26 @@ def test_states_are_carried_and_weights_are_live():
 
 
 @torch.no_grad()
+def test_cells():
+    cells = nn.ModuleList([nn.LSTMCell(4, 6), nn.GRUCell(6, 5), nn.RNNCell(5, 3, nonlinearity="relu")])
+
+    def step(x, h):
+        first, memory = cells[0](x, (h, -h))
+        return memory, cells[2](cells[1](first))
+
+    inputs = noise(2, 4), noise(2, 6)
+    torch.testing.assert_close(sw.compile(step, sw.Policy(fallback=False))(*inputs), step(*inputs), check_stride=True)
+
+
+@torch.no_grad()
 def test_no_steps_are_refused_as_in_eager():
     with pytest.raises(RuntimeError, match="at least one step"):
         sw.compile(nn.GRU(4, 8))(noise(0, 2, 4))
+
+
+def test_explain_says_that_training_stays_on_aten():
+    report = sw.explain(Speech(nn.LSTM(8, 8, batch_first=True)), noise(2, 4, 5), train=True)
+    assert any("runs on ATen with gradients" in warning for warning in report.warnings)
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, pytest.param(nn.GRU, marks=pytest.mark.slow)])

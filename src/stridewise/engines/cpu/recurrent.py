@@ -9,6 +9,7 @@ every step, beginning with its own share of the panels, and posts their sums. It
 posted, and otherwise computes them too, to the same bits. So it never waits, and any one member could do it all.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -94,6 +95,7 @@ class Recurrence:
     element: Type
     arithmetic: Arithmetic
     panel: int  # columns
+    strip: int  # columns that are packed together: those of the tallest tile. A lower one spans several strips
 
     @property
     def _is_quantized(self) -> bool:
@@ -156,12 +158,14 @@ class Recurrence:
                 self._copy(k, self._line(state, direction, sample), self._register(record, number), number, length > 0)
 
         with k.loop(a.steps) as step:
-            post = (group * a.steps + step) * self.all_panels
+            post, back = (group * a.steps + step) * self.all_panels, (step & 1).ne(0)
             for stage, panels in zip(self.stages, a.panels, strict=True):
                 with k.when(step < longest.value):
                     for _, record in samples() if self._is_quantized else ():
                         self._quantize(k, record, stage.source)
-                    for index in self._unposted(k, self._panels(stage), member, post, rows, (step & 1).ne(0)):
+                    for index in self._unposted(k, self._panels(stage), member, post, rows, back):
+                        for sample, record in samples():
+                            self._prefetch(self._line(a.x, timed(record, step)[1], sample, direction), index)
                         self._multiply(k, stage, panels, direction, index, rows)
                 post += self._panels(stage)
                 for sample, record in samples():
@@ -223,29 +227,36 @@ class Recurrence:
                     exchange(takes=False)
                     posted.atomic_add(1)
 
+    def _prefetch(self, x: Line, index: Value) -> None:
+        """The input's share of a panel's sums."""
+        for column in range(0, self.panel, _LINE // self.element.size):
+            (x.start + index * self.panel + column).prefetch(2)
+
     def _multiply(self, k: Kernel, stage: Stage, packed: Pointer, direction: Value, index: Value, rows: Value) -> None:
-        word, count, height = self.arithmetic.word, self._panels(stage), k.target.tiles[0][0]
+        """One panel's sums. Where it sticks out of the weights, it repeats their last strip."""
+        height, strips = k.target.tiles[0][0], ceil_div(stage.gates * self._width(stage), self.strip)
         depth = ceil_div(self.widths[stage.source], self.arithmetic.per_word)
         source = self._offset(len(self.widths) if self._is_quantized else stage.source)
-        with k.loop(0, rows, height) as top:
-            panel = packed.cast(word) + (direction * count + index) * (depth * self.panel)
-            records = k.scratch(self.element) + top * self.pitch
-            sums = (records + self._offset(-1) + index * self.panel).cast(self.arithmetic.total)
-            with k.switch(k.min(rows - top, height)) as case:
-                for tall in range(1, height + 1):
-                    with case(tall):
-                        self._tiles(k, tall, records + source, panel, depth, sums)
 
-    def _tiles(self, k: Kernel, rows: int, pixels: Pointer, panel: Pointer, depth: int, sums: Pointer) -> None:
-        columns = _tile_vectors(k.target, self.arithmetic, rows) * k.target.lanes(self.arithmetic.word)
-        with k.loop(0, self.panel, columns) as left:
-            tile = Tile(k, self.arithmetic, rows, columns)
-            for c, count in _runs(k, depth, self.arithmetic.unroll(k.target)):
-                start, weights = pixels + c, panel + left + c * self.panel
-                tile.accumulate(lambda r, i: start + (r * self.pitch + i), weights, self.panel, count)  # noqa: B023
-            for r in range(rows):
-                for v in tile.offsets:
-                    (sums + left + (r * self.pitch + v)).store(tile[r, v])
+        def tiles(records: Pointer, tall: int) -> None:
+            columns = _tile_columns(k.target, self.arithmetic, tall)
+            with k.loop(index * self.panel, (index + 1) * self.panel, columns) as left:
+                row = {left + at: Tile(k, self.arithmetic, tall, self.strip) for at in range(0, columns, self.strip)}
+                starts = [(direction * strips + k.min(at // self.strip, strips - 1)) * depth for at in row]
+                for c, count in _runs(k, depth, self.arithmetic.unroll(k.target)):
+                    for i, (start, tile) in itertools.product(range(count), zip(starts, row.values(), strict=True)):
+                        words = packed.cast(self.arithmetic.word) + (start + c + i) * self.strip
+                        pixels = records + source + c + i
+                        tile.accumulate(lambda r, _: pixels + r * self.pitch, words, self.strip, 1)  # noqa: B023
+                sums = (records + self._offset(-1)).cast(self.arithmetic.total)
+                for (at, tile), r in itertools.product(row.items(), range(tall)):
+                    for v in tile.offsets:
+                        (sums + at + (r * self.pitch + v)).store(tile[r, v])
+
+        with k.loop(0, rows, height) as top, k.switch(k.min(rows - top, height)) as case:
+            for tall in range(1, height + 1):
+                with case(tall):
+                    tiles(k.scratch(self.element) + top * self.pitch, tall)
 
     def _apply(self, k: Kernel, stage: Stage, record: Pointer, x: Line, vectors: Sequence[Line]) -> None:
         width, sums = self._width(stage), Line((record + self._offset(-1)).cast(self.arithmetic.total))
@@ -272,9 +283,10 @@ def _length(k: Kernel, a: RecurrenceArguments, sample: Value) -> Value:
     return k.select(inside, length, 0)
 
 
-def _tile_vectors(target: Target, arithmetic: Arithmetic, rows: int) -> int:
+def _tile_columns(target: Target, arithmetic: Arithmetic, rows: int) -> int:
     """A single row uses each weight once, so that needs no register."""
-    return next(n for n in (_VECTORS, 4, 2, 1) if rows == 1 or arithmetic.fits(target, rows, n))
+    vectors = next(n for n in (_VECTORS, 4, 2, 1) if rows == 1 or arithmetic.fits(target, rows, n))
+    return vectors * target.lanes(arithmetic.word)
 
 
 def _strided(array: Array) -> Strided:
@@ -299,10 +311,11 @@ class RecurrentEngine(CpuEngine):
         (steps, batch, _, shares), directions = x.shape, len(op.backward)
         hidden = int(weights[0].shape[1]) // op.stages[0].gates
         widths = (*(int(state.shape[2]) for state in states), *[hidden] * (op.registers - op.states))
-        panel = _VECTORS * b.target.lanes(arithmetic.word)
-        kernel = Recurrence(op.stages, widths, int(shares) // hidden, x.type, arithmetic, panel)
-        worth = int(sum(w.layout.numel * w.dtype.size for w in weights)) // (directions * _TEAM_BYTES)
-        most, height = min(worth, _TEAM, b.threads // directions), b.target.tiles[0][0]
+        height = b.target.tiles[0][0]
+        panel, strip = (_tile_columns(b.target, arithmetic, rows) for rows in (1, height))
+        size = int(sum(w.layout.numel * w.dtype.size for w in weights)) // directions
+        kernel = Recurrence(op.stages, widths, int(shares) // hidden, x.type, arithmetic, panel, strip)
+        most = min(size // _TEAM_BYTES, _TEAM, b.threads // directions)
         fair = maximum(ceil_div(batch * directions, b.threads), height if most > 1 else 1)
         block = even_block(batch, minimum(fair, _TILES * height))
         groups = directions * ceil_div(batch, block)
@@ -315,7 +328,7 @@ class RecurrentEngine(CpuEngine):
             lengths and _strided(lengths),
             _strided(y),
             tuple(map(_strided, last)),
-            tuple(word_panels(b, w, panel, arithmetic).ref for w in weights),
+            tuple(word_panels(b, w, strip, arithmetic).ref for w in weights),
             steps,
             batch,
             block,

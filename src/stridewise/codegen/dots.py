@@ -14,6 +14,18 @@ _INSTRUCTIONS: dict[tuple[Type, int], list[tuple[str, str]]] = {
     (BF16, 4): [("bf16", "aarch64.neon.bfdot.v4f32.v8bf16")],
 }
 
+_BYTE_PAIRS = {16: ("avx512bw", "x86.avx512.pmaddubs.w.512"), 8: ("avx2", "x86.avx2.pmadd.ub.sw")}
+
+
+def narrow_dot(total: Value, a: Value, b: Value) -> Value:
+    """`dot` of U8, where each pair of products adds up within 16 bits. x86's instruction saturates beyond that."""
+    k, lanes = total.k, total.lanes
+    feature, name = _BYTE_PAIRS.get(lanes, ("", ""))
+    if feature not in k.target.machine.features:
+        return dot(total, a, b, U8)
+    pairs = k.call(f"llvm.{name}", I16, a.bitcast(I8), b.bitcast(I8), lanes=2 * lanes)
+    return dot(total, pairs.bitcast(I32), k.constant(0x10001, I32, lanes), I16)
+
 
 def dot(total: Value, a: Value, b: Value, element: Type) -> Value:
     """`Kernel.dot`."""

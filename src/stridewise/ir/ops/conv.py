@@ -3,6 +3,7 @@
 A product with `zero_point` set is quantised. It takes (x, w, zero) and no bias: x is uint8 or int8, w is int8, and zero
 is a 0-D tensor of x's dtype. It sums (x - zero) * w exactly in int32, and gives that as float32, or if `wide` as
 float64, which keeps every digit. So x is padded with `zero`. Scales and bias belong to the epilogue.
+`narrow` promises that no weight is larger than `NARROW` in magnitude.
 """
 
 import math
@@ -16,6 +17,8 @@ from stridewise.ir.ops.base import Op
 from stridewise.ir.types import FLOATS, DType, Shape, TensorType
 from stridewise.layout import Layout
 from stridewise.layout.symbolic import must, must_equal
+
+NARROW = 64  # two such weights times any two bytes add up within 16 bits
 
 
 def _product_type(
@@ -92,6 +95,7 @@ class Conv(Convolution):
     kind = "conv_fprop"
     zero_point: bool = field(default=False, kw_only=True)
     wide: bool = field(default=False, kw_only=True)
+    narrow: bool = field(default=False, kw_only=True)
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         x, w, *bias = inputs
@@ -173,6 +177,7 @@ class Linear(Op):
     takes_epilogue = True
     zero_point: bool = field(default=False, kw_only=True)
     wide: bool = field(default=False, kw_only=True)
+    narrow: bool = field(default=False, kw_only=True)
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         x, w, *bias = inputs

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from stridewise.ir.ops import AvgPool, Conv, ConvDgrad, ConvWgrad, Linear, MaxPool, Pointwise, Window
+from stridewise.ir.ops.conv import NARROW
 from stridewise.ir.types import DType
 from tests.engines.cpu.conv.test_convolution import conv, fused
 from tests.engines.harness import best_of_each, check, main_launch, make, needs_kernels, offers, problem_of, run
@@ -43,6 +44,18 @@ def test_random_8_bit_convolutions_are_exact(seed, monkeypatch):
     inputs = [x, make(*w, dtype=torch.int8, last=rng.random() < 0.5), torch.tensor(rng.randrange(256)).to(dtype)]
     constant = rng.choice([(), (1,), (1, 2)])
     check(Conv(*settings, zero_point=True), inputs, exact=True, constant=constant, pick=best_of_each)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_narrow_weights_are_exact_at_the_ends_of_their_range(seed, monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_TARGET", ["avx2", "avx2", "avx2", "avx512"][seed % 4])
+    rng, dtype = random.Random(seed), BYTES[seed % 2]
+    settings, size, shape = geometry(rng)
+    x, w = pixels(2, settings[-1] * shape[1], *size, dtype=dtype), make(*shape, dtype=torch.int8) // 2
+    x[0], w[0], w[1] = torch.iinfo(dtype).max, -NARROW, NARROW
+    op, inputs = Conv(*settings, zero_point=True, narrow=True), [x, w, torch.tensor(rng.randrange(256)).to(dtype)]
+    assert main_launch(offers(problem_of(op, inputs), "cpu.direct")[0]).kernel.arithmetic.narrow
+    check(op, inputs, "cpu.direct", exact=True, constant=rng.choice([(1,), (1, 2)]), pick=best_of_each)
 
 
 @pytest.mark.parametrize(("target", "dtype"), list(zip(BYTE_TARGETS, BYTES * 3, strict=False)))

@@ -45,6 +45,11 @@ _L1_BYTES = 32 << 10
 _WORTH_SPECIALISING = 1 << 20  # FLOP; smaller problems share kernels that take their strides at run time
 
 
+def _arithmetic(problem: Problem, pairs: bool) -> Arithmetic:
+    narrow = isinstance(problem.anchor, Conv | Linear) and problem.anchor.narrow
+    return Arithmetic.of(problem.inputs[0].dtype, target_of(problem), pairs, narrow)
+
+
 def _blocking(
     b: Builder, count: int, rows: int, panels: int, row_bytes: int, panel_bytes: int, tile_time: float, staged: bool
 ) -> tuple[Blocking, int]:
@@ -148,7 +153,7 @@ def add_direct(
     """`packed` has the weights' panels, if another engine has made them already."""
     form = form_of(b.problem)
     (x, w, bias), zero = operands(b, form), zero_point(b)
-    arithmetic = Arithmetic.of(x.dtype, b.target, pairs)
+    arithmetic = _arithmetic(b.problem, pairs)
     word, width = arithmetic.word, vectors * b.target.lanes(arithmetic.word)
     if len(form.parts) == 1 and not known(x.strides[1] == 1):
         x, form = _without_skipped_rows(x, form)
@@ -254,7 +259,7 @@ class DirectEngine(CpuEngine):
         last, offers = form.parts[0][-1], []
         mergeable = len(form.parts) == form.groups == last.gap == 1 < last.taps and form.inputs < 32
         for pairs, merge in itertools.product(Arithmetic.pair_choices(dtype, target), (False, True)[: 1 + mergeable]):
-            arithmetic = Arithmetic.of(dtype, target, pairs)
+            arithmetic = _arithmetic(problem, pairs)
             for rows, vectors in _tiles(target, form, arithmetic, target.lanes(arithmetic.word)):
                 knobs = {"rows": rows, "vectors": vectors, "merge": merge, "pairs": pairs}
                 cost = _cost(problem, form, arithmetic, rows, vectors, merge)

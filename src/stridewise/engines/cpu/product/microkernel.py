@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from stridewise.codegen import F32, F64, I8, I16, I32, U8, Index, Kernel, Pointer, Target, Type, Value, Var
+from stridewise.codegen.dots import narrow_dot
 from stridewise.engines.arrays import TYPES
 from stridewise.ir.types import FLOATS, DType
 
@@ -22,16 +23,17 @@ class Arithmetic:
     word: Type
     pixel: DType
     weight: DType
+    narrow: bool = False  # bytes without VNNI, for weights of seven bits
 
     @staticmethod
-    def of(dtype: DType, target: Target, pairs: bool = False) -> "Arithmetic":
+    def of(dtype: DType, target: Target, pairs: bool = False, narrow: bool = False) -> "Arithmetic":
         """With `pairs`, bfloat16 is multiplied as it is, two to a word. Otherwise half types are widened."""
         if pairs:
             return Arithmetic(I32, DType.bfloat16, DType.bfloat16)
         if dtype in FLOATS:
             return Arithmetic(F64 if dtype is DType.float64 else F32, dtype.accumulator, dtype.accumulator)
-        if target.byte_dot is None:  # the byte multiply-add saturates, so widen to pairs of int16
-            return INT16_PAIRS
+        if target.byte_dot is None:  # the byte multiply-add saturates on all but `narrow` weights
+            return Arithmetic(I32, DType.uint8, DType.int8, True) if narrow and target.pair_dot else INT16_PAIRS
         return Arithmetic(I32, DType.uint8 if target.byte_dot == "unsigned" else DType.int8, DType.int8)
 
     @staticmethod
@@ -66,21 +68,21 @@ class Arithmetic:
         """A dtype to copy words as."""
         return DType.float64 if self.word is F64 else DType.float32
 
-    def _adds_apart(self, target: Target) -> bool:
+    def adds_apart(self, target: Target) -> bool:
         """Only VNNI multiplies pairs of int16 and adds them to a sum in one instruction."""
-        return self.pixel is DType.int16 and target.byte_dot != "unsigned"
+        return self.narrow or (self.pixel is DType.int16 and target.byte_dot != "unsigned")
 
     def unroll(self, target: Target) -> int:
-        """LLVM regroups an unrolled chain of integer additions, and then runs out of registers."""
-        return 1 if self._adds_apart(target) else 4
+        """NEON has too few registers left to unroll pairs of int16."""
+        return 1 if self.adds_apart(target) and not target.pair_dot else 4
 
     def slowness(self, target: Target) -> float:
         """The time of a word's multiply-add, where that of floats is 1. NEON takes two multiplications for a pair."""
-        return 1.0 if not self._adds_apart(target) else 1.25 if target.pair_dot else 2.0
+        return 1.0 if not self.adds_apart(target) else 1.25 if target.pair_dot and not self.narrow else 2.0
 
     def registers(self, rows: int, vectors: int) -> int:
-        """The sums, a row of the panel and a pixel; pairs of int16 multiply and add in two steps, and need one more."""
-        return rows * vectors + vectors + 1 + (self.pixel is DType.int16)
+        """The sums, a row of the panel and a pixel; a product that is added apart; and ones, to widen it by."""
+        return rows * vectors + vectors + 1 + (self.pixel is DType.int16) + 2 * self.narrow
 
     def fits(self, target: Target, rows: int, vectors: int) -> bool:
         """NEON keeps the two halves of each pair of int16 in registers of their own."""
@@ -91,6 +93,8 @@ class Arithmetic:
         """For vectors of words."""
         if self.per_word == 1:
             return total.k.fma(pixels, weights, total)
+        if self.narrow:
+            return narrow_dot(total, pixels, weights)
         return total.k.dot(total, pixels, weights, TYPES[self.pixel])
 
     def words(self, parts: Sequence[Value]) -> Value:
@@ -103,7 +107,7 @@ class Arithmetic:
         return k.interleave([*parts, *[filler] * (self.per_word - len(parts))]).bitcast(I32)
 
     def __repr__(self) -> str:
-        return str(self.pixel)
+        return str(self.pixel) + "narrow" * self.narrow
 
 
 INT16_PAIRS = Arithmetic(I32, DType.int16, DType.int16)
@@ -176,10 +180,13 @@ class Tile:
 
     def _add(self, pixel: Callable[[int], Value], panel: Pointer) -> None:
         weights = [(panel + v).load(self.lanes) for v in self.offsets]
+        # LLVM would regroup an unrolled chain of integer additions, and then run out of registers.
+        pins = self.arithmetic.adds_apart(self.k.target) and self.k.target.pair_dot
         for r, sums in enumerate(self._sums):
             word = pixel(r).splat(self.lanes)
             for total, weight in zip(sums, weights, strict=True):
                 total.value = self.arithmetic.multiply_add(total.value, word, weight)
+                total.value = self.k.pinned(total.value) if pins else total.value
 
 
 class Lookahead:

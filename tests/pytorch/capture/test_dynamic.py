@@ -236,13 +236,14 @@ def test_an_arena_that_one_huge_call_grew_is_given_back():
     assert (sizes[0], sizes[-1]) == (1 << 28, 1 << 10)
 
 
+def packed():
+    gc.collect()
+    return sum(constant.nbytes for constant in constants._made.values())
+
+
 @needs_kernels
 @pytest.mark.parametrize("dynamic", [False, None])
 def test_further_graphs_reuse_the_packed_weights(dynamic):
-    def packed():
-        gc.collect()
-        return sum(constant.nbytes for constant in constants._made.values())
-
     model = nn.Sequential(*(nn.Conv2d(128, 128, 3, padding=1) for _ in range(6))).eval()
     compiled, before = sw.compile(model, dynamic=dynamic), packed()
     run(compiled, model, [(1, 128, 2, 2)])
@@ -250,3 +251,14 @@ def test_further_graphs_reuse_the_packed_weights(dynamic):
     run(compiled, model, [(1, 128, 8, 8), (2, 128, 24, 24)])
     assert first > before
     assert packed() - first <= SECOND_BYTES + SECOND_SHARE * sum(weight.nbytes for weight in model.parameters())
+
+
+@needs_kernels
+def test_a_dynamic_graph_shares_the_transformed_filters_of_the_static_one():
+    model = nn.Conv2d(256, 256, 3, padding=1).eval()
+    compiled = sw.compile(model)
+    run(compiled, model, [(1, 256, 14, 14)])
+    first = packed()
+    run(compiled, model, [(1, 256, 4, 5)])
+    assert captures() == 2
+    assert packed() - first <= model.weight.nbytes + SECOND_BYTES  # its plain filters

@@ -24,6 +24,9 @@ NEED_NO_TORCH = [
     "ort/test_session.py",
     "saved/test_compiled.py",
     "saved/test_onnx_source.py",
+    "system/test_groups.py",
+    "system/test_host.py",
+    "system/test_wine.py",
     "test_explaining.py",
     "test_without_torch.py",
 ]

@@ -4,6 +4,7 @@ Every command's module is imported to build `--help`, so each imports torch only
 """
 
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -76,6 +77,8 @@ def build_app() -> typer.Typer:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run the command line and exit. An error of ours is one line on stderr and status 1."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.encoding.lower().startswith("utf"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows has a code page, which lacks most letters
     try:
         build_app()(arguments, prog_name="stridewise")
     except Error as error:

@@ -7,16 +7,20 @@ JOBS ?= 2
 BIN := $(VENV)/bin
 MODELS := resnet18 resnet50 convnext_tiny mobilenetv2_100 efficientnet_b0
 
-.PHONY: help demo test nets lint format bench gpu-check wheel
+.PHONY: help demo test test-windows nets lint format bench gpu-check wheel
 
 help: ## List the targets. They set up what they need in .venv; ARGS="..." adds options
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 demo: $(VENV)/.installed-models ## Time a ResNet against eager PyTorch; downloads no model
 	$(BIN)/stridewise bench resnet18 --against eager $(ARGS)
 
 test: $(VENV)/.installed-dev ## Run the tests; ARGS="-m slow" runs the long ones
 	$(BIN)/python -m pytest --numprocesses $(JOBS) --dist loadfile $(ARGS)
+
+test-windows: $(VENV)/.installed-dev ## Run the tests that need no torch on Windows' Python, under Wine; ARGS="PATH..." runs those instead
+	PYTHON=$(BIN)/python .ci/wine -m pytest -rs $(or $(ARGS),--torch=blocked)
+	$(BIN)/python -m pytest -m slow tests/system/test_wine.py
 
 nets: $(VENV)/.installed-dev ## Compare 2,000 random nets with eager, on fresh seeds; ARGS="--shrink" cuts failures down
 	$(BIN)/python -m tests.nets $(ARGS)

@@ -12,6 +12,10 @@
 */
 #include <stdio.h>
 #include <stdlib.h>
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#endif
 
 #include "net.h"
 
@@ -53,6 +57,10 @@ static size_t width_of(const stridewise_port *port) {
 }
 
 static int run(net_model *model, int argc, char **argv) {
+#ifdef _WIN32
+    _setmode(_fileno(stdin), _O_BINARY);
+    _setmode(_fileno(stdout), _O_BINARY);
+#endif
     const stridewise_port *ports = net_ports(0);
     stridewise_shape shapes[net_INPUTS + net_OUTPUTS];
     void *tensors[net_INPUTS + net_OUTPUTS] = {0};
@@ -86,6 +94,10 @@ static int run(net_model *model, int argc, char **argv) {
 #else
 
 static int run(net_model *model, int argc, char **argv) {
+#ifdef _WIN32
+    _setmode(_fileno(stdin), _O_BINARY);
+    _setmode(_fileno(stdout), _O_BINARY);
+#endif
     int64_t batch = argc == 1 ? atoll(argv[0]) : 0;
     if (batch < 1) return fail("usage", "run_saved FILE BATCH < inputs > outputs");
 
@@ -109,6 +121,10 @@ static int run(net_model *model, int argc, char **argv) {
 #endif
 
 int main(int argc, char **argv) {
+#ifdef _WIN32
+    _setmode(_fileno(stdin), _O_BINARY);
+    _setmode(_fileno(stdout), _O_BINARY);
+#endif
     if (argc < 2) return fail("usage", "run_saved FILE BATCH, or run_saved FILE SHAPE...");
     net_model *model;
     stridewise_status status = net_create(argv[1], 0, &model);

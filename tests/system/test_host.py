@@ -18,6 +18,7 @@ from stridewise import ort, system
 from stridewise.cli import main
 from stridewise.codegen import I64, TARGETS, assembly, compile_kernel, host_target, target
 from stridewise.codegen.loader import caller
+from stridewise.errors import UnsupportedError
 from stridewise.store import cache_dir
 from stridewise.system import host
 from tests.system.nets import assert_right, image, net
@@ -101,8 +102,8 @@ def test_a_system_without_a_port_is_told_so(path, monkeypatch):
     source = path.with_suffix(".onnx")
     monkeypatch.setattr(sys, "platform", "darwin")
     for entry in (sw.load, sw.explain, ort.InferenceSession, lambda given: sw.export(given, None, path)):
-        with pytest.raises(sw.UnsupportedError, match=r"does not run here: there are ports to .* this is macOS on"):
+        with pytest.raises(UnsupportedError, match=r"does not run here: there are ports to .* this is macOS on"):
             entry(source)
-    with pytest.raises(sw.UnsupportedError, match="this is macOS on"):
+    with pytest.raises(UnsupportedError, match="this is macOS on"):
         sw.load(path)
     assert target._host_target.__wrapped__("") is None

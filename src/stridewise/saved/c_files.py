@@ -11,8 +11,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from stridewise.codegen.module import Module
+from stridewise.codegen.compiler import object_code
+from stridewise.codegen.module import COFF_START, Module
 from stridewise.codegen.routine import symbol_of
+from stridewise.codegen.system import windows
+from stridewise.codegen.target import baseline
 from stridewise.errors import ArgumentError
 from stridewise.saved.embedded import records, runtime
 from stridewise.saved.format import MAX_RANK, STATUS_BITS, Status, check_writable
@@ -46,8 +49,10 @@ def header_path(path: str) -> str:
 
 
 def object_paths(path: str, architectures: Collection[str]) -> dict[str, str]:
+    """Linux's by architecture, and that of Windows."""
     stem = os.path.splitext(path)[0]
-    return {name: f"{stem}.{name}.o" if len(architectures) > 1 else f"{stem}.o" for name in architectures}
+    paths = {name: f"{stem}.{name}.o" if len(architectures) > 1 else f"{stem}.o" for name in architectures}
+    return paths | ({"windows": f"{stem}.windows.o"} if "x86_64" in architectures else {})
 
 
 def _is_our_header(file: BinaryIO) -> bool:
@@ -55,7 +60,9 @@ def _is_our_header(file: BinaryIO) -> bool:
 
 
 def _is_our_object(file: BinaryIO) -> bool:
-    return file.read(4) == b"\x7fELF" and _SECTION_NAMES in file.read()
+    if (start := file.read(len(COFF_START))) == COFF_START:  # a compiler writes more sections than one
+        return b"\0allocate_pages\0" in file.read()
+    return start.startswith(b"\x7fELF") and _SECTION_NAMES in file.read()
 
 
 def check(path: str, name: Any, architectures: Collection[str]) -> None:
@@ -118,9 +125,14 @@ def _header(name: str, description: Mapping[str, Any]) -> str:
 def contents(
     path: str, name: str, description: Mapping[str, Any], modules: Mapping[str, Module], seal: tuple[int, int]
 ) -> dict[str, list[Any]]:
-    """The files that go beside the saved model at `path`: the header, and an object for each architecture."""
+    """The files that go beside the saved model at `path`: the header, and an object for each platform."""
     for module in modules.values():
         module.symbols[records.SEAL] = module.add_data(struct.pack("<2q", *seal))
-    exports = {f"{name}_{entry.__name__}": symbol_of(entry) for entry in runtime.C_ENTRIES}
-    files = {place: [modules[key].relocatable(exports)] for key, place in object_paths(path, modules).items()}
+    entries = {f"{name}_{entry.__name__}": entry for entry in runtime.C_ENTRIES}
+    exports, paths = {public: symbol_of(entry) for public, entry in entries.items()}, object_paths(path, modules)
+    files = {paths[key]: [module.relocatable(exports)] for key, module in modules.items()}
+    if "windows" in paths:
+        gates = windows.gates({f"gate_{symbol_of(entry)}": entry for entry in entries.values()}, baseline("x86_64"))
+        gated = {public: f"gate_{symbol}" for public, symbol in exports.items()}
+        files[paths["windows"]] = [modules["x86_64"].coff(gated, [object_code(gates)], windows.IMPORTED)]
     return {**files, header_path(path): [_header(name, description).encode()]}

@@ -107,7 +107,8 @@ class BlobStore:
 
     def clear(self) -> None:
         for path, _ in self._files():
-            path.unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                host.remove(path)
 
     def _trim(self, newest: str) -> None:
         self._unchecked_bytes = total = 0
@@ -119,7 +120,7 @@ class BlobStore:
                 unwanted = total > self.max_bytes and path.name != newest
             if unwanted:
                 with contextlib.suppress(OSError):
-                    path.unlink()
+                    host.remove(path)
 
 
 def _sealed(key: str, content: bytes) -> bytes:

@@ -66,6 +66,16 @@ def test_an_open_file_is_replaced_and_its_reader_keeps_the_old_one(tmp_path):
     assert {file.name: system.read_file(file) for file in tmp_path.iterdir()} == {"file": b"new"}
 
 
+def test_the_name_of_an_open_file_is_free_once_it_is_removed(tmp_path):
+    (tmp_path / "file").write_bytes(b"old")
+    descriptor = host.open_to_read(tmp_path / "file")
+    host.remove(tmp_path / "file")
+    (tmp_path / "file").write_bytes(b"new")
+    assert system.read_at(descriptor, 9, 0) == b"old"
+    os.close(descriptor)
+    assert os.listdir(tmp_path) == ["file"]
+
+
 def test_a_console_that_lacks_a_letter_gets_an_escape(path, monkeypatch):
     monkeypatch.setattr(sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), "cp1252"))
     with pytest.raises(SystemExit, match="0"):

@@ -69,6 +69,11 @@ def replace(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> N
     os.replace(source, target)
 
 
+def remove(path: str | os.PathLike[str]) -> None:
+    """Likewise. The name is free at once."""
+    os.unlink(path)
+
+
 # The machine
 
 

@@ -91,6 +91,18 @@ def handle_for_code(descriptor: int) -> int:
     return _winapi.DuplicateHandle(process, handle, process, 0, False, _winapi.DUPLICATE_SAME_ACCESS)
 
 
+def _moved_aside(path: str | os.PathLike[str]) -> str:
+    os.rename(path, aside := os.path.join(os.path.dirname(path), f".{os.urandom(8).hex()}.partial"))
+    return aside
+
+
+def remove(path: str | os.PathLike[str]) -> None:
+    """On some file systems, a file that is open keeps its name until it is closed."""
+    aside = path if os.fspath(path).endswith(".partial") else _moved_aside(path)
+    with contextlib.suppress(PermissionError):  # it may be on its way out already
+        os.unlink(aside)
+
+
 def replace(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:
     """A file that is open cannot be replaced, but it can be moved aside, and goes when its last reader closes it."""
     try:
@@ -98,8 +110,7 @@ def replace(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> N
     except PermissionError:
         if not (os.path.isfile(target) and os.access(target, os.W_OK)):
             raise
-    aside = os.path.join(os.path.dirname(target), f".{os.urandom(8).hex()}.partial")
-    os.rename(target, aside)
+    aside = _moved_aside(target)
     try:
         os.rename(source, target)
     except FileExistsError:  # another writer has come in between, and counts as the later one
@@ -107,8 +118,7 @@ def replace(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> N
     except BaseException:
         os.rename(aside, target)
         raise
-    with contextlib.suppress(OSError):
-        os.unlink(aside)
+    remove(aside)
 
 
 # The machine

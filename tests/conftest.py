@@ -31,6 +31,19 @@ NEED_NO_TORCH = [
     "test_without_torch.py",
 ]
 
+NOT_ON_WINDOWS = {  # why, and parts of the tests' names
+    "needs fork, signals or resource limits": [
+        "another_process_writes_to_shared_memory",
+        "forked",
+        "lack_of_memory_is_an_error",
+        "test_a_thousand_damaged_files",
+    ],
+    "reads Linux's /proc or /sys": ["frees_its_threads_memory_and_file", "idle_threads_sleep", "two_cpus_of_one_core"],
+    "needs symbolic links": ["own_weights_are_never_replaced", "writing_keeps_a_link"],
+    "a file that is open stays in its folder": ["source_and_the_cache_have_gone", "entry_used_least_recently_goes"],
+    "runs a file of version 1": ["test_saved_model.py::test_it_is_described_and_explained"],
+}
+
 
 def pytest_addoption(parser):
     text = "blocked: only the tests that need no torch, in processes that cannot import it; needed: only the others"
@@ -49,6 +62,13 @@ def pytest_ignore_collect(collection_path, config):
     if config.getoption("torch") == "blocked":
         return not any(path.is_relative_to(collection_path) for path in listed) or None
     return (config.getoption("torch") == "needed" and collection_path in listed) or None
+
+
+def pytest_collection_modifyitems(items):
+    for reason, parts in NOT_ON_WINDOWS.items() if sys.platform == "win32" else ():
+        for item in items:
+            if any(part in item.nodeid for part in parts):
+                item.add_marker(pytest.mark.skip(reason))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,6 +6,7 @@
 import json
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +63,10 @@ def _any_target(monkeypatch):
 @needs_kernels
 @pytest.mark.parametrize("path", [MODEL, WITH_C], ids=["first", "45234f4"])
 def test_it_gives_the_answers_that_eager_gave(path):
+    if sys.platform == "win32":
+        with pytest.raises(sw.Error, match=r"run only on Linux\. Export it again"):
+            sw.load(path)
+        return
     model, (image, label) = sw.load(path), INPUTS
     assert_close(model(image, label=label)[1], [answers()])
     assert np.isnan(model(image * np.nan, label)[1]).all()

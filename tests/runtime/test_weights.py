@@ -2,9 +2,9 @@
 
 import ctypes
 import functools
-import io
 import mmap
 import os
+import tempfile
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -97,7 +97,8 @@ def test_this_torch_can_be_read_in_place():
 
 
 def read_into(array):
-    with io.FileIO("/dev/zero") as file:
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.truncate(array.nbytes)
         file.readinto(array)
 
 
@@ -219,13 +220,14 @@ def test_another_process_writes_to_shared_memory(either_way):
     assert cache.current(weights) is not before
 
 
-@pytest.mark.parametrize("flags", [mmap.MAP_SHARED, mmap.MAP_PRIVATE])
-def test_a_mapped_file_is_written(flags, either_way, tmp_path):
+@pytest.mark.parametrize("access", [mmap.ACCESS_WRITE, mmap.ACCESS_COPY])
+def test_a_mapped_file_is_written(access, either_way, tmp_path):
     with open(tmp_path / "weights", "w+b", buffering=0) as file:
         file.write(bytes(1 << 20))
-        (_, weights), cache = mapped(file.fileno(), 0, flags), WeightCache()
+        (_, weights), cache = mapped(file.fileno(), 0, access=access), WeightCache()
         before = settled(cache, weights)
-        os.pwrite(file.fileno(), b"1234", 500_000)
+        file.seek(500_000)
+        file.write(b"1234")
         assert weights[0].any() and cache.current(weights) is not before
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import platform
 import stat
 import zlib
 
@@ -12,6 +11,7 @@ import torch
 
 import stridewise as sw
 from stridewise.saved import format
+from stridewise.system import host
 from tests.saved.harness import HERE, noise
 
 
@@ -37,7 +37,7 @@ def with_header(text):
     return len(text).to_bytes(8, "little") + text
 
 
-CODE = f"code.{platform.machine()}"
+CODE = f"code.{host.machine()}"
 DAMAGE = {
     "has only 0 bytes": lambda data: b"",
     "cut short.*its header needs more": lambda data: data[:100],
@@ -60,18 +60,24 @@ DAMAGE = {
 }
 
 
+def first_free_descriptor():
+    with open(os.devnull) as file:
+        return file.fileno()
+
+
 @pytest.mark.parametrize("message", DAMAGE)
 def test_an_unusable_file_is_refused_with_its_cause(path, tmp_path, message):
     (tmp_path / "bad").write_bytes(DAMAGE[message](path.read_bytes()))
-    files = len(os.listdir("/proc/self/fd"))
+    free = first_free_descriptor()
     with pytest.raises(sw.Error, match=message):
         sw.load(tmp_path / "bad")
-    assert len(os.listdir("/proc/self/fd")) <= files
+    assert first_free_descriptor() <= free
 
 
 def test_what_is_no_file_is_refused(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
-    for other in (tmp_path, tmp_path / "pipe"):
+    if hasattr(os, "mkfifo"):
+        os.mkfifo(tmp_path / "pipe")
+    for other in (tmp_path, *tmp_path.iterdir(), os.devnull):
         with pytest.raises(sw.Error, match="not a regular file"):
             sw.load(other)
     with pytest.raises(FileNotFoundError, match=r"cannot read .*missing") as caught:
@@ -82,7 +88,7 @@ def test_what_is_no_file_is_refused(tmp_path):
 
 
 def test_a_file_for_another_processor_names_its_targets(path, tmp_path, monkeypatch):
-    other = "avx2" if platform.machine() == "aarch64" else "neon"
+    other = "avx2" if host.machine() == "aarch64" else "neon"
     sw.export(torch.relu, (noise(3),), tmp_path / "other", targets=other)
     with pytest.raises(sw.Error, match=f"no target for this processor: it has {other}"):
         sw.load(tmp_path / "other")

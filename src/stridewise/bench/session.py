@@ -45,7 +45,9 @@ class Session:
         self._contenders, self._keep = contenders, keep
         self._threads, self._rounds, self._round_seconds = threads, rounds, round_seconds
         self._stack = contextlib.ExitStack()
-        self._folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="stridewise-bench-")))
+        # On Windows, a worker that has just been ended may still hold its log.
+        folder = tempfile.TemporaryDirectory(prefix="stridewise-bench-", ignore_cleanup_errors=True)
+        self._folder = Path(self._stack.enter_context(folder))
         self._pool = self._stack.enter_context(ThreadPoolExecutor(jobs))
         self._workers: dict[str, Worker] = {}
         for name in (contender.name for contender in contenders):

@@ -49,7 +49,7 @@ class Worker:
                 process.stdin.write(pickle.dumps((method, arguments)))
                 process.stdin.flush()
                 failure, result = pickle.load(process.stdout)
-            except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+            except (OSError, EOFError, pickle.UnpicklingError):  # on Windows a broken pipe is an invalid argument
                 self._process = None
                 process.communicate()
                 raise WorkerError(f"its process ended with status {process.returncode}") from None

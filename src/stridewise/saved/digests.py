@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from stridewise import __version__
 from stridewise.errors import FileError
-from stridewise.system import host, read_at
+from stridewise.system import host, read_at, require
 
 if TYPE_CHECKING:
     from stridewise.planning.policy import Policy
@@ -85,5 +85,5 @@ def of_circumstances(threads: int, policy: "Policy | None") -> str:
     options = policy.as_options() if policy else {}
     if "errata" in options:
         options["errata"] = of_file(os.fspath(options["errata"]), 1)
-    target = os.environ.get("STRIDEWISE_TARGET", ""), host.machine(), host.instruction_sets()
+    target = os.environ.get("STRIDEWISE_TARGET", ""), require("load"), host.instruction_sets()
     return of_parts(__version__, _of_stridewise(), target, threads, options)

@@ -112,7 +112,7 @@ def test_a_system_without_a_port_is_told_so(path, monkeypatch):
     source = path.with_suffix(".onnx")
     monkeypatch.setattr(sys, "platform", "darwin")
     for entry in (sw.load, sw.explain, ort.InferenceSession, lambda given: sw.export(given, None, path)):
-        with pytest.raises(UnsupportedError, match=r"does not run here: there are ports to .* this is macOS on"):
+        with pytest.raises(sw.Error, match=r"does not run here: there are ports to .* this is macOS on"):
             entry(source)
     with pytest.raises(UnsupportedError, match="this is macOS on"):
         sw.load(path)

@@ -25,6 +25,7 @@ from stridewise.planning.policy import Policy
 from stridewise.saved import c_files, format
 from stridewise.saved.embedded.library import Library, architecture_of, stored
 from stridewise.saved.export import plans
+from stridewise.saved.export.narrow_weights import mark_narrow
 from stridewise.saved.export.plans import Plans
 from stridewise.saved.export.weights import Weight, Weights
 
@@ -165,6 +166,7 @@ class Writer:
 
     def _plans(self, traced: Traced, space: Space | None, batch: int) -> Plans:
         graph = optimized(_without_bfloat16_ports(traced.graph))
+        mark_narrow(graph, traced.weights)
         schedules = {t.name: plans.schedule_of(graph, self._policy, self._threads, t) for t in self._targets}
         _, needed = live(graph)
         constants = [value for value in graph.inputs if value.constant]

@@ -129,7 +129,11 @@ def in_session(module: object, path: str) -> Run:
 def on_openvino(path: str) -> Run:
     import openvino
 
-    hints = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": default_threads()}
+    hints = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": default_threads(),
+    }
     request = openvino.Core().compile_model(path, "CPU", hints).create_infer_request()
     return lambda feed: list(request.infer(feed, share_inputs=True).values())
 

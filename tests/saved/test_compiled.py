@@ -1,11 +1,13 @@
 """`sw.load` of an ONNX model, and its cache."""
 
+import io
 import os
 import pickle
 import shutil
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import onnx
@@ -176,6 +178,53 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(folder):
     with pytest.warns(sw.StridewiseWarning, match="cannot be written") as caught:
         assert_close([sw.load(shifted())(X, X[:1, :8])], [X @ W + X[:1, :8]])
     assert len(caught) == 1
+
+
+def test_a_read_only_cache_hits_and_what_it_lacks_is_compiled_once(compiles, monkeypatch):
+    x = random(2, 3, 4)
+    sw.load(summing())(x, np.array([0]))
+    monkeypatch.setattr(compiled.model_store, "place", lambda *_: None)
+    model = sw.load(summing())
+    for axis in (0, 1, 2, 1, 0, 2):
+        assert_close([model(x, np.array([axis]))], [x.sum(axis)])
+    assert compiles == [1, 2, 3]
+
+
+def test_programs_that_another_load_has_added_are_used_and_kept(compiles):
+    x, first, second = random(2, 3, 4), sw.load(summing()), sw.load(summing())
+    for model, axis in ((first, 0), (second, 0), (second, 1), (first, 2), (first, 1), (second, 2)):
+        assert_close([model(x, np.array([axis]))], [x.sum(axis)])
+    assert compiles == [1, 2, 3]
+
+
+def test_a_slow_compile_shows_on_a_terminal(monkeypatch):
+    terminal, deadline = io.StringIO(), time.monotonic() + 60
+    terminal.isatty = lambda: True
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys, "stderr", terminal)
+    monkeypatch.setattr(on_demand, "_QUIET_SECONDS", 0)
+    with on_demand._progress("[red]\x07.onnx"):
+        while "Compiling" not in terminal.getvalue() and time.monotonic() < deadline:
+            time.sleep(0.01)
+    assert r"Compiling '[red]\x07.onnx'" in terminal.getvalue()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_models_share_their_threads_and_callers_may_overlap():
+    x, weights, before = random(256, 256), [random(256, 256, seed=n) for n in (1, 2, 3)], os.listdir("/proc/self/task")
+    models = [sw.load(model_of([node("MatMul", "x,w")], {"x": x}, w=w), threads=3) for w in weights]
+    expected, right = [model(x) for model in models], []
+    assert len(set(os.listdir("/proc/self/task")) - set(before)) <= 2
+    assert_close(expected, [x @ w for w in weights])
+
+    def work(n):
+        right.extend(np.array_equal(models[n % 3](x), expected[n % 3]) for _ in range(30))
+
+    models[0] = sw.load(model_of([node("MatMul", "x,w")], {"x": x}, w=weights[0]), threads=8)  # the pool outlives it
+    expected[0] = models[0](x)
+    threads = [threading.Thread(target=work, args=(n,)) for n in range(4)]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    assert right == [True] * 120
 
 
 def test_the_entry_used_least_recently_goes(folder, monkeypatch):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stridewise.ort import original
-from stridewise.ort.failures import UNSUPPORTED, error
+from stridewise.ort.failures import error
 
 # By ONNX's number, from 1.
 _DTYPES = ("float32", "uint8", "int8", "uint16", "int16", "int32", "int64", "object", "bool", "float16", "float64")
@@ -32,7 +32,7 @@ def _dtype(element_type: Any) -> np.dtype:
 def _other_device(device_type: str) -> Any:
     """The real ONNX Runtime's `OrtValue`."""
     if not original.is_there():
-        raise error(f"{UNSUPPORTED} RuntimeError", f"stridewise.ort has no device {device_type!r}, only 'cpu'")
+        raise error("NotImplementedError", f"stridewise.ort has no device {device_type!r}, only 'cpu'")
     return original.module().OrtValue
 
 

@@ -22,7 +22,7 @@ def _type(names: str, bases: tuple[type, ...]) -> type[Exception]:
 
 
 def _made(names: str, message: str) -> Exception:
-    homes = state, original.errors(), builtins
+    homes = (state, original.errors(), builtins) if hasattr(state, names.split()[0]) else (builtins,)
     bases = [found for home in homes for name in names.split() if isinstance(found := getattr(home, name, 0), type)]
     has_own = any(issubclass(base, errors.Error) for base in bases)
     return _type(names, (*dict.fromkeys(bases), *[errors.Error] * (not has_own)))(message)

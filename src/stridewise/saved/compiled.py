@@ -4,6 +4,7 @@ The file also has the model without its weights, and says where those lie. So wh
 file is made anew from itself, whatever has become of the source.
 """
 
+import gc
 import json
 import operator
 import os
@@ -29,6 +30,7 @@ model_store = BlobStore("models", max_bytes=4 << 30)
 LOCATIONS = ".locations"  # ends the key of the list of a model's files of external data
 FROM_BYTES = "<ONNX model>"
 _MOST_REFUSALS = 64
+_WORTH_COLLECTING = 2 << 20  # bytes of a file
 
 
 class Source(NamedTuple):
@@ -51,9 +53,14 @@ class _Entry:
 
     def __init__(self, file: SavedFile, code: Code) -> None:
         self.file, self.code, self.is_staged = file, code, file.description["staged"]
-        self.kinds = [Kind(*program["kind"]) for program in file.description["onnx"]["programs"]]
+        self.programs = file.description["onnx"]["programs"]
+        self.kinds = [Kind(*program["kind"]) for program in self.programs]
         self.settings = sorted({place for kind in self.kinds for place, _ in kind.settings})
-        weakref.finalize(self, file.__exit__)
+        weakref.finalize(self, file.__exit__).atexit = False
+
+
+class _NotCached(Exception):
+    pass
 
 
 def _compiler() -> Any:
@@ -88,7 +95,7 @@ class Compiled(Model):
         source: Source | None,
         overridden: tuple[str, ...] = (),
     ) -> None:
-        """Without a source, it raises `KeyError` unless the cache has the model."""
+        """Without a source, it raises `_NotCached` unless the cache has the model."""
         self.path, self.threads, self._version = path, threads, VERSION
         self._digest, self._policy, self._overridden = digest, policy, overridden
         self._key = digests.of_parts(digest, overridden, digests.of_circumstances(threads, policy))[:40]
@@ -100,7 +107,7 @@ class Compiled(Model):
         if entry := self._cached():
             self._use(entry)
         elif source is None:
-            raise KeyError(self._key)
+            raise _NotCached
         elif pieces := (compiler := self._compiler_of(source)).guessed():
             self._use(self._stored(pieces))
         else:
@@ -160,7 +167,9 @@ class Compiled(Model):
             if os.path.lexists(model_store.folder / self._key):
                 model_store.warn(f"cannot be read ({error})")
             return None
-        except (errors.FormatError, errors.UnsupportedError):
+        except errors.UnsupportedError:  # it is for another processor, or compiling will say why nothing can run
+            return None
+        except errors.FormatError:
             model_store.warn(f"has a damaged file, {model_store.subfolder}/{self._key}")
             return None
         model_store.touch(self._key)
@@ -189,6 +198,11 @@ class Compiled(Model):
             self._describe(entry.file.description)
         self._entry, self._source, self.target = entry, None, entry.code.target
         self._settings, self._plans = entry.settings, {}
+
+    def _collect(self) -> None:
+        """The compiler's graphs have cycles, which would keep a second copy of the weights."""
+        if self._entry and self._entry.file.size > _WORTH_COLLECTING:
+            gc.collect()
 
     def _is_loose(self, arrays: Sequence[np.ndarray]) -> bool:
         sizes: dict[str, int] = {}
@@ -224,22 +238,26 @@ class Compiled(Model):
         if plan := self._served(self._entry, arrays):
             return plan
         with self._lock():
+            if plan := self._served(self._entry, arrays):
+                return plan
+            other = self._cached()  # another process may have met such a call
+            if other and self._served(other, arrays):
+                self._use(other)
+            else:
+                programs = [program for entry in (other, self._entry) if entry for program in entry.programs]
+                del other
+                self._use(self._stored(self._extended(programs, arrays)))
+                self._collect()
             plan = self._served(self._entry, arrays)
-            if not plan and (entry := self._cached()):  # another process may have met such a call
-                self._use(entry)
-                plan = self._served(entry, arrays)
-            if not plan:
-                self._use(self._stored(self._extended(arrays)))
-                plan = self._served(self._entry, arrays)
         assert plan, "a program does not take the call that it was made for"
         return plan
 
-    def _extended(self, arrays: Sequence[np.ndarray]) -> list[Any]:
+    def _extended(self, programs: Sequence[Any], arrays: Sequence[np.ndarray]) -> list[Any]:
         """The file with a program for this call too. A refusal is remembered, for it has cost a trace."""
         call = tuple((x.shape, hash(x.tobytes()) if x.ndim <= 1 else None) for x in arrays)
         if refused := self._refused.get(call):
             raise refused[0](refused[1])
-        programs = self._entry.file.description["onnx"]["programs"] if self._entry else []
+        programs = [program for number, program in enumerate(programs) if program not in programs[number + 1 :]]
         try:
             return self._compiler_of(self._whole()).extended(programs, arrays, self._is_loose(arrays))
         except (errors.ShapeError, errors.UnsupportedError, errors.NoPlanError) as error:
@@ -259,7 +277,10 @@ def load_onnx(given: str | bytes, threads: int, policy: "Policy | None") -> Comp
         digest = digests.with_data(digest, path, locations, threads)
     try:
         return Compiled(path, digest, threads, policy, None)
-    except KeyError:
+    except _NotCached:
         pass
     source, digest = _compiler().read(path, given if isinstance(given, bytes) else None, threads)
-    return Compiled(path, digest, threads, policy, source)
+    model = Compiled(path, digest, threads, policy, source)
+    del source
+    model._collect()
+    return model

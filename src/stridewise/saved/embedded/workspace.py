@@ -57,7 +57,8 @@ def borrow(k: Routine, handle: Value) -> None:
         SIZES: build[Build.SIZES],
         _BUFFERS: _BUFFER * (1 + build[Build.HELD]),  # the first is the threads' scratch, and then the arena
     }
-    workspace, start = Words(k.c_long("calloc", sum(counts.values(), k.unify(_HEADER)[0]), I64.size)), _HEADER
+    start = k.constant(_HEADER, I64)
+    workspace = Words(k.c_long("calloc", sum(counts.values(), start), I64.size))
     k.give(0, when=workspace.address.eq(0))
     for field, count in counts.items():
         workspace[field], start = (workspace + start).address, start + count

@@ -24,7 +24,7 @@ from stridewise.ir.types import DType, Shape
 from stridewise.layout.space import LARGEST
 from stridewise.layout.symbolic import must
 from stridewise.pytorch.capture import walk
-from stridewise.pytorch.export import assertions
+from stridewise.pytorch.export import assertions, signals
 from stridewise.pytorch.export.capture import Captured, constants_of, printable
 from stridewise.pytorch.export.sizes import Symbols
 from stridewise.pytorch.lowering import Lowered, Lowering, objection
@@ -181,6 +181,9 @@ class _Body:
         elif node.target is _CHECK:
             if not must(self._argument(node.args[0])):
                 raise ShapeError(f"export: an assertion of the model fails: {printable(node.args[1])}")
+        elif signals.takes(node):
+            self.g.key = self._key + node.name
+            self._known[node] = signals.lower(self.g, node, *self._argument((node.args, node.kwargs)))
         elif _is_view(node) and objection(node):
             self._known[node] = Lowered(self._strided(node), self._sizes.layout(fake(node)))
         else:
@@ -290,7 +293,7 @@ def _to_lower(nodes: Sequence[Node], varying: set[Node], outputs: Collection[Any
         reason = _objection(node)
         if reason == _RANDOM or node.target in (_COND, _WHILE) or not varying.isdisjoint(node.all_input_nodes):
             varying.add(node)
-            reasons[node] = reason
+            reasons[node] = None if signals.takes(node) else reason
         elif reason or node.target is _ITEM or (node.target is operator.getitem and node.args[0] in folded):
             folded.add(node)
     needed = {*outputs, *(node for node in calls if node.target in (_CHECK, _COND, _WHILE))}  # these may fail a call
@@ -308,6 +311,8 @@ def lowered(captured: Captured, shapes: Sequence[Shape] | None = None) -> Traced
     for (node, name), shape in zip(captured.inputs.items(), shapes, strict=True):
         inputs[node] = _dense(model.g.input(layout.contiguous(shape), dtype_of(f"input {name!r}", fake(node).dtype)))
     model.sizes.equalities(captured.shapes, shapes)
+    for node, name in captured.outputs:
+        dtype_of(f"output {name!r}", fake(node).dtype)
     body = _Body(model, inputs, captured.constants)
     results = [y.value for y in body.results(captured.graph, [node for node, _ in captured.outputs])]
     for value in (*results, *(truth for truth, _ in body.truths)):

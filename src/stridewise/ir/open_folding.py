@@ -140,8 +140,15 @@ _SHARED: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},
     "fma": lambda a, b, c: a * b + c,
 }
-_ON_INTEGERS = {**_SHARED, "div": _truncated, "abs": abs, "maximum": maximum, "minimum": minimum, "where": select}
-_ON_REALS = {
+_ON_INTEGERS: dict[str, Callable[..., Any]] = {
+    **_SHARED,
+    "div": _truncated,
+    "abs": abs,
+    "maximum": maximum,
+    "minimum": minimum,
+    "where": select,
+}
+_ON_REALS: dict[str, Callable[..., Any]] = {
     **_SHARED,
     **{name: functools.partial(_whole, name) for name in ("floor", "ceil", "trunc")},
     **{"round": round, "div": operator.truediv, "sqrt": lambda x: x**0.5, "where": _chosen},

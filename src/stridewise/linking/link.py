@@ -16,7 +16,7 @@ from stridewise.native.image import WORD, Faults, Image
 from stridewise.native.pool import MAX_THREADS
 
 Location = tuple[int, int]  # an index into the call's base addresses, and an offset in bytes
-Code = TypeVar("Code", Source, Function)
+Code = TypeVar("Code", bound=Source | Function)
 
 
 class Located(NamedTuple):

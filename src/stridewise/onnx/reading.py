@@ -138,7 +138,8 @@ class Reading(Graph):
     def _known_part(self, x: Value, depth: int) -> np.ndarray:
         """So that the batch and the channels of a shape stay known beside a length that comes from data."""
         if x not in self._elements:
-            found, node = [None] * x.numel, x.node
+            found: list[Any] = [None] * x.numel
+            node = x.node
             with contextlib.suppress(NotFolded, UnsupportedError):
                 if self.is_known(x):
                     return self.array(x).astype(object)

@@ -39,11 +39,10 @@ def _other_device(device_type: str) -> Any:
 def _at(address: int, device_type: str, element_type: Any, shape: Sequence[int]) -> np.ndarray:
     """The caller's own memory."""
     dtype = _dtype(element_type)
-    if device_type != "cpu" or min(shape, default=0) < 0 or (not address and math.prod(shape)):
+    if device_type != "cpu" or min(shape, default=0) < 0 or (not address and math.prod(shape) != 0):
         raise error("RuntimeError", f"cannot bind {list(shape)} at address {address} of the device {device_type!r}")
-    return np.frombuffer((ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address), dtype).reshape(
-        shape
-    )
+    memory: Any = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
+    return np.frombuffer(memory, dtype).reshape(shape)
 
 
 def is_value(x: Any) -> bool:

@@ -88,7 +88,7 @@ class Flow:
             before.condition, before.taken, before.otherwise = op.condition, before.taken or start, start
             results = self._body(body, inputs, op.condition.space)
             self._keep(numbers, results)
-            pairs = (
+            pairs: Iterable[tuple[Size, Size]] = (
                 pair
                 for x, y in zip(op.results, results, strict=True)
                 for pair in zip(x.shape, y.layout.shape, strict=True)

@@ -73,7 +73,7 @@ def _source_in(file: SavedFile, only_spare: bool = False) -> Source:
     for number, dtype, offset, size, crc32, is_spare in file.description["onnx"]["tensors"]:
         if is_spare or not only_spare:
             file.read_into(data := np.empty(size, np.uint8), offset)
-            if zlib.crc32(data) != crc32:
+            if zlib.crc32(data.data) != crc32:
                 raise file.damaged("its weights do not match their checksums")
             tensors[number] = dtype, data
     return Source(file.part("onnx"), tensors)
@@ -161,7 +161,8 @@ class Compiled(Model):
         try:
             file = SavedFile(str(model_store.folder / self._key))
             if self._entry and self._entry.file.seal == file.seal:
-                return file.__exit__()
+                file.__exit__()
+                return None
             entry = self._opened(file)
         except errors.FileError as error:
             if os.path.lexists(model_store.folder / self._key):

@@ -117,7 +117,7 @@ def branch(g: Graph, condition: Value | Open, key: str, *builds: Callable[[], Se
     _check_alike(key, built[0].results, built[1].results)
     sizes, results = [], []
     for number, (a, b) in enumerate(zip(built[0].results, built[1].results, strict=True)):
-        shape = list(a.shape)
+        shape: list[Size] = list(a.shape)
         for dim, (ours, theirs) in enumerate(zip(a.shape, b.shape, strict=True)):
             if not known(ours == theirs) or space.is_inner(ours):
                 usual = max(typical(ours), typical(theirs), 1)
@@ -151,6 +151,7 @@ def loop(
         stops.append(again is not None)
         return [g.literal(1, DType.int64) if again is None else _number(g, again), *following, *rows]
 
+    shapes: list[list[Size]]
     while True:
         shapes = [[changing.get((n, dim), size) for dim, size in enumerate(x.shape)] for n, x in enumerate(state)]
         taken = [Value(tuple(shape), x.dtype, False) for shape, x in zip(shapes, state, strict=True)]
@@ -169,15 +170,18 @@ def loop(
     following = {size: part.results[1 + n].shape[dim] for (n, dim), size in changing.items()}
     turning, types = reads_of((count, *changing.values())), [x.type for x in taken]
     for n, row in enumerate(part.results[1 + len(state) :]):
-        shape = list(row.shape)
+        shape: list[Size] = list(row.shape)
         for dim, size in enumerate(row.shape):
             if space.is_inner(size) or reads_of(size) & turning:
                 shape[dim] = earlier = space.read(f"size {dim} of row {n} of {key}", max(typical(size), 1))
                 first[earlier], following[earlier] = 0, size
                 space.refuse((count == 0) | (earlier == size), f"the rows of {key}", part.scope)
-        types.append(TensorType((count if any(stops) or limit is None else maximum(limit, 0), *shape), row.dtype))
+        turns: Size = count if any(stops) or limit is None else maximum(limit, 0)
+        types.append(TensorType((turns, *shape), row.dtype))
     # What is learnt about a size after the loop need not hold within it.
-    last = {size: space.read(f"{size!r} at its end", max(size.typical, 2)) for size in (count, *first)}
+    last: dict[Size, Size] = {
+        size: space.read(f"{size!r} at its end", max(size.typical, 2)) for size in (count, *first)
+    }
     results = tuple(x._replace(shape=tuple(last.get(size, size) for size in x.shape)) for x in types)
     condition = goes * (1 if limit is None else count < limit)
     others = _outside(g, [part], taken)

@@ -156,7 +156,8 @@ def _embed_layer_norm(
 def _quantized_embed_layer_norm(g: Reading, *inputs: Any, epsilon: float = 1e-12) -> list[Value]:
     ids, kinds, *stored, mask = inputs[:8]
     parts = zip([*_embedded(g, ids, kinds, None, stored[:3]), *stored[3:]], inputs[8:13], inputs[13:], strict=True)
-    *rows, weight, shift = (q and standard(g, "DequantizeLinear", q, scale, zero) for q, scale, zero in parts)
+    reals: list[Any] = [q and standard(g, "DequantizeLinear", q, scale, zero) for q, scale, zero in parts]
+    *rows, weight, shift = reals
     return _normalized_embedding(g, rows, weight, shift, mask, epsilon)[:2]
 
 

@@ -114,7 +114,8 @@ def _mel(
     if min(count, points) < 0 or rate.item() <= 0:
         raise ShapeError("the counts of bands and points must not be negative, and the rate must be positive")
     g.reserve((count + 2) * (points // 2 + 1))
-    mels = np.linspace(*(2595 * np.log10(1 + float(hertz.item()) / 700) for hertz in (low, high)), count + 2, False)
+    lowest, highest = (2595 * np.log10(1 + float(hertz.item()) / 700) for hertz in (low, high))
+    mels = np.linspace(lowest, highest, count + 2, False)
     edges = (points + 1) * 700 * (10 ** (mels / 2595) - 1) // rate.item()
     (left, centre, right), bins = (edges[n : n + count] for n in range(3)), np.arange(points // 2 + 1)[:, None]
     rising, falling = (bins - left) / np.maximum(centre - left, 1), (right - bins) / np.maximum(right - centre, 1)

@@ -6,7 +6,7 @@ works out what it expects for a call's given sizes, and takes only a call that h
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Node
@@ -35,7 +35,8 @@ class OpenInputs:
     def __init__(self, nodes: Sequence[Node], example: Sequence[int]) -> None:
         tensors = [fake(node) for node in nodes if isinstance(fake(node), torch.Tensor)]
         captured = [*flattened(tensors, ()), *map(fake, nodes[len(tensors) :])]
-        self._example, self._expressions = example, [x if type(x) is int else expression_of(x) for x in captured]
+        self._example = example
+        self._expressions: list[Any] = [x if type(x) is int else expression_of(x) for x in captured]
         ends = itertools.accumulate(2 * x.ndim for x in tensors)
         self._tensors = [(end - 2 * x.ndim, end - x.ndim, end) for x, end in zip(tensors, ends, strict=True)]
         self.places: list[int] = []  # of the given sizes, among the flattened inputs
@@ -64,8 +65,8 @@ class OpenInputs:
         def stated(place: int) -> Size:
             """0 and 1 are never open, since eager's strides and broadcasting turn on them."""
             actual, expression = self._example[place], self._expressions[place]
-            size = expression if type(expression) is int else values.get(expression)
-            if size is None and expression.free_symbols <= values.keys():
+            size: Size = expression if type(expression) is int else values.get(expression)
+            if size is None and cast(Any, expression).free_symbols <= values.keys():
                 size = evaluated(expression, values)
             if actual in (0, 1) or getattr(size, "example", size) != actual:
                 size = actual if actual in (0, 1) else give(place)

@@ -154,8 +154,8 @@ class Region(torch.nn.Module):
     ) -> tuple[Executable, Fit] | None:
         """A plan for the call, which is made if need be. None if ATen would be done sooner."""
         family, switches, *_ = key
-        reals = [type(number) is int or repr(number) for number in numbers]
-        kind, flat = (family, switches, reals, [x.dtype for x in live]), flattened(live, numbers)
+        reals = tuple(type(number) is int or repr(number) for number in numbers)
+        kind, flat = (family, switches, reals, tuple(x.dtype for x in live)), flattened(live, numbers)
         if found := self._plans.find(kind, flat):
             return found
         policy = self._policy

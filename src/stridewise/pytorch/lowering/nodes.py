@@ -21,11 +21,16 @@ LAYOUT_QUERIES: dict[Any, Callable[..., int]] = {
     torch.ops.aten.sym_numel.default: lambda x: x.eager.numel,
 }
 
+
+def _sum(*terms: Any) -> Any:
+    return sum(terms[0] if isinstance(terms[0], list | tuple) else terms)
+
+
 # Torch's arithmetic on sizes, where it would refuse an open one or pin it. Python's operators take them as they are.
 _ON_OPEN_SIZES: dict[str, Callable[..., Any]] = {
     "sym_max": maximum,
     "sym_min": minimum,
-    "sym_sum": lambda *terms: sum(terms[0] if isinstance(terms[0], list | tuple) else terms),
+    "sym_sum": _sum,
     "sym_float": lambda a: a * 1.0,
     "sym_int": math.trunc,
     "sym_not": lambda a: a == 0,

@@ -142,7 +142,7 @@ class Compiler:
         """What is known without a program."""
         file, inputs, proto = self._file, self._model.inputs, self._file.proto
         outputs = [(y.name, DTYPES.get(y.type.tensor_type.elem_type, DType.float32)) for y in file.graph.output]
-        declared = {
+        declared: dict[str, Any] = {
             "inputs": [_declared(x) for x in file.graph.input if x.name not in file.main.stored],
             "outputs": list(map(_declared, file.graph.output)),
             "initializers": [
@@ -227,7 +227,7 @@ class Compiler:
 
         first = [] if calls[0] is None else [tuple(calls[0])]
         coverage: Coverage[Program] = self._inputs(kind, settings).coverage(first, trace, self._writer.program)
-        found = []
+        found: list[tuple[Record, Program]] = []
         for sizes in calls:
             if sizes is not None:
                 coverage.add(tuple(sizes))
@@ -243,7 +243,7 @@ class Compiler:
         own["open"]["sizes"] = description["open"]["sizes"] if declared else {}
         own["onnx"]["programs"] = [record for record, _ in programs]
         own["onnx"]["tensors"] = [
-            [number, dtype, weight.offset, len(data), zlib.crc32(data), weight not in read]
+            [number, dtype, weight.offset, len(data), zlib.crc32(data.data), weight not in read]
             for (number, (dtype, data)), weight in zip(self._source.tensors.items(), self._weights, strict=True)
         ]
         tensors["onnx"], description["parts"]["onnx"] = format.compressed(self._source.skeleton)

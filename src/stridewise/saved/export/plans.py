@@ -87,7 +87,7 @@ def _sections(schedule: Schedule, plans: Plans, tasks: Sequence[Task]) -> list[S
     """With their tasks. The model's assertions are checked last."""
     sections, of_step = schedule.flow.sections, {task.step: task for task in tasks}
     for section, following in itertools.zip_longest(sections, sections[1:]):
-        steps = (planned.step for planned in schedule.planned[section.start : following and following.start])
+        steps = (planned.step for planned in schedule.planned[section.start : following.start if following else None])
         section.tasks = [of_step[step] for step in steps if step in of_step]
     truths = schedule.results[len(schedule.results) - len(plans.assertions) :]
     sections[-1].tasks += map(assertions.checked, truths, plans.assertions)

@@ -71,11 +71,11 @@ class _Bins:
 
 
 class Span(NamedTuple):
-    """A bin along one side. Of its `count` samples or pixels, only those from `first` to `stop` can be on the map."""
+    """A bin along one side. Of its `total` samples or pixels, only those from `first` to `stop` can be on the map."""
 
     first: Value
     stop: Value
-    count: Value
+    total: Value
     start: Value
     width: Value
 
@@ -107,7 +107,7 @@ class SampleBins(_Bins):
         """A loop over those on the map, which gives the offsets and weights of two pixels."""
         real = span.start.type
         with k.loop(span.first, span.stop) as sample:
-            at = span.start + (sample.to(real) + 0.5) * span.width / span.count
+            at = span.start + (sample.to(real) + 0.5) * span.width / span.total
             with k.when((at >= -1) & (at <= side.extent.to(real))):
                 at = _clamped(k, at, 0, (side.extent - 1).to(real))
                 low = k.min(at.to(I64), side.extent - 1)
@@ -115,7 +115,7 @@ class SampleBins(_Bins):
                 yield [(low * side.stride, 1 - part), (k.min(low + 1, side.extent - 1) * side.stride, part)]
 
     def pooled(self, k: Kernel, a: RegionArguments, x: Pointer, rows: Span, columns: Span) -> Value:
-        real, count, seen = rows.start.type, rows.count * columns.count, k.var(0)
+        real, count, seen = rows.start.type, rows.total * columns.total, k.var(0)
         total = k.var(k.constant(-np.inf if self.how == "max" else 0, real, self.lanes))
         with self._samples(k, a.sides[0], rows) as down, self._samples(k, a.sides[1], columns) as across:
             seen.value += 1
@@ -153,7 +153,7 @@ class GreatestInBins(_Bins):
                 best.value,
                 (x + row * a.sides[0].stride + column * a.sides[1].stride).load(self.lanes, a.channel_stride),
             )
-        return k.select((rows.count > 0) & (columns.count > 0), best.value, 0)
+        return k.select((rows.total > 0) & (columns.total > 0), best.value, 0)
 
 
 @register

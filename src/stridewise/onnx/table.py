@@ -114,7 +114,7 @@ def manual() -> str:
     rows = ["| Operator | Settings | Read as sizes | Limits |", "|---|---|---|---|"]
     for (domain, name), entry in sorted(RULES.items()):
         plain.setdefault(domain or "ai.onnx", []).append(name)
-        choices = [f"`{key}`: {', '.join(map(str, allowed))}" for key, allowed in entry.choices.items()]
+        choices = [f"`{key}`: {', '.join(filter(None, map(str, allowed)))}" for key, allowed in entry.choices.items()]
         limits = "; ".join(filter(None, [*choices, entry.limits]))
         if limits or entry.known or entry.sizes:
             cells = f"{domain}.{name}".lstrip("."), ", ".join(entry.known), ", ".join(entry.sizes), limits

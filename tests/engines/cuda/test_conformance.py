@@ -14,11 +14,13 @@ from stridewise.pytorch.capture.devices import unserved
 from stridewise.testing import check, op_db
 from stridewise.testing.db.entries import LEFT_TO_ATEN
 from stridewise.testing.native import Native
+from stridewise.testing.opinfo import FLOATS
 from tests.engines.cuda.support import compile_for_hopper
 
 # The interpreter's tensors are the CPU's, where a quantised product is made an integer one. A card's stays in float.
+# Triton takes extrema of floats only, and leaves those of integers to ATen.
 ENTRIES = [
-    info
+    replace(info, dtypes=FLOATS) if info.name in ("amax", "amin") else info
     for info in op_db
     if isinstance(info.op, Native) and LEFT_TO_ATEN not in info.skips and not info.name.endswith(".quantized")
 ]

@@ -12,7 +12,7 @@ from stridewise import functional
 from stridewise.ir.formula import ACTIVATIONS
 from stridewise.testing.db.entries import backend, both
 from stridewise.testing.native import Native
-from stridewise.testing.opinfo import FLOATS, HALVES, OpInfo, skip, xfail
+from stridewise.testing.opinfo import FLOATS, HALVES, OpInfo, skip
 from stridewise.testing.samples import ErrorInput, Make, Sample
 
 _SIZES = {1: (23,), 2: (9, 14), 3: (5, 6, 7)}
@@ -209,9 +209,6 @@ ENTRIES = [
         samples=lambda make: [Sample(make(2, 16, 23), make(16, 32, taps)) for taps in (2, 3, 4)],
         dtypes={"cpu": [torch.float32]},
         finite=(0,),
-        skips=[
-            xfail("a weight that is not finite also spoils border outputs that it never reaches", check="nonfinite")
-        ],
     ),
     backend("conv.padding_mode", _padded, _padded_samples, weights=True, finite=(1,)),
     backend(

@@ -19,7 +19,7 @@ def require(*modules):
 
 def test_inference_beside_the_onnx_runtimes(run, tmp_path):
     require("onnx", "onnxruntime", "openvino", "matplotlib")
-    peers = ("--against", "onnxruntime,openvino")
+    peers = ("--against", "onnxruntime,openvino,saved")
     outcome = run("bench", "sample_models:pair", "-b1", "-b3", *peers, *QUICK, "--json", "--plot", tmp_path / "p.png")
     assert (outcome.status, outcome.err) == (0, "")
     report = json.loads(outcome.out)
@@ -27,7 +27,7 @@ def test_inference_beside_the_onnx_runtimes(run, tmp_path):
     assert [case["shapes"] for case in report["cases"]] == [[[1, 4, 5, 5]] * 2, [[3, 4, 5, 5]] * 2]
     for case in report["cases"]:
         assert case["threads"] == 1
-        assert list(case["entries"]) == ["stridewise", "eager", "onnxruntime", "openvino"]
+        assert list(case["entries"]) == ["stridewise", "saved", "eager", "onnxruntime", "openvino"]
         for entry in case["entries"].values():
             assert (entry["status"], len(entry["rounds_ms"])) == ("ok", 2)
             assert entry["error"] < 1e-5

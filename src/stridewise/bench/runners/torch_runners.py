@@ -46,7 +46,7 @@ def saved(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]:
     with autocast(case.spec):
         sw.export(model, inputs, path, targets=target and target.name, policy=sw.Policy(tune=case.tune))
     arrays = [as_array(x) if x.dtype is torch.bfloat16 else x.numpy() for x in tensors_in(inputs)]
-    return {"sw.load" + (", tuned" if case.tune else ""): loaded(path, arrays, threads)[1]}
+    return {"sw.load" + (", tuned" if case.tune else ""): loaded(path, [arrays], threads)[1]}
 
 
 def eager(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]:

@@ -105,6 +105,9 @@ def test_every_lowered_operator_is_reached_by_an_entry():
         f"{name}.default" for name in ("nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive")
     }
     missing -= {"torchvision::nms.default", "torchvision::roi_align.default"}
+    # Only symbolic sizes bring the first two, and only recurrent cells the others; the tests of those run them.
+    missing -= {"prims::convert_element_type.default", "true_divide.Tensor"}
+    missing -= {"unsafe_split.Tensor", "unsafe_split_with_sizes.default"}
     for info in filter(is_captured, op_db):
         dtype = info.dtypes_on("cpu")[0]
         samples = list({spelling(sample): sample for sample in reversed(list(info.samples(Make(dtype))))}.values())

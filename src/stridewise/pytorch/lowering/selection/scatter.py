@@ -21,7 +21,7 @@ from stridewise.pytorch.eager_layout.common import preserving
 from stridewise.pytorch.eager_layout.table import rule
 from stridewise.pytorch.lowering.checks.speed import saved_only, slower
 from stridewise.pytorch.lowering.indexing import has_masks, vector, without_masks
-from stridewise.pytorch.lowering.selection import off_cpu
+from stridewise.pytorch.lowering.selection.choosing import off_cpu
 from stridewise.pytorch.lowering.table import Lowering, fake, lowers
 
 _OLD_REDUCTIONS = {None: "replace", "add": "sum", "multiply": "prod"}

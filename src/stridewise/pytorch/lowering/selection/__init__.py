@@ -1,0 +1,1 @@
+"""Operators that order or choose elements, or assign them at indices."""

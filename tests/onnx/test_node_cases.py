@@ -26,6 +26,8 @@ from tests.onnx.support import run, saved
 
 # The tolerances are those of ONNX's own runner, but here: its float16 results are rounded where we keep float32.
 _ROUNDED_AT_EACH_NODE = {"test_attention_4d_causal_fp16_expanded": 2**-9}
+# These expect 1.9e-7, from NumPy's transform in float32, where the answer is 0. They are held to float64's result.
+_EXPECT_THEIR_OWN_ROUNDING = {"test_dft_inverse", "test_dft_inverse_opset19"}
 
 
 def _nodes(graph):
@@ -92,6 +94,9 @@ def outcome(case, folder, evaluate, store_all=False):
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
     given, expected = (list(map(_array, values)) for values in case.data_sets[0])
+    if case.name in _EXPECT_THEIR_OWN_ROUNDING:
+        exact = np.fft.ifft(given[0].astype(np.float64) @ [1, 1j], axis=1)
+        expected = [np.stack([exact.real, exact.imag], axis=-1).astype(np.float32)]
     inputs, stored = {}, _must_be_stored(model.graph)
     for port, x in zip(model.graph.input, given, strict=True):
         if isinstance(x, np.ndarray | np.generic) and (store_all or port.name in stored):

@@ -11,6 +11,7 @@ from stridewise.compat.opinfos import error_calls, sample_calls, torch_opinfos
 from stridewise.testing.db import op_db
 from stridewise.testing.db.entries import read
 from stridewise.testing.db.movement import VIEWS
+from stridewise.testing.db.selection.sorting import greatest
 from stridewise.testing.native import Native
 from stridewise.testing.opinfo import Database, OpInfo
 from stridewise.testing.samples import ErrorInput, Make, Sample
@@ -69,6 +70,8 @@ def _build() -> Database:
             continue
         # The partial views reach outside their input, into a storage that a computed copy would not have.
         function = read(theirs.op) if base in _VIEWS and name != "as_strided.partial_views" else theirs.op
+        if base == "topk":
+            function = greatest
         if base in functional.__all__:
             entries.append(_entry(name, Native(getattr(functional, base)), function, theirs, ours))
             name += ".compiled"

@@ -27,7 +27,7 @@ def _topk(make: Make) -> Iterator[Sample]:
     yield Sample(make(4, 3), 0)
 
 
-def _greatest(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def greatest(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Eager leaves it open which of equal elements it takes."""
     return x.topk(*args, **kwargs).values
 
@@ -36,5 +36,5 @@ _FIELDS: dict[str, Any] = {"skips": [LEFT_TO_ATEN], "differentiable": False}
 ENTRIES = [
     backend("sort", torch.sort, _sort, dtypes=(*_NUMBERS, torch.bool), **_FIELDS),
     backend("argsort", torch.argsort, _sort, dtypes=_NUMBERS, **_FIELDS),
-    backend("topk", _greatest, _topk, dtypes=_NUMBERS, error_inputs=lambda make: [Sample(make(3), 4)], **_FIELDS),
+    backend("topk", greatest, _topk, dtypes=_NUMBERS, error_inputs=lambda make: [Sample(make(3), 4)], **_FIELDS),
 ]

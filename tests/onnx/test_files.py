@@ -138,8 +138,8 @@ def test_only_the_branch_that_shapes_choose_is_read(tmp_path):
 
 def test_one_error_lists_every_refusal_with_its_node(tmp_path):
     nodes = [
-        node("Acos", "x", "a", name="first"),
-        node("Acos", "a", "b", name="second"),
+        node("Det", "x", "a", name="first"),
+        node("Det", "a", "b", name="second"),
         node("LRN", "b", "c", size=99, name="wide"),
         node("Mystery", "c", "d", domain="vendor", name="\x1b[31m"),
         node("Resize", "d,,scales", "e", mode="area", name="resize"),
@@ -149,7 +149,7 @@ def test_one_error_lists_every_refusal_with_its_node(tmp_path):
         node("Cast", "x", "j", to=TensorProto.STRING, name="text"),
     ]
     assert _refusal(nodes, tmp_path, scales=np.float32([1, 1, 2, 2])).splitlines()[1:] == [
-        "  Acos node 'first', 'second': the operator is not supported.",
+        "  Det node 'first', 'second': the operator is not supported.",
         "  LRN node 'wide': size=99 is not from 1 to 31.",
         "  vendor.Mystery node '\\x1b[31m': the operator is not supported.",
         "  Resize node 'resize': mode='area' is not supported, only 'nearest', 'linear', 'cubic'.",

@@ -140,8 +140,8 @@ def test_one_error_lists_every_refusal_with_its_node(tmp_path):
     nodes = [
         node("Det", "x", "a", name="first"),
         node("Det", "a", "b", name="second"),
-        node("LRN", "b", "c", size=99, name="wide"),
-        node("Mystery", "c", "d", domain="vendor", name="\x1b[31m"),
+        node("LRN", "x", "c", size=99, name="wide"),
+        node("Mystery", "b,c", "d", domain="vendor", name="\x1b[31m"),
         node("Resize", "d,,scales", "e", mode="area", name="resize"),
         node("Cast", "e", "f", to=TensorProto.INT64),
         node("Unsqueeze", "x,f", "g", name="by values"),
@@ -191,7 +191,7 @@ def test_no_text_of_a_file_reaches_the_terminal_raw(tmp_path):
 
 
 def test_a_node_that_no_output_needs_is_ignored(tmp_path):
-    model = model_of([node("Acos", "x", "a"), node("Relu", "x")], INPUTS, outputs=["y"])
+    model = model_of([node("Det", "x", "a"), node("Relu", "x")], INPUTS, outputs=["y"])
     assert len(steps(saved(model, tmp_path), INPUTS)) == 1
 
 

@@ -140,7 +140,7 @@ def test_one_error_lists_every_refusal_with_its_node(tmp_path):
     nodes = [
         node("Det", "x", "a", name="first"),
         node("Det", "a", "b", name="second"),
-        node("LRN", "x", "c", size=99, name="wide"),
+        node("LRN", "a", "c", size=99, name="wide"),
         node("Mystery", "b,c", "d", domain="vendor", name="\x1b[31m"),
         node("Resize", "d,,scales", "e", mode="area", name="resize"),
         node("Cast", "e", "f", to=TensorProto.INT64),

@@ -8,9 +8,9 @@ import resource
 import signal
 import sys
 import warnings
-from pathlib import Path
 
 import stridewise as sw
+from stridewise.system import host
 from stridewise.tuning import tuner
 from tests.planning.planted import Case
 
@@ -42,15 +42,15 @@ def full():
 
 
 def killed():
-    write = Path.write_bytes
+    replace = host.replace
 
-    def write_half(path, content):
+    def write_half(partial, path):
         if path.parent.name != "plans":
-            return write(path, content)
-        write(path, content[: len(content) // 2])
+            return replace(partial, path)
+        os.truncate(partial, partial.stat().st_size // 2)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    Path.write_bytes = write_half
+    host.replace = write_half
     build()
 
 

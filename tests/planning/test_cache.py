@@ -143,7 +143,7 @@ def test_a_read_only_cache_still_hits(monkeypatch):
 
     build()
     cache.forget()
-    monkeypatch.setattr(Path, "write_bytes", refuse)
+    monkeypatch.setattr(Path, "mkdir", refuse)  # each write starts with it
     monkeypatch.setattr(os, "utime", refuse)
     outcomes = [build(), build(Case(size=5)), build(Case(size=5)), build(Case(size=6))]
     assert [outcome["source"] for outcome in outcomes] == ["cache", "tuned", "cache", "tuned"]

@@ -13,6 +13,7 @@ from stridewise.testing import Make, check, op_db
 from stridewise.testing.case import Case
 from stridewise.testing.gradients import backward_of
 from stridewise.testing.native import Native
+from tests.testing.sweeps import a_third_quick
 
 ON_RESULTS = ("values", "strides", "nonfinite", "inputs", "dtypes", "errors", "meta")
 
@@ -32,7 +33,7 @@ def assert_conforms(info, **options):
     assert not report.failures, str(report)
 
 
-@pytest.mark.parametrize("info", op_db, ids=lambda info: info.name)
+@pytest.mark.parametrize("info", a_third_quick(op_db), ids=lambda info: info.name)
 def test_entry(info):
     first, *others = info.dtypes_on("cpu")
     assert_conforms(info, dtypes=first, checks=ON_RESULTS, limit=2 if is_captured(info) else 4)
@@ -45,7 +46,9 @@ def test_engines_agree(info):
     assert_conforms(info, dtypes=info.dtypes_on("cpu")[0], checks="engines", limit=1)
 
 
-@pytest.mark.parametrize("info", [info for info in op_db if info.differentiable], ids=lambda info: info.name)
+@pytest.mark.parametrize(
+    "info", a_third_quick([info for info in op_db if info.differentiable], 1), ids=lambda info: info.name
+)
 def test_gradients(info):
     dtypes = info.dtypes_on("cpu")[:2]
     assert_conforms(info, dtypes=turn(info, dtypes), checks="gradients", limit=1)
@@ -92,6 +95,7 @@ def spelling(sample):
     return tuple(map(kind, sample.args)), tuple((name, kind(value)) for name, value in sample.kwargs.items())
 
 
+@pytest.mark.slow
 def test_every_lowered_operator_is_reached_by_an_entry():
     # Tracing one function gives none of these: the backend's own rewrites do, and the training tests run them.
     missing = set(RULES) - {"batch_norm_elemt.default", "detach.default", "lift_fresh.default", "reshape.default"}

@@ -5,6 +5,7 @@ import torch
 
 import stridewise as sw
 from stridewise.testing import check
+from tests.testing.sweeps import a_third_quick
 
 pytest.importorskip("expecttest")
 from stridewise.testing.pytorch import CHECKS, pytorch_db
@@ -19,13 +20,15 @@ def assert_conforms(info, **options):
     assert not report.failures, str(report)
 
 
-@pytest.mark.parametrize("info", [info for info in FAMILY if not info.op.captured], ids=lambda info: info.name)
+@pytest.mark.parametrize(
+    "info", a_third_quick(info for info in FAMILY if not info.op.captured), ids=lambda info: info.name
+)
 def test_functional(info):
     assert_conforms(info, limit=2)
 
 
 @pytest.mark.parametrize(
-    ("turn", "info"), list(enumerate([*(info for info in FAMILY if info.op.captured), *REST[::2]])), ids=str
+    ("turn", "info"), a_third_quick(enumerate([*(info for info in FAMILY if info.op.captured), *REST[::2]])), ids=str
 )
 def test_backend(turn, info):
     dtypes = info.dtypes_on("cpu")

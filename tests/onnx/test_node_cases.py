@@ -125,8 +125,8 @@ def _tally(cases, folder, evaluate, store_all=False):
 
 
 def _assert_refused_for_their_types(refused):
-    """Or for dropout in training, or for a pool whose divisor runtimes disagree on."""
-    causes = "no kernels for the type|drops at random|runtimes disagree on its divisor"
+    """Or for dropout in training, a pool whose divisor runtimes disagree on, or opset 8's batched `Scan`."""
+    causes = "no kernels for the type|drops at random|runtimes disagree on its divisor|its form in opset 8"
     assert {name: message for name, message in refused.items() if not re.search(causes, message)} == {}
 
 

@@ -76,5 +76,5 @@ class OnnxFile(Stored):
         for port in self.inputs:
             x: Any = tensors.get(port.name)
             if hasattr(x, "tolist") and not getattr(x, "is_meta", False) and math.prod(x.shape) <= LONGEST_SETTING:
-                found[port.name] = np.array(x.tolist(), NUMPY[port.dtype])
+                found[port.name] = np.array(x.tolist(), NUMPY[port.dtype]).reshape(tuple(x.shape))
         return found

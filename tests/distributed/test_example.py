@@ -54,4 +54,4 @@ def test_the_example_trains_and_resumes(data):
         )
         example("dgc_fashion_mnist").train(args, torch.device("cpu"))
         dist.barrier()
-        assert torch.load(checkpoint)["optimizer"]["dgc"]["steps"] == 3 * epochs
+        assert torch.load(checkpoint)["optimizer"]["param_groups"][0]["dgc"]["steps"] == 3 * epochs

@@ -26,7 +26,7 @@ def test_a_compiled_model_leaves_to_aten_what_is_faster_there():
         nodes = partition(trace(_warp, _inputs()), (), policy).graph.nodes
         return [str(node.target) for node in nodes if node.meta.get(REASON)]
 
-    assert left(sw.Policy()) == ["aten.grid_sampler_2d.default", "aten.scatter.value"]
+    assert left(sw.Policy()) == ["aten.grid_sampler_2d.default"]
     assert left(sw.Policy(fallback=False)) == []
 
 

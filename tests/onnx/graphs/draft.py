@@ -255,8 +255,6 @@ class Draft(random.Random):
         judges = {"ONNX Runtime": session_of, "the reference": ReferenceEvaluator}
         if node.op_type == "Einsum" and not all(array.size for x in read for array in x.arrays):
             del judges["ONNX Runtime"]  # which would divide by zero, and end the process
-        if node.op_type == "QLinearConv" and any(x.arrays[0].ndim == 5 for x in read):
-            del judges["the reference"]  # which spreads the channels' scales along the depth
         for judge, start in judges.items():
             # Each lacks some operators and types, and says so with exceptions of every kind.
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):

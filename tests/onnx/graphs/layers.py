@@ -216,7 +216,8 @@ def _byte_matmul(d):
 def _byte_conv(d):
     x = _image(d, d.choice(_BYTES))
     w, settings = _filters(d, x, d.choice(_BYTES))
-    first, (scale, _), (_, zero) = _grid(d, x.dtype), _grid(d, w.dtype, d.choice([(), w.shape[:1]])), _grid(d, w.dtype)
+    scales = [(), w.shape[:1] if len(w.shape) < 5 else ()]  # the reference spreads a channel's scale along the depth
+    first, (scale, _), (_, zero) = _grid(d, x.dtype), _grid(d, w.dtype, d.choice(scales)), _grid(d, w.dtype)
     if d.op == "ConvInteger":
         return _perhaps_cast(d, d.node(x, w, d.maybe(first[1]), d.maybe(zero), **settings))
     bias = d.maybe(d.new(w.shape[:1], np.int32, -9000, 9000))

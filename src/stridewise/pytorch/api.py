@@ -12,13 +12,10 @@ from stridewise.compat.schemas import Operator, argument_names
 from stridewise.errors import ArgumentTypeError
 from stridewise.planning.policy import Policy
 from stridewise.pytorch.backend import backend, policy_of
-from stridewise.pytorch.methods import compile_methods
 from stridewise.pytorch.reporting import recording, silence
 from stridewise.runtime import weights
 
 _MAX_CHECKED = 1024
-
-compile_methods()
 
 
 def _signature(item: Any) -> Hashable:

@@ -9,6 +9,7 @@ file, or while any memory is pinned for a device.
 
 import bisect
 import ctypes
+import functools
 import mmap
 import os
 import platform
@@ -20,7 +21,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from stridewise.codegen import I32, I64, U8, Kernel, compile_kernel, host_target
+from stridewise.codegen import I32, I64, U8, Function, Kernel, compile_kernel, host_target
 
 Range = tuple[int, int]  # the first address and the end, both on page boundaries
 PAGE = mmap.PAGESIZE
@@ -54,6 +55,13 @@ class _Scan:
         k.scratch(I64).store(done.value.eq(k.item))
 
 
+@functools.cache
+def _scanner() -> Function:
+    target = host_target()
+    assert target is not None
+    return compile_kernel(_Scan(), (), target)
+
+
 class _Process:
     """This process's descriptors and trackers. Raises OSError where the system does not track writes."""
 
@@ -74,10 +82,7 @@ class _Process:
                 os.close(self._faults)
                 raise OSError("userfaultfd has no asynchronous mode")
             self._pagemap = os.dup(pagemap.fileno())
-        target = host_target()
-        assert target is not None
-        self._code = compile_kernel(_Scan(), (), target)
-        self._scan = _ScanCall(self._code.address)
+        self._scan = _ScanCall(_scanner().address)
 
     def _request(self, request: int, *words: int) -> bool:
         return self._libc.ioctl(self._faults, ctypes.c_ulong(request), (ctypes.c_uint64 * len(words))(*words)) == 0
@@ -161,6 +166,8 @@ class Tracker:
         self._registered: set[Range] = set()
         self._tracked: list[Range] = []
         self._session: tuple[_Process, array[int]] | None = None  # made anew by each `start`
+        if ranges and not _refused:
+            _scanner()  # in a model's first call, so that workers forked after it compile nothing
 
     def start(self, confirm: Callable[[set[Range]], bool]) -> bool:
         """Track from now on, where the system allows. False if `confirm` objects.

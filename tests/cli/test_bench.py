@@ -31,7 +31,7 @@ def test_inference_beside_the_onnx_runtimes(run, tmp_path):
         for entry in case["entries"].values():
             assert (entry["status"], len(entry["rounds_ms"])) == ("ok", 2)
             assert entry["error"] < 1e-5
-    assert set(report["geometric_means"]) == {"eager", "onnxruntime", "openvino", "fastest peer"}
+    assert set(report["geometric_means"]) == {"saved", "eager", "onnxruntime", "openvino", "fastest peer"}
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -1,0 +1,1 @@
+"""Passes that spare the work on tokens which no output needs."""

@@ -53,12 +53,13 @@ def problem_of(op, inputs, last=True, constant=(), threads=2):
 
 
 def offers(problem, engine=None):
+    """`cpu.scaled` is less exact than the others, so it must be asked for by name."""
     found = []
     for each in registered():
         takes = isinstance(problem.anchor, each.ops) and {*problem.neighbours} <= {
             *getattr(each, "takes_neighbours", ())
         }
-        if each.name.startswith(engine or "cpu.") and takes:
+        if each.name.startswith(engine or "cpu.") and takes and (each.name != "cpu.scaled" or engine == each.name):
             try:
                 found += [replace(candidate, engine=each.name) for candidate in each.offer(problem)]
             except Declined:

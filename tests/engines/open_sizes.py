@@ -68,7 +68,9 @@ class Built:
         return [y for y, _ in outputs]
 
 
-def check_open(describe, usual, grid, engine=None, *, exact=False, pick=None, last=True, data=None, expect=None):
+def check_open(
+    describe, usual, grid, engine=None, *, exact=False, pick=None, last=True, data=None, expect=None, tolerance=None
+):
     """`describe(*sizes)` gives an operator and its `Input`s. Each candidate for the `usual` sizes is built once.
 
     It must leave no choice and no pin, and be right at every combination of `grid` that the operator takes.
@@ -102,4 +104,5 @@ def check_open(describe, usual, grid, engine=None, *, exact=False, pick=None, la
                     wanted = wanted.to(actual.dtype)
                     torch.testing.assert_close(actual, wanted, rtol=0, atol=0, equal_nan=True, msg=name)
                 else:
-                    assert (actual.double() - wanted).norm() <= TOLERANCE[actual.dtype] * wanted.norm() + 1e-6, name
+                    limit = (tolerance or TOLERANCE[actual.dtype]) * wanted.norm() + 1e-6
+                    assert (actual.double() - wanted).norm() <= limit, name

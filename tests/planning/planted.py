@@ -61,9 +61,9 @@ def only(*names, **fields):
 class Case:
     """relu(conv(x, w) + b)."""
 
-    def __init__(self, channels=8, size=10, taps=3, constant=False, activation="relu", dtype=torch.float32):
+    def __init__(self, channels=8, size=10, taps=3, constant=False, activation="relu", dtype=torch.float32, outputs=16):
         generator = torch.Generator().manual_seed(0)
-        shapes = (1, channels, size, size), (16, channels, taps, taps), (16,)
+        shapes = (1, channels, size, size), (outputs, channels, taps, taps), (outputs,)
         self.x, self.w, self.b = tensors = [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
         self.graph = g = sw.Graph()
         X, W, B = g.tensor_like(self.x), g.tensor_like(self.w, constant), g.tensor_like(self.b, constant)

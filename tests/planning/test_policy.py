@@ -20,6 +20,8 @@ from tests.planning.planted import Case, Planted, only, right
         ("fallback", None, TypeError),
         ("deterministic", "yes", TypeError),
         ("allow_tf32", 0, TypeError),
+        ("float32_precision", "medium", ValueError),
+        ("float32_precision", True, TypeError),
         ("benchmark_limit", -1, ValueError),
         ("benchmark_limit", None, TypeError),
         ("workspace_limit", -1, ValueError),

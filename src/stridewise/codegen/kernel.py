@@ -316,6 +316,16 @@ class Kernel:
         self._branch(True, end, end, end)
 
     @contextmanager
+    def rarely(self, condition: Value) -> Iterator[None]:
+        """`when`, for code that seldom runs. LLVM would otherwise favour its loops with registers that others need."""
+        body, end = self._fresh("rare"), self._fresh("end")
+        weights = '!{!"branch_weights", i32 1, i32 2000000000}'
+        self.statement(f"br {condition}, label %{body}, label %{end}, !prof {weights}")
+        self.statement(f"{body}:")
+        yield
+        self._branch(True, end, end, end)
+
+    @contextmanager
     def switch(self, index: Value) -> Iterator[Any]:
         """Within it, `with case(n):` emits what runs if the index is n."""
         end, labels, place = self._fresh("end"), list[str](), len(self._body)

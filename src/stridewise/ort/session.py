@@ -17,6 +17,7 @@ from stridewise.saved.compiled import Compiled, load_onnx
 from stridewise.system import default_threads, host
 
 CPU = "CPUExecutionProvider"
+_PRECISION = "stridewise.float32_precision"  # a configuration entry, which ONNX Runtime ignores
 _ON_CPU = CPU, "AzureExecutionProvider"  # the second runs no standard operator
 _NO_VERSION = 2**63 - 1
 _MOST_OVERRIDING = 4  # models, each with other initializers among its inputs
@@ -127,10 +128,11 @@ class InferenceSession:
         options, policy = self._options, None
         if unhonoured := options.unhonoured():
             raise errors.UnsupportedError(f"stridewise cannot honour the session's {' and '.join(unhonoured)}")
-        if options.use_deterministic_compute:
+        precision = options.pairs("add_session_config_entry").get(_PRECISION)
+        if options.use_deterministic_compute or precision is not None:
             from stridewise.planning.policy import Policy
 
-            policy = Policy(deterministic=True)
+            policy = Policy(deterministic=options.use_deterministic_compute or None, float32_precision=precision)
         threads = min(options.intra_op_num_threads, host.usable_cpus())
         model = load_onnx(self._source, threads if threads > 0 else default_threads(), policy)
         for seed in _seeds:

@@ -92,7 +92,7 @@ class Planner:
         allowed = [offer for offer in offered if offer not in dropped]
         record, source = self._measurements(problem, allowed, dropped)
         found = False
-        for offer, measured in self._order(allowed, record, dropped):
+        for offer, measured in self._by_precision(problem, self._order(allowed, record, dropped), allowed, record):
             if wanted(offer) and self._usable(offer, record, dropped):
                 split = not found and not measured and _is_aten(offer) and self._may_split(problem)
                 found = True
@@ -119,6 +119,23 @@ class Planner:
             # Everything that beat ATen is ruled out. What was not measured is then a better bet than ATen.
             ordered.sort(key=lambda offer: offer.identity in places)
         return [(offer, offer.identity in places) for offer in ordered]
+
+    def _by_precision(
+        self, problem: Problem, ordered: list[tuple[Offer, bool]], allowed: list[Offer], record: Record | None
+    ) -> list[tuple[Offer, bool]]:
+        """The order again, where ATen or a stored choice is for another precision than the one that is asked for."""
+        if self._filters.is_aten_too_inexact(problem):
+            return sorted(ordered, key=lambda pair: _is_aten(pair[0]))
+        if record is None and self._filters.is_aten_too_exact(problem):
+            return sorted(ordered, key=lambda pair: pair[0].candidate.general and "tf32" not in pair[0].candidate.notes)
+        if (
+            record
+            and allowed
+            and "scaled_int16" in allowed[0].candidate.notes
+            and not record.knows(allowed[0].identity)
+        ):
+            return sorted(ordered, key=lambda pair: pair[0] is not allowed[0])
+        return ordered
 
     def _may_split(self, problem: Problem) -> bool:
         """The tensors between the parts count as workspace."""

@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 from stridewise.engines import ATEN, Candidate, Problem
 from stridewise.ir.ops import Convolution, Linear
+from stridewise.ir.types import DType
 from stridewise.native.arena import aligned
 from stridewise.planning import errata
 from stridewise.planning.policy import OFF_BY_DEFAULT, Policy
+from stridewise.planning.switches import Switches
 
 
 class Settings(NamedTuple):
@@ -14,6 +16,7 @@ class Settings(NamedTuple):
 
     threads: int
     deterministic: bool = False
+    cpu_switches: Switches = Switches()
     tf32_convolutions: bool = False
     tf32_products: bool = False
     cudnn_enabled: bool = True
@@ -46,12 +49,28 @@ class Filters:
         now = self._settings
         return self._policy.tune or (now.cudnn_benchmark and now.cudnn_enabled and self._follows_cudnn(problem))
 
-    def _allows_tf32(self, problem: Problem) -> bool:
-        if self._policy.allow_tf32 is not None:
-            return self._policy.allow_tf32
+    def _is_switched_on(self, problem: Problem) -> bool:
+        """As in eager, each device has one switch for convolutions and one for other products."""
         now = self._settings
-        switch = now.tf32_products if isinstance(problem.anchor, Linear) else now.tf32_convolutions
-        return switch and problem.device != "cpu"
+        switches = now.cpu_switches if problem.device == "cpu" else Switches(now.tf32_convolutions, now.tf32_products)
+        return switches.convolutions if isinstance(problem.anchor, Convolution) else switches.products
+
+    def _is_high(self, problem: Problem) -> bool:
+        """Whether float32 may be as inexact as TF32."""
+        if self._policy.float32_precision is not None:
+            return self._policy.float32_precision == "high"
+        return self._is_switched_on(problem) and self._policy.allow_tf32 is not False
+
+    def is_aten_too_inexact(self, problem: Problem) -> bool:
+        """ATen follows only the switches, which are the whole process's and so not ours to flip."""
+        is_product = isinstance(problem.anchor, Convolution | Linear) and problem.inputs[0].dtype is DType.float32
+        return is_product and self._is_switched_on(problem) and not self._allows_tf32(problem)
+
+    def is_aten_too_exact(self, problem: Problem) -> bool:
+        return self._allows_tf32(problem) and not self._is_switched_on(problem)
+
+    def _allows_tf32(self, problem: Problem) -> bool:
+        return self._is_high(problem) if self._policy.allow_tf32 is None else self._policy.allow_tf32
 
     def of_offer(self, problem: Problem, candidate: Candidate, version: str) -> str | None:
         """Everything that can be told without building the candidate."""
@@ -66,6 +85,8 @@ class Filters:
                 return reason
         if "tf32" in candidate.notes and not self._allows_tf32(problem):
             return "it uses tf32, and allow_tf32 is off"
+        if "scaled_int16" in candidate.notes and not self._is_high(problem):
+            return 'it rounds to 16 bits, and float32_precision is not "high"'
         for rule in self.errata:
             if rule.blocks(problem, candidate, version):
                 return f"errata rule {rule.rule_id} blocks it"

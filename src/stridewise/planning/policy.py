@@ -16,10 +16,11 @@ from stridewise.errors import ArgumentError, ArgumentTypeError, StridewiseWarnin
 # A third party's engine may add notes of its own.
 NOTES = (
     *("winograd", "fft", "nondeterministic", "tensor_core", "tf32"),
-    *("down_convert_inputs", "reduced_precision_reduction", "folded_scale", "flushes_subnormals"),
+    *("down_convert_inputs", "reduced_precision_reduction", "folded_scale", "flushes_subnormals", "scaled_int16"),
 )
 OFF_BY_DEFAULT = frozenset({"down_convert_inputs"})
 WEIGHTS = ("live", "checked", "frozen")
+PRECISIONS = ("highest", "high")
 
 
 def warn_of_misspellings(source: str, what: str, names: Iterable[str], known: Collection[str]) -> None:
@@ -55,7 +56,9 @@ class Policy:
         tune: Measure the candidates and store the winner. Otherwise use a stored choice, or else heuristics.
         benchmark_limit: How many candidates to measure for a step, besides ATen; 0 is all.
         deterministic: Give the same bits in every run, and so ignore tuning. None follows torch's switch.
-        allow_tf32: Allow candidates with the note "tf32". None follows torch's switches.
+        float32_precision: "high" lets products of float32 be as inexact as TF32: in scaled 16-bit integers on a CPU,
+            and in TF32 on a GPU. "highest" does not. None follows torch's switches, and is "highest" without torch.
+        allow_tf32: Allow candidates with the note "tf32". None follows `float32_precision`.
         exclude_notes: Drop candidates that have any of these notes.
         allow_notes: Allow notes that are off by default: "down_convert_inputs".
         exclude_engines: Drop the candidates of these engines.
@@ -70,6 +73,7 @@ class Policy:
     tune: bool = False
     benchmark_limit: int = 10
     deterministic: bool | None = None
+    float32_precision: Literal["highest", "high"] | None = None
     allow_tf32: bool | None = None
     exclude_notes: tuple[str, ...] = ()
     allow_notes: tuple[str, ...] = ()
@@ -95,6 +99,11 @@ class Policy:
         if self.weights not in WEIGHTS:
             error = ArgumentError if isinstance(self.weights, str) else ArgumentTypeError
             raise error(f"Policy: weights must be 'live', 'checked' or 'frozen', not {self.weights!r}")
+        if (precision := self.float32_precision) is not None and not (
+            isinstance(precision, str) and precision in PRECISIONS
+        ):
+            error = ArgumentError if isinstance(precision, str) else ArgumentTypeError
+            raise error(f"Policy: float32_precision must be None, 'highest' or 'high', not {precision!r}")
         warn_of_misspellings("Policy", "note", self.exclude_notes + self.allow_notes, NOTES)
 
     @classmethod

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from stridewise import errors, optional
+from stridewise.planning.switches import Switches, of_cpu
 from stridewise.saved import digests
 from stridewise.saved.code import Code
 from stridewise.saved.format import VERSION, SavedFile
@@ -94,11 +95,16 @@ class Compiled(Model):
         policy: "Policy | None",
         source: Source | None,
         overridden: tuple[str, ...] = (),
+        switches: Switches | None = None,
     ) -> None:
-        """Without a source, it raises `_NotCached` unless the cache has the model."""
+        """Without a source, it raises `_NotCached` unless the cache has the model.
+
+        torch's `switches` are read once, so that programs which are added later have the same precision.
+        """
         self.path, self.threads, self._version = path, threads, VERSION
         self._digest, self._policy, self._overridden = digest, policy, overridden
-        self._key = digests.of_parts(digest, overridden, digests.of_circumstances(threads, policy))[:40]
+        self._switches = Switches() if policy and policy.float32_precision else switches or of_cpu()
+        self._key = digests.of_parts(digest, overridden, self._switches, digests.of_circumstances(threads, policy))[:40]
         self._entry: _Entry | None = None
         self._source: Source | None = None  # until there is an entry
         self._seed: int | None = None  # likewise
@@ -117,14 +123,15 @@ class Compiled(Model):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the whole model, which may never have been a file."""
-        return Compiled, (self.path, self._digest, self.threads, self._policy, self._whole(), self._overridden)
+        source = self._whole()
+        return Compiled, (self.path, self._digest, self.threads, self._policy, source, self._overridden, self._switches)
 
     def __copy__(self) -> "Compiled":
         return self
 
     def overriding(self, names: tuple[str, ...]) -> "Compiled":
         """The same model, but with these initializers among its inputs."""
-        return Compiled(self.path, self._digest, self.threads, self._policy, self._whole(), names)
+        return Compiled(self.path, self._digest, self.threads, self._policy, self._whole(), names, self._switches)
 
     def steps(self) -> list[list[dict[str, Any]]]:
         return json.loads(self._entry.file.part("steps"))[self.target] if self._entry else []
@@ -143,7 +150,9 @@ class Compiled(Model):
         return source or _source_in(entry.file)  # type: ignore[union-attr]
 
     def _compiler_of(self, source: Source) -> Any:
-        return _compiler().Compiler(self.path, source, self._overridden, self._key, self.threads, self._policy)
+        return _compiler().Compiler(
+            self.path, source, self._overridden, self._key, self.threads, self._policy, self._switches
+        )
 
     def _opened(self, file: SavedFile) -> _Entry:
         try:

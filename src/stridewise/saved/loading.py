@@ -30,7 +30,7 @@ def load(source: Any, threads: int | None = None, policy: "Policy | None" = None
             library. Or an ONNX model, as a path, bytes or a `ModelProto`, which is compiled for this processor with
             its open sizes open, and kept in the cache.
         threads: By default the number of physical cores that the affinity mask and the container's CPU quota allow.
-        policy: Which plans an ONNX model may use.
+        policy: Which plans an ONNX model may use. torch's switches for the precision of float32 are read now.
     """
     system.require("load")
     threads = system.default_threads() if threads is None else thread_count("load", threads)

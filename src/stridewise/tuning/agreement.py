@@ -9,10 +9,11 @@ import torch
 from stridewise.engines import Problem, aten
 from stridewise.engines.aten.reference import anchor_inputs, fused_results
 from stridewise.ir.ops import Fused
+from stridewise.planning.switches import of_cpu
 
 # For one element, relative to its size plus the tensor's RMS. The worst of millions must pass, Winograd's too.
 _SLACK = {torch.float64: 1e-10, torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-_SLACK_OF_NOTE = {"tf32": 4e-3, "down_convert_inputs": 3e-2, "reduced_precision_reduction": 3e-2}
+_SLACK_OF_NOTE = {"tf32": 4e-3, "scaled_int16": 4e-3, "down_convert_inputs": 3e-2, "reduced_precision_reduction": 3e-2}
 _RMS_SHARE = 0.15  # of the slack: what the error of a whole tensor may be
 
 
@@ -42,10 +43,10 @@ class Band(NamedTuple):
 
 
 def _widened(x: torch.Tensor) -> torch.Tensor:
-    """ATen rounds more often than our kernels do in half types, and on a GPU it may use TF32."""
+    """ATen rounds more often than our kernels do in half types, and in float32 on a GPU or if a switch lets it."""
     if x.dtype in (torch.float16, torch.bfloat16):
         return x.float()
-    return x.double() if x.dtype is torch.float32 and not x.is_cpu else x
+    return x.double() if x.dtype is torch.float32 and (not x.is_cpu or any(of_cpu())) else x
 
 
 def _finite(x: torch.Tensor) -> torch.Tensor:

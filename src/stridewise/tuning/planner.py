@@ -13,12 +13,13 @@ from stridewise.planning.filters import Settings
 from stridewise.planning.offers import Offer
 from stridewise.planning.policy import Policy
 from stridewise.planning.record import Timing
+from stridewise.planning.switches import of_cpu
 from stridewise.tuning import tuner
 
 
 def settings() -> Settings:
     """torch's switches. They are read at every call."""
-    general = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    general = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), of_cpu()
     if not torch.cuda.is_initialized():  # the other switches are slow to read, and concern only a GPU
         return Settings(*general, False, False, kernels_denied=was_denied())
     cudnn: Any = torch.backends.cudnn
@@ -45,9 +46,11 @@ class _AgainstAten:
         return tuner.tune(problem, shortlist, reserve) if self.on_tune(problem) else None
 
 
-def planner_for(policy: Policy, on_tune: Callable[[Problem], bool] = lambda _: True) -> Planner:
+def planner_for(
+    policy: Policy, on_tune: Callable[[Problem], bool] = lambda _: True, fixed: Settings | None = None
+) -> Planner:
     """`on_tune` is told of each problem that is about to be measured, and may say no."""
-    return Planner(policy, settings(), _AgainstAten(on_tune))
+    return Planner(policy, fixed or settings(), _AgainstAten(on_tune))
 
 
 def choose(problem: Problem, policy: Policy) -> Choice:

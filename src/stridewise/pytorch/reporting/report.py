@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 FORMAT_VERSION = 1
+_INEXACT = frozenset({"scaled_int16", "tf32"})
 
 
 @dataclass
@@ -72,6 +73,10 @@ class Report:
             lines.append(self._row(step))
             if step.reason:
                 reasons.setdefault(f"ATen runs {step.ops[0]}: {step.reason}", []).append(number)
+            if not _INEXACT.isdisjoint(step.notes):
+                reasons.setdefault('float32 is multiplied at "high" precision, as exactly as in TF32', []).append(
+                    number
+                )
             for name, reason in step.declined.items():
                 reasons.setdefault(f"{name} declined: {reason}", []).append(number)
         lines = [f"{number or '':>4} {line}" for number, line in enumerate(lines)]

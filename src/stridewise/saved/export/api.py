@@ -11,6 +11,7 @@ from stridewise.codegen import TARGETS
 from stridewise.errors import ArgumentError, ArgumentTypeError, Error, NoPlanError, ShapeError
 from stridewise.ir.traced import Traced
 from stridewise.planning.policy import Policy
+from stridewise.planning.switches import of_cpu
 from stridewise.saved import c_files, format
 from stridewise.saved.embedded.library import architecture_of
 from stridewise.saved.export.examples import Example, in_order_of, is_tensor
@@ -150,7 +151,7 @@ def export(
     if c_name is not None:
         c_files.check(path, c_name, {architecture_of(TARGETS[name]) for name in names})
     model = source_of(source)
-    writer = Writer(names, policy or Policy(), threads)
+    writer = Writer(names, policy or Policy(), threads, of_cpu())
     if sizes and dynamic_shapes is not None:
         raise ArgumentError("export: batch_sizes is for fixed shapes; with dynamic_shapes, open the batch instead")
     if example_inputs is None and isinstance(model, Stored) and not sizes:

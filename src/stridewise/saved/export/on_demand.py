@@ -26,6 +26,7 @@ from stridewise.onnx.reading import Reading
 from stridewise.onnx.tensors import DTYPES, check_not_pointer, type_name
 from stridewise.onnx.walk import Unknown, Walk
 from stridewise.planning.policy import Policy
+from stridewise.planning.switches import Switches
 from stridewise.saved import digests, format
 from stridewise.saved.compiled import LOCATIONS, Kind, Source, model_store
 from stridewise.saved.export.open_sizes import Inputs, Range
@@ -120,7 +121,14 @@ class Compiler:
     """Makes one file. `overridden` names the initializers that are to be inputs."""
 
     def __init__(
-        self, path: str, source: Source, overridden: Sequence[str], key: str, threads: int, policy: Policy | None
+        self,
+        path: str,
+        source: Source,
+        overridden: Sequence[str],
+        key: str,
+        threads: int,
+        policy: Policy | None,
+        switches: Switches,
     ) -> None:
         if (target := host_target()) is None:
             raise UnsupportedError("an ONNX model cannot be run here, for stridewise has no kernels for this platform")
@@ -135,7 +143,7 @@ class Compiler:
             del file.main.stored[name]
         file.main.inputs = [info.name for info in file.graph.input if info.name not in file.main.stored]
         self._model = OnnxModel(file)
-        self._writer = Writer([target.name], policy or Policy(), threads)
+        self._writer = Writer([target.name], policy or Policy(), threads, switches)
         self._weights = self._writer.keep(arrays)
 
     def description(self) -> dict[str, Any]:

@@ -49,15 +49,16 @@ class Plans(NamedTuple):
     assertions: Sequence[int]  # for each of the last outputs, the number of its message
 
 
-def _planner(policy: Policy, threads: int) -> Planner:
+def _planner(policy: Policy, settings: Settings) -> Planner:
     """Only measuring needs torch, whose results are the reference."""
     if policy.tune:
-        return optional.require("stridewise.tuning.planner", "export: tuning", "torch").planner_for(policy)
-    return Planner(policy, Settings(threads))
+        tuning = optional.require("stridewise.tuning.planner", "export: tuning", "torch")
+        return tuning.planner_for(policy, fixed=tuning.settings()._replace(cpu_switches=settings.cpu_switches))
+    return Planner(policy, settings)
 
 
-def schedule_of(graph: Graph, policy: Policy, threads: int, target: Target) -> Schedule:
-    planner = _planner(replace(policy, fallback=False), threads)
+def schedule_of(graph: Graph, policy: Policy, settings: Settings, target: Target) -> Schedule:
+    planner = _planner(replace(policy, fallback=False), settings)
 
     def choose(problem: Problem) -> Choice:
         try:
@@ -68,7 +69,7 @@ def schedule_of(graph: Graph, policy: Policy, threads: int, target: Target) -> S
             reasons = [line.strip() for line in str(error).splitlines()[1:]]
             return Choice(_MISSING, "heuristic", {"": "; ".join(reasons)})
 
-    schedule = Schedule(graph, choose, threads, target)
+    schedule = Schedule(graph, choose, settings.threads, target)
     if lines := [
         f"\n  {' + '.join(p.labels)}, step {number}: {p.problem}: {p.choice.declined['']}"
         for number, p in enumerate(schedule.planned, 1)
@@ -148,7 +149,7 @@ def _ports(plans: Plans) -> list[Value]:
 
 
 def build(
-    programs: Sequence[Sequence[Plans]], target: Target, library: Library, policy: Policy, threads: int
+    programs: Sequence[Sequence[Plans]], target: Target, library: Library, policy: Policy, settings: Settings
 ) -> tuple[Build, list[list[dict[str, Any]]]]:
     """What a target runs, and for `explain` the steps of each piece of each program."""
 
@@ -158,7 +159,7 @@ def build(
     constants = Constants()
     schedules = {plans.schedules[target.name]: plans for program in programs for plans in program}
     if len(schedules) > 1:
-        ranked = functools.partial(_planner(replace(policy, fallback=False), threads).ranked, wanted=is_native)
+        ranked = functools.partial(_planner(replace(policy, fallback=False), settings).ranked, wanted=is_native)
         rare = [schedule for schedule, plans in schedules.items() if plans.space and not plans.space.takes_typical]
         share({schedule: plans.weights for schedule, plans in schedules.items()}, ranked, rare)
     pieces = {plans.graph: _piece(schedule, plans, constants, linker) for schedule, plans in schedules.items()}

@@ -21,7 +21,9 @@ from stridewise.layout.symbolic import (
     reads_of,
     substituted,
 )
+from stridewise.planning.filters import Settings
 from stridewise.planning.policy import Policy
+from stridewise.planning.switches import Switches
 from stridewise.saved import c_files, format
 from stridewise.saved.embedded.library import Library, architecture_of, stored
 from stridewise.saved.export import plans
@@ -148,9 +150,9 @@ class Linked(NamedTuple):
 class Writer:
     """Plans programs, and writes those that it is given. The arguments are `export`'s, checked."""
 
-    def __init__(self, targets: Sequence[str], policy: Policy, threads: int) -> None:
+    def __init__(self, targets: Sequence[str], policy: Policy, threads: int, switches: Switches) -> None:
         self._targets = [_planned_for(name) for name in TARGETS if name in targets]
-        self._policy, self._threads = policy, threads
+        self._policy, self._settings = policy, Settings(threads, cpu_switches=switches)
         self._weights, self._messages = Weights(), dict[str, int]()
         self._kept: dict[tuple[int, int, DType], tuple[np.ndarray, Weight]] = {}
 
@@ -167,7 +169,7 @@ class Writer:
     def _plans(self, traced: Traced, space: Space | None, batch: int) -> Plans:
         graph = optimized(_without_bfloat16_ports(traced.graph))
         mark_narrow(graph, traced.weights)
-        schedules = {t.name: plans.schedule_of(graph, self._policy, self._threads, t) for t in self._targets}
+        schedules = {t.name: plans.schedule_of(graph, self._policy, self._settings, t) for t in self._targets}
         _, needed = live(graph)
         constants = [value for value in graph.inputs if value.constant]
         stored = [self._weight(traced.weights[v], v.dtype) if v in needed else None for v in constants]
@@ -191,10 +193,10 @@ class Writer:
             "open": _open_sizes(first, space, declared) if space and declared else None,
             "staged": any(len(s.flow.sections) > 1 for x in programs for p in x.plans for s in p.schedules.values()),
             "metadata": dict(first.metadata),
-            "threads": self._threads,
+            "threads": self._settings.threads,
         }
         tensors, messages = self._weights.lay_out(), list(self._messages)
-        policy, threads, planned = self._policy, self._threads, [program.plans for program in programs]
+        policy, settings, planned = self._policy, self._settings, [program.plans for program in programs]
         by_architecture: dict[str, list[Target]] = {}
         for target in self._targets:
             by_architecture.setdefault(architecture_of(target), []).append(target)
@@ -202,7 +204,7 @@ class Writer:
         for architecture, members in by_architecture.items():
             library, builds = Library(architecture), []
             for target in members:
-                built, steps[target.name] = plans.build(planned, target, library, policy, threads)
+                built, steps[target.name] = plans.build(planned, target, library, policy, settings)
                 builds.append(built)
             counts = len(first.inputs), len(first.outputs)
             modules[architecture] = module = library.finish(builds, *counts, batched=bool(batch_sizes))

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import timm
@@ -150,6 +151,22 @@ def test_tf32_follows_the_policy():
     exact = candidates(problem, replace(ONLY_CUDNN, allow_tf32=False))
     assert exact and not any(c.notes & {"tensor_core", "down_convert_inputs"} for c in exact)
     assert "tf32" not in choose(gpu_problem(conv(), X, W), replace(ONLY_CUDNN, allow_tf32=False)).candidate.notes
+
+
+@pytest.mark.parametrize("precision", [None, "high", "highest"])
+@pytest.mark.parametrize("switch", ["tf32", "ieee"])
+def test_high_precision_is_tf32_and_cublas_runs_only_at_the_precision_of_its_switch(
+    precision, switch, cudnn_switches, monkeypatch
+):
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision=switch))
+    policy, is_high = Policy(float32_precision=precision), precision == "high"
+    convolution = choose(gpu_problem(conv(), X, W, dtype=DType.float32), policy).candidate
+    assert ("tf32" in convolution.notes) == (precision != "highest")
+    linear = choose(gpu_problem(Linear(), (512, 256), (128, 256), dtype=DType.float32, last=False), policy).candidate
+    if precision is None or is_high == (switch == "tf32"):
+        assert linear.engine == "aten"
+    else:
+        assert (linear.engine, "tf32" in linear.notes) == ("cudnn", is_high)
 
 
 def test_deterministic_drops_engines_that_add_atomically():

@@ -73,6 +73,12 @@ class Problem:
         return self.op.neighbours if isinstance(self.op, Fused) else ()
 
     @property
+    def wanted(self) -> dict[str, int]:
+        """The position among the inputs of each tensor that says what is wanted: see `Fused`."""
+        found = self.op.wanted if isinstance(self.op, Fused) else {}
+        return {name: len(self.inputs) + position for name, position in found.items()}
+
+    @property
     def flops(self) -> int:
         return self.op.flops([spec.type for spec in self.inputs], self.outputs[0].type)
 

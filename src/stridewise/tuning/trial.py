@@ -80,7 +80,9 @@ def _is_poison(memory: torch.Tensor) -> bool:
 def _fill(elements: torch.Tensor, problem: Problem, position: int, generator: torch.Generator) -> None:
     """Signed data, scaled so that a product's results are near 1, where no activation hides an error."""
     dtype = problem.inputs[position].dtype
-    if dtype in FLOATS:
+    if position in problem.wanted.values():
+        elements.fill_(True)
+    elif dtype in FLOATS:
         terms = problem.flops / (2 * problem.outputs[0].layout.numel) if position == 1 else 1
         bound = math.sqrt(3 / max(terms, 1))
         elements.uniform_(-bound, bound, generator=generator)

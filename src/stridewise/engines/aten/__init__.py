@@ -12,7 +12,7 @@ from stridewise.engines.procedure import Call, Host
 from stridewise.engines.protocol import API_VERSION, ATEN, Candidate, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Linear, Op
-from stridewise.ir.ops.base import NEIGHBOURS
+from stridewise.ir.ops.base import NEIGHBOURS, WANTED
 
 __all__ = ["reference"]
 
@@ -42,7 +42,7 @@ class Aten:
     devices = ("cpu", "cuda")
     ops = (Op,)
     takes_zero_point = True
-    takes_neighbours = NEIGHBOURS
+    takes_neighbours = tuple(name for name in NEIGHBOURS if name not in WANTED)
 
     def offer(self, problem: Problem) -> Sequence[Candidate]:
         def run(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:

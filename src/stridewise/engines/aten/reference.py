@@ -85,7 +85,9 @@ def _fused(op: ops.Fused, *inputs: torch.Tensor) -> Tensors:
 
 
 def anchor_inputs(op: ops.Fused, inputs: Tensors) -> Tensors:
-    first = reference(op.prologue, inputs[0], *inputs[op.prologue_start :]) if op.prologue else inputs[:1]
+    first = (
+        reference(op.prologue, inputs[0], *inputs[op.prologue_start : op.prologue_stop]) if op.prologue else inputs[:1]
+    )
     return [*first, *inputs[1 : op.arity]]
 
 

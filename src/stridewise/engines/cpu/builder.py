@@ -58,7 +58,8 @@ class Builder:
         self._paid = threads_paid_for(problem)
         self.threads = problem.threads if self._space else min(problem.threads, self._paid)  # to cut the work for
         arrays = [Array(Ref(Operand(i)), *spec) for i, spec in enumerate(problem.inputs + problem.outputs)]
-        self.inputs = arrays[: len(problem.inputs)]
+        self.wanted = {name: arrays[position] for name, position in problem.wanted.items()}
+        self.inputs = arrays[: len(problem.inputs) - len(self.wanted)]
         self.outputs = [array._replace(constant=False) for array in arrays[len(problem.inputs) :]]
         self._run: list[Launch] = []
         self._prepare: list[Launch] = []

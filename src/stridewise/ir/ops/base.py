@@ -21,7 +21,8 @@ from stridewise.layout.symbolic import (
     when_large,
 )
 
-NEIGHBOURS = ("prologue", "mean")  # what may join a `Fused`, by the name of its field
+WANTED = ("wanted_rows", "wanted_keys")
+NEIGHBOURS = ("prologue", "mean", *WANTED)  # what may join a `Fused`, by the name of its field
 
 
 @dataclass(frozen=True)
@@ -116,9 +117,14 @@ class Fused(Op):
     The inputs are the anchor's `arity`, then the epilogue's arguments after its first. The results are the
     epilogue's, then the anchor's after its first.
 
-    Two neighbours may join it, for the engines that say so. A `prologue` turns the first input into the anchor's,
-    of the same shape and dtype, and its other arguments are the last inputs. With `mean`, one more result is the
-    first one's mean over space.
+    Neighbours may join it, for the engines that say so. A `prologue` turns the first input into the anchor's, of the
+    same shape and dtype, and its other arguments are the next inputs. With `mean`, one more result is the first one's
+    mean over space.
+
+    `wanted_rows` and `wanted_keys` each add a last input, bool [..., rows, 1]. The anchor's result may hold anything
+    in a row that is not wanted, but still goes through the epilogue. Keys that are not wanted are hidden by the mask,
+    and they and their values must not be used. An attention's wanted rows and keys are each one run, which starts at an
+    even position, and ends at one or with the last.
     """
 
     kind = "fused"
@@ -127,11 +133,23 @@ class Fused(Op):
     epilogue: Pointwise
     prologue: Pointwise | None = None
     mean: bool = False
+    wanted_rows: bool = False
+    wanted_keys: bool = False
 
     @property
     def neighbours(self) -> tuple[str, ...]:
         """Which have joined it."""
         return tuple(name for name in NEIGHBOURS if getattr(self, name))
+
+    @property
+    def wanted(self) -> dict[str, int]:
+        """The position of each input that says what is wanted, from the end."""
+        names = [name for name in WANTED if getattr(self, name)]
+        return {name: position for position, name in enumerate(names, -len(names))}
+
+    @property
+    def prologue_stop(self) -> int:
+        return self.prologue_start + (self.prologue.formula.arity - 1 if self.prologue else 0)
 
     @property
     def prologue_start(self) -> int:

@@ -26,11 +26,12 @@ def with_neighbours(graph: Graph) -> Graph:
         if source := _prologue(node, readers):
             x = next(value for value in source.inputs if _stands_for(value, source.outputs[0]))
             operands = [value for value in source.inputs if value is not x]
-            node.op = replace(_as_fused(node), prologue=_with_first(source, x))
-            node.inputs, node.labels = (x, *node.inputs[1:], *operands), (" + ".join(source.labels), *node.labels)
+            node.op = fused = replace(as_fused(node), prologue=_with_first(source, x))
+            node.inputs = (x, *node.inputs[1 : fused.prologue_start], *operands, *node.inputs[fused.prologue_start :])
+            node.labels = (" + ".join(source.labels), *node.labels)
             joined.add(source)
         elif mean := _mean(node, readers):
-            node.op = replace(_as_fused(node), mean=True)
+            node.op = replace(as_fused(node), mean=True)
             node.outputs, node.labels = (*node.outputs, *mean.outputs), (*node.labels, mean.labels[0])
             mean.outputs[0].node = node
             joined.add(mean)
@@ -38,7 +39,7 @@ def with_neighbours(graph: Graph) -> Graph:
     return graph
 
 
-def _as_fused(node: Node) -> Fused:
+def as_fused(node: Node) -> Fused:
     op = node.op
     return op if isinstance(op, Fused) else Fused(op, len(node.inputs), Pointwise.copy(node.outputs[0].dtype))
 

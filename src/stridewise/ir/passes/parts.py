@@ -4,8 +4,11 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from stridewise.ir.formula import Formula
 from stridewise.ir.graph import Node
 from stridewise.ir.ops import Fused, Op, Pointwise, Reduce
+
+_IF_WANTED = Formula.trace(lambda x, wanted: wanted.where(x, 0), 2)
 
 
 @functools.singledispatch
@@ -50,9 +53,18 @@ def _without_neighbour(op: Fused, node: Node) -> Sequence[Node]:
 
     if op.prologue:
         labels = tuple(node.labels[0].split(" + ")) if node.labels else ()
-        first = Node.of(op.prologue, (node.inputs[0], *node.inputs[op.prologue_start :]), labels)
-        inputs = (*first.outputs, *node.inputs[1 : op.prologue_start])
+        first = Node.of(op.prologue, (node.inputs[0], *node.inputs[op.prologue_start : op.prologue_stop]), labels)
+        inputs = (*first.outputs, *node.inputs[1 : op.prologue_start], *node.inputs[op.prologue_stop :])
         return first, Node(bare(replace(op, prologue=None)), inputs, node.outputs, node.labels[1:] or node.labels)
+    if op.wanted:  # all is computed, once the keys and values that may hold anything are zeros
+        given = list(node.inputs[: op.prologue_stop])
+        zeroed = [
+            Node.of(Pointwise(_IF_WANTED, (x.dtype,), x.dtype.accumulator), (x, node.inputs[-1]), node.labels[:1])
+            for x in given[1 : 1 + 2 * op.wanted_keys]
+        ]
+        given[1 : 1 + len(zeroed)] = (made.outputs[0] for made in zeroed)
+        rest = bare(replace(op, wanted_rows=False, wanted_keys=False))
+        return *zeroed, Node(rest, tuple(given), node.outputs, node.labels)
     y = node.outputs[0]
     mean = Reduce("mean", tuple(range(2, y.ndim)), Pointwise.copy(y.dtype))
     return (

@@ -1,11 +1,14 @@
 """Functions of tensors as plans, with no capture by Dynamo."""
 
+import copy
+
 import torch
 
 from stridewise import Policy, layout
 from stridewise.compat.tracing import trace
 from stridewise.engines.dtypes import FROM_TORCH
 from stridewise.ir.passes.pipeline import optimized
+from stridewise.ir.passes.simplify import live
 from stridewise.pytorch.lowering import Lowered, Lowering
 from stridewise.pytorch.lowering.nodes import lower_nodes
 from stridewise.runtime import WeightSet
@@ -34,6 +37,14 @@ class Plan:
 
     def __call__(self, *inputs):
         return self.executable.run(inputs, WeightSet(self.weights))[0]
+
+    def value_of(self, pick, *inputs):
+        """The first value that `pick` finds at a node of the fused graph."""
+        g = copy.copy(self.executable.graph)
+        y = next(filter(None, map(pick, g.nodes)))
+        g.outputs = [(y, layout.contiguous(y.shape))]
+        g.nodes = live(g)[0]
+        return Executable(g, Policy()).run(inputs, WeightSet(self.weights))[0]
 
     def check(self, *inputs, tolerance=1e-4):
         expected = self.function(*self.weights, *inputs)

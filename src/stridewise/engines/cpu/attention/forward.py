@@ -29,12 +29,14 @@ from stridewise.engines.cpu.attention.blocks import (
     packed_heads,
     storing,
 )
+from stridewise.engines.cpu.attention.padding import wanted_panel, wanted_run
 from stridewise.engines.cpu.attention.scores import Scoring, along_queries, key_block
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, target_of
 from stridewise.engines.cpu.product.microkernel import Arithmetic
 from stridewise.engines.protocol import Candidate, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Attention
+from stridewise.ir.ops.base import WANTED
 from stridewise.layout.symbolic import (
     pinned,
     typical,
@@ -44,7 +46,7 @@ _PREFETCHED_LINES = 4  # a head of 64 floats
 
 
 class ForwardArguments(NamedTuple):
-    batch: Batch  # q, k, v, the operands of the scores, the log-sum-exp if it is wanted, and y
+    batch: Batch  # any flags of what is wanted, q, k, v, the operands of the scores, any log-sum-exp, and y
     queries: Int
     keys: Int
     depth: Int  # in words
@@ -63,22 +65,28 @@ class AttentionForward:
     types: tuple[Type, ...]
     scoring: Scoring
     statistics: bool
+    wanted: tuple[str, ...] = ()
 
     def emit(self, k: Kernel) -> None:
         a, t = k.read(ForwardArguments), self.tiling
         position, part = k.unravel(k.item, [t.parts(a.queries)])
-        first, count = t.part(k, a.queries, part)
-        q, keys, values, *operands, y = blocks_at(k, a.batch, self.types, position)
+        *blocks, y = blocks_at(k, a.batch, self.types, position)
+        wanted, (q, keys, values, *operands) = dict(zip(self.wanted, blocks, strict=False)), blocks[len(self.wanted) :]
+        if flags := wanted.get("wanted_rows"):
+            first, count = wanted_panel(k, t, flags, y, (a.queries, a.width), part)
+        else:
+            first, count = t.part(k, a.queries, part)
+        first_key, key_stop = wanted_run(k, flags, a.keys) if (flags := wanted.get("wanted_keys")) else (0, a.keys)
         statistics = operands.pop() if self.statistics else None
         queries, scores, sums, logs = t.panels(k, a.depth, a.key_block, a.width, 1)
         pack(k, q.shifted(first).transposed, queries, a.depth, count)
         clear(k, sums.start, (a.width + t.rows) * t.width)
-        seen, per_word = self.scoring.keys_seen(k, a.keys, first + count), t.arithmetic.per_word
+        seen, per_word = self.scoring.keys_seen(k, key_stop, first + count), t.arithmetic.per_word
 
         for offsets in t.branches(k, count):
             peaks = {v: k.var(k.constant(-math.inf, t.element, t.lanes)) for v in offsets}
             totals = {v: k.var(k.constant(0, t.element, t.lanes)) for v in offsets}
-            with k.loop(0, seen, a.key_block) as start:
+            with k.loop(first_key, seen, a.key_block) as start:
                 size, before = k.min(a.key_block, seen - start), {v: peaks[v].value for v in offsets}
                 t.multiply(k, keys.shifted(start), queries, (size, a.depth, offsets), storing(scores))
                 scale = a.scale.to(t.element)
@@ -160,7 +168,7 @@ def _finite(k: Kernel, peak: Value) -> Value:
 
 
 def _add_attention(b: Builder, kilobytes: int, pairs: bool) -> None:
-    op, (q, k, v, *operands), (y, *statistics) = b.problem.op, b.inputs, b.outputs
+    op, (q, k, v, *operands), (y, *statistics) = b.problem.anchor, b.inputs, b.outputs
     assert isinstance(op, Attention)
     tiling, (*batch, queries, width), keys = Tiling.of(q.dtype, b.target, pairs), y.shape, k.shape[-2]
     if pairs:
@@ -168,11 +176,12 @@ def _add_attention(b: Builder, kilobytes: int, pairs: bool) -> None:
         factors = [in_pairs(b, q, -1), in_pairs(b, k, -1), in_pairs(b, v, -2)]
     else:
         factors = [q, *(packed_heads(b, x, typical(tiling.parts(queries))) for x in (k, v))]
-    arrays, depth = [*factors, *(along_queries(b, x, tiling) for x in operands), *statistics, y], factors[0].shape[-1]
+    factors[:0] = b.wanted.values()
+    arrays, depth = [*factors, *(along_queries(b, x, tiling) for x in operands), *statistics, y], factors[-3].shape[-1]
     block, hidden = key_block(keys, tiling, kilobytes << 10), 0.0 if op.safe else math.nan
     arguments = ForwardArguments(batch_of(arrays, tuple(batch)), queries, keys, depth, width, block, op.scale, hidden)
     types, scoring = tuple(array.type for array in arrays), Scoring(op.causal, op.modifier)
-    kernel = AttentionForward(tiling, tiling.rows_for(typical(width)), types, scoring, op.statistics)
+    kernel = AttentionForward(tiling, tiling.rows_for(typical(width)), types, scoring, op.statistics, tuple(b.wanted))
     b.launch(kernel, arguments, math.prod(batch) * tiling.parts(queries), tiling.scratch(depth, block, width, 1))
 
 
@@ -180,6 +189,7 @@ def _add_attention(b: Builder, kilobytes: int, pairs: bool) -> None:
 class AttentionEngine(CpuEngine):
     name = "cpu.attention"
     ops = (Attention,)
+    takes_neighbours = WANTED
 
     def offer(self, problem: Problem) -> Sequence[Candidate]:
         """`kilobytes` is the size of a block of scores."""

@@ -16,7 +16,7 @@ from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_b
 from stridewise.engines.cpu.conv.border import add_border
 from stridewise.engines.cpu.conv.direct_kernel import MOST_TILES, Blocking, Direct, DirectArguments, Slabs
 from stridewise.engines.cpu.elementwise.epilogue import bind_epilogue, matrix_layout, matrix_strides, with_fixed_strides
-from stridewise.engines.cpu.elementwise.pointwise import add_map
+from stridewise.engines.cpu.elementwise.pointwise import add_map, copied
 from stridewise.engines.cpu.product import packing, staging
 from stridewise.engines.cpu.product.form import (
     PRODUCTS,
@@ -34,6 +34,7 @@ from stridewise.engines.cpu.product.form import (
 from stridewise.engines.cpu.product.long_sums import most_terms, total_type
 from stridewise.engines.cpu.product.microkernel import PAIRS_DEFAULT, Arithmetic, Lookahead, tile_cycles
 from stridewise.engines.cpu.product.staging import Stage, Staging
+from stridewise.engines.procedure import Ref
 from stridewise.engines.protocol import Candidate, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Conv, Linear, Slice
@@ -140,11 +141,19 @@ def _pixels(b: Builder, form: Form, x: Array, dtype: DType) -> tuple[Array, Stag
     if formula and _may_stage(b) and (staged := staging.bind(b, *formula, form.channel)):
         spaced = layout.channels_last((x.shape[0], staging.row_stride(form.inputs, dtype), *x.shape[2:]))
         return x.at(0, x.shape, spaced.strides), *staged
-    if formula and b.problem.neighbours:
+    if formula and "prologue" in b.problem.neighbours:
         made = b.temp(matrix_layout(b.inputs[0].shape, form.channel), dtype)
         add_map(b, *formula, [made])
         return made if isinstance(b.problem.anchor, Conv) else channels_second(made), None, None
     return packing.pixels(b, x, dtype, zero_point(b)), None, None
+
+
+def wanted_rows(b: Builder) -> Ref | None:
+    """The step's flags, if it has any, side by side."""
+    flags = b.wanted.get("wanted_rows")
+    if flags and not same(matrix_strides(flags, flags.shape, len(flags.shape) - 1) or (), (1, 1)):
+        flags = copied(b, flags, layout.contiguous(flags.shape))
+    return flags.ref if flags else None
 
 
 def add_direct(
@@ -163,6 +172,7 @@ def add_direct(
     special = b.typical.flops >= _WORTH_SPECIALISING or b.problem.dynamic
     group_panels = ceil_div(form.outputs, width)
     matrices = with_fixed_strides(matrices) if special else matrices
+    wanted = wanted_rows(b)
 
     def add_part(part: int, x: Array, sweeps: Sequence[Sweep]) -> None:
         panels, starts = packed or packing.word_panels(b, taps_of(w, sweeps), width, arithmetic, merge), None
@@ -202,6 +212,7 @@ def add_direct(
                 blocking=blocking,
                 slabs=slabs,
                 stage=stage,
+                wanted=wanted,
                 epilogue=matrices,
                 has_whole=form.outputs >= width,
                 skips_padding=padded and _needed_share(b.typical, typical(sweeps)) < 1,
@@ -252,7 +263,7 @@ class DirectEngine(CpuEngine):
     name = "cpu.direct"
     ops = PRODUCTS
     knob_defaults = PAIRS_DEFAULT
-    takes_neighbours = ("prologue",)
+    takes_neighbours = ("prologue", "wanted_rows")
 
     def offer(self, problem: Problem) -> Sequence[Candidate]:
         form, target, dtype = form_of(problem), target_of(problem), problem.inputs[0].dtype

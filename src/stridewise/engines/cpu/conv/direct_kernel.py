@@ -21,6 +21,7 @@ from stridewise.engines.cpu.elementwise.epilogue import (
     Matrices,
     Near,
     Row,
+    at_row,
     channel_blocks,
     whole_or_ragged,
 )
@@ -84,6 +85,7 @@ class DirectArguments(NamedTuple):
     blocking: Blocking
     slabs: Slabs | None
     stage: Stage | None
+    wanted: Address | None  # a bool for each row of the result; a tile with none is not multiplied
     epilogue: Matrices
     has_whole: bool  # is any panel not ragged?
     skips_padding: bool
@@ -169,7 +171,8 @@ class Direct:
                     coming = self._coming_rows(
                         k, a, self._result_rows(a, table, first, entry)[0], slab, column, columns
                     )
-                    self._multiply(k, a, strip, tile, entry, group, panel, slab, ahead, coming)
+                    with k.when(self._is_wanted(a, strip, entry)):
+                        self._multiply(k, a, strip, tile, entry, group, panel, slab, ahead, coming)
                     if totals:
                         place = totals + (at - start) * (self.span * self.width)
                         tile.carry(place, self.width, slab.starts_panel, slab.ends_panel)
@@ -248,6 +251,12 @@ class Direct:
                 row.value += 1
 
         return advance
+
+    def _is_wanted(self, a: DirectArguments, strip: _Strip, entry: Value) -> Any:
+        if (wanted := a.wanted) is None:
+            return True
+        rows = self._result_rows(a, strip.table, strip.first, entry)
+        return functools.reduce(operator.or_, (at_row(wanted.cast(U8), row, 1).load() for row in rows)).ne(0)
 
     def _is_needed(self, a: DirectArguments, table: Pointer, entry: Value, tap: Value) -> Any:
         """Whether any pixel of the tile has this tap outside the padding, or padding is a byte that adds to sums."""

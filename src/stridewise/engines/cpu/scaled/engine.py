@@ -12,7 +12,7 @@ from stridewise.codegen import F32, I64, Fixed
 from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu import costs, loops
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, target_of
-from stridewise.engines.cpu.conv.direct import _blocking, _is_dense_walk, _needed_share, _tiles, _walk
+from stridewise.engines.cpu.conv.direct import _blocking, _is_dense_walk, _needed_share, _tiles, _walk, wanted_rows
 from stridewise.engines.cpu.conv.direct_kernel import DirectArguments
 from stridewise.engines.cpu.elementwise.epilogue import bind_epilogue, with_fixed_strides
 from stridewise.engines.cpu.product import packing
@@ -54,6 +54,7 @@ def _add_scaled(b: Builder, rows: int, vectors: int) -> None:
     staged = all(map(_is_dense_walk, sweeps)) and 2 * typical(count) >= b.threads * form.outputs
     integers = x._replace(layout=pixels.spaced(x)) if staged else pixels.rounded(b, x, source)
     epilogue, matrices = bind_epilogue(b, form.channel, bias)
+    wanted = wanted_rows(b)
 
     def add_rows() -> None:
         is_short = isinstance(b.problem.anchor, Linear) or typical(count) < 4 * rows
@@ -76,6 +77,7 @@ def _add_scaled(b: Builder, rows: int, vectors: int) -> None:
             columns=form.outputs,
             blocking=blocking,
             stage=stage,
+            wanted=wanted,
             epilogue=with_fixed_strides(matrices),
             has_whole=form.outputs >= width,
             skips_padding=padded and _needed_share(b.typical, typical(sweeps)) < 1,
@@ -113,6 +115,7 @@ def _cost(problem: Problem, form: Form, rows: int, vectors: int) -> float:
 class ScaledEngine(CpuEngine):
     name = "cpu.scaled"
     ops = PRODUCTS
+    takes_neighbours = ("wanted_rows",)
 
     def offer(self, problem: Problem) -> Sequence[Candidate]:
         form, target, x = form_of(problem), target_of(problem), problem.inputs[0]

@@ -61,7 +61,7 @@ class Scaled(Direct):
                         self._result_rows(a, table, first, entry),
                     )
                     coming = self._coming_rows(k, a, results[0], slab, column, columns)
-                    with k.when(self._is_needed(a, table, entry, tap)):
+                    with k.when(self._is_wanted(a, strip, entry)), k.when(self._is_needed(a, table, entry, tap)):
                         self._add_words(k, tile, rows, panel, words, ahead, coming)
                     row_scales = [row.cast(F32) + pixels.scales_at(blocks.words) + block for row in rows]
                     self._carry(k, tile, row_scales, scales, k.select(slab.starts_panel, zeros, place), place)

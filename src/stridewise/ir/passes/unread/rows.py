@@ -137,5 +137,6 @@ def _later_queries(g: Graph, op: Attention, inputs: list[Value], start: Any) -> 
         return g.apply(replace(op, causal=False), *inputs)
     rows = g.reshape(arange(g, queries, start), (queries, 1))
     seen = g.map(lambda i, j: j <= i, rows, arange(g, keys), dtype=DType.bool, compute=DType.int64)
-    modifier = Formula.trace(lambda *x: x[-1].where(*op.modifier(*x[:-1]), -math.inf), op.modifier.arity + 1)
-    return g.apply(replace(op, causal=False, modifier=modifier), *inputs, g.cast(seen, inputs[0].dtype.accumulator))
+    modifier = Formula.trace(lambda s, sees, *x: sees.where(*op.modifier(s, *x), -math.inf), op.modifier.arity + 1)
+    seen = g.cast(seen, inputs[0].dtype.accumulator)
+    return g.apply(replace(op, causal=False, modifier=modifier), *inputs[:3], seen, *inputs[3:])

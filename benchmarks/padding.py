@@ -71,7 +71,7 @@ def main(names: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...")]
                 turns = [functools.partial(quiet_turn, call, 0.03) for call in calls]
                 before, after = (1e3 * statistics.median(times) for times in alternate(turns, rounds))
                 table.add_row(name, label, f"{before:.2f}", f"{after:.2f}", f"{before / after:.2f}×")
-    console.print(table)
+    console().print(table)
 
 
 if __name__ == "__main__":

@@ -89,6 +89,7 @@ def test_int8_is_quantised_once_by_each_tool(run, tmp_path):
         ("--dtype=float32", "ncnn", 1e-5),
         ("--dtype=bfloat16", "openvino,ncnn", 0.05),
         ("--dtype=bfloat16 --autocast --train", "eager", 0.1),
+        ("--train --dropout", "eager", 1e-4),
         ("--dtype=int8", "openvino,inductor", 0.05),
     ],
 )

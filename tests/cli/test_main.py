@@ -59,6 +59,7 @@ def test_version(run):
         ("explain torch.nn:ReLU --train", "no parameter"),
         ("bench resnet18 --keep conftest.py", "cannot make the folder"),
         ("bench resnet18 --freeze-norm", "only with --train"),
+        ("bench resnet18 --dropout", "only with --train"),
         ("bench resnet18 --baseline nothing.json", "nothing.json"),
         ("bench resnet18 --output nowhere/run.json", "cannot write"),
     ],

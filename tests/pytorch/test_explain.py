@@ -47,8 +47,9 @@ def test_inputs_by_name(train):
 
 
 @pytest.mark.parametrize("fallback", [False, True])
-def test_dropouts_mask_is_shown_on_aten(fallback):
+def test_the_draw_of_dropouts_mask_is_shown(fallback):
     model = nn.Sequential(nn.Linear(8, 8), nn.Dropout())
     report = sw.explain(model, torch.ones(4, 8), policy=sw.Policy(fallback=fallback), train=True)
-    (mask,) = (step for step in report.steps if step.engine == "aten")
-    assert mask.stage == "forward" and mask.reason and "dropout" in mask.ops[0] and not report.warnings
+    (mask,) = (step for step in report.steps if "dropout_mask" in step.ops[0])
+    assert mask.engine == ("aten" if mask.reason else "cpu.bernoulli")
+    assert mask.stage == "forward" and not report.warnings

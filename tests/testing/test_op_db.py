@@ -99,6 +99,7 @@ def spelling(sample):
 def test_every_lowered_operator_is_reached_by_an_entry():
     # Tracing one function gives none of these: the backend's own rewrites do, and the training tests run them.
     missing = set(RULES) - {"batch_norm_elemt.default", "detach.default", "lift_fresh.default", "reshape.default"}
+    missing -= {f"stridewise::{name}.default" for name in ("dropout", "attention", "attention_backward")}
     # Capture decomposes these; the entry `interpolate` reaches them through `sw.functional`.
     missing = {name for name in missing if not ("upsample_" in name and "backward" not in name)}
     # Only a GPU gives these; tests/pytorch/lowering/test_attention.py lowers them.

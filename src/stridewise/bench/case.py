@@ -14,6 +14,7 @@ class Case:
     freeze_norm: bool = False
     tune: bool = False
     fallback: bool = True
+    dropout: bool = False
 
     def __post_init__(self) -> None:
         if self.train:
@@ -23,7 +24,7 @@ class Case:
     def mode(self) -> str:
         if not self.train:
             return "inference"
-        return "fine-tuning" if self.freeze_norm else "training"
+        return ("fine-tuning" if self.freeze_norm else "training") + " with dropout" * self.dropout
 
 
 @dataclass(frozen=True)

@@ -191,6 +191,8 @@ class Session:
 def _tolerance(case: Case, contender: Contender, eager_error: float) -> float:
     if case.spec.quantized and contender.conversion:
         return math.inf  # its own quantiser chose what to give up: the reader weighs that error against its time
+    if case.dropout and contender.name == "inductor":
+        return math.inf  # it draws other masks than eager, and sooner
     factor = _TIMES_EAGER_INT8_ERROR if case.spec.quantized else _TIMES_EAGER_ERROR
     return max(TOLERANCES[case.spec.dtype], factor * eager_error)
 

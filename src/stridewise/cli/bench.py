@@ -34,6 +34,7 @@ Against = Annotated[
     ),
 ]
 FreezeNorm = Annotated[bool, typer.Option("--freeze-norm", help="With --train: keep batch norm in eval mode.")]
+Dropout = Annotated[bool, typer.Option("--dropout", help="With --train: leave dropout and stochastic depth on.")]
 Stream = Annotated[int, typer.Option(min=1, max=4096, help="Shapes to draw from the ranges that --dim gives a file.")]
 Rounds = Annotated[int, typer.Option(min=1, help="Turns that each contender takes.")]
 RoundSeconds = Annotated[float, typer.Option(min=0, max=60, help="Length of a turn; it holds at least one call.")]
@@ -72,6 +73,7 @@ def bench(
     image: options.Image = None,
     train: options.Train = False,
     freeze_norm: FreezeNorm = False,
+    dropout: Dropout = False,
     threads: options.Threads = None,
     tune: options.Tune = False,
     fallback: options.Fallback = True,
@@ -116,8 +118,8 @@ def bench(
         if failures := [failure for case in results.cases for failure in _failures(case)]:
             raise Error("; ".join(failures))
         return
-    if freeze_norm and not train:
-        raise ArgumentError("--freeze-norm applies only with --train")
+    if (freeze_norm or dropout) and not train:
+        raise ArgumentError(f"{'--freeze-norm' if freeze_norm else '--dropout'} applies only with --train")
     sample = options.sample_shape(size, shape)
     batches: list[int | None] = [*batch] if batch else [None]
     specs = [
@@ -125,7 +127,7 @@ def bench(
         for model in models
         for n in batches
     ]
-    cases = [Case(spec, train, freeze_norm, tune, fallback) for spec in specs]
+    cases = [Case(spec, train, freeze_norm, tune, fallback, dropout) for spec in specs]
     chosen = contenders.choose(against)
     earlier = Results.read(baseline) if baseline else None
     _check_destinations(output, plot, baseline)

@@ -18,7 +18,7 @@ from stridewise.saved.model import Model
 
 _FOR_BUILT_MODELS = (
     *("size", "shape", "sequence_length", "dtype", "autocast", "device", "channels_last", "pretrained", "image"),
-    *("train", "freeze_norm", "keep", "against", "jobs", "allocator", "plot", "baseline"),
+    *("train", "freeze_norm", "dropout", "keep", "against", "jobs", "allocator", "plot", "baseline"),
 )
 
 

@@ -1,4 +1,8 @@
-"""AOTAutograd's joint graph, and its division into a forward and a backward graph."""
+"""AOTAutograd's joint graph, its division into a forward and a backward graph, and the state of dropout's generator."""
+
+import ctypes
+import struct
+import threading
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -11,6 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from stridewise.compat.schemas import Operator
 
 __all__ = [
+    "TwisterState",
     "default_partition",
     "describe_replays",
     "has_storage",
@@ -78,3 +83,34 @@ def keep_saved_tensors() -> None:
 def size_hint(size: int | torch.SymInt) -> int:
     """A size as it was when the graph was captured. It adds no guard."""
     return size if isinstance(size, int) else int(size.node.hint or 1)
+
+
+class TwisterState:
+    """A copy of a CPU generator's state. `words` is the address of its 624 words, each in an int64.
+
+    `used` counts those that have been drawn. It is None for a state that drawing does not lead to.
+    """
+
+    _HEADER = struct.Struct("=QiiQ")  # the seed, one more than the words left, whether it is seeded, and the next word
+    _WORDS = 624
+    _committing = threading.Lock()
+
+    def __init__(self, generator: torch.Generator) -> None:
+        self._generator, self._state = generator, generator.get_state()
+        self._before, self.words = self._bytes(self._state), self._state.data_ptr() + self._HEADER.size
+        self._seed, left, self._seeded, following = self._HEADER.unpack_from(self._before)
+        used = self._WORDS + 1 - left
+        self.used: int | None = used if left == 1 or used == following else None
+
+    @staticmethod
+    def _bytes(state: torch.Tensor) -> bytes:
+        return ctypes.string_at(state.data_ptr(), len(state))
+
+    def commit(self, used: int) -> bool:
+        """Give the generator the words as they are now, unless it has been used since they were copied."""
+        header = self._HEADER.pack(self._seed, self._WORDS + 1 - used, self._seeded, used)
+        ctypes.memmove(self._state.data_ptr(), header, len(header))
+        with self._committing:
+            if is_unchanged := self._bytes(self._generator.get_state()) == self._before:
+                self._generator.set_state(self._state)
+        return is_unchanged

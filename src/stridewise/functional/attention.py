@@ -17,7 +17,7 @@ from stridewise.layout import Layout
 from stridewise.planning.policy import current, use
 from stridewise.pytorch.arguments import flag, real
 from stridewise.pytorch.lowering import Lowered, Lowering
-from stridewise.pytorch.lowering.attention import heads_inside
+from stridewise.pytorch.lowering.attention import heads_inside, written_out_gradients
 
 Tensor = torch.Tensor
 _NAME = "scaled_dot_product_attention"
@@ -71,11 +71,8 @@ def _attend(g: Lowering, settings: _Settings, flash: bool, training: bool, *oper
     return [Lowered(y, eager), Lowered(statistics, layout.contiguous(statistics.shape))][: 1 + training]
 
 
-def _gradient_layout(shape: tuple[int, ...], flash: bool, transposed: bool) -> Layout:
-    if flash:
-        return heads_inside(shape) if len(shape) == 4 else layout.select(heads_inside((1, *shape)), 0)
-    swapped = layout.contiguous((*shape[:-2], shape[-1], shape[-2]))
-    return layout.transpose(swapped, -2, -1) if transposed else layout.contiguous(shape)
+def _flash_layout(shape: tuple[int, ...]) -> Layout:
+    return heads_inside(shape) if len(shape) == 4 else layout.select(heads_inside((1, *shape)), 0)
 
 
 def _differentiate(g: Lowering, settings: _Settings, flash: bool, for_mask: bool, *operands: Any) -> list[Lowered]:
@@ -83,9 +80,12 @@ def _differentiate(g: Lowering, settings: _Settings, flash: bool, for_mask: bool
     gradients = attention_gradients(g, *values, **settings._asdict())
     if for_mask:
         gradients.append(mask_gradient(g, *values, scale=settings.scale, grouped=settings.grouped))
-    # Written out, the keys are transposed; but heads that are repeated first have their gradients summed afterwards.
-    repeated = settings.grouped and values[1].shape[-3] != values[2].shape[-3]
-    return [Lowered(x, _gradient_layout(x.shape, flash, i == 1 and not repeated)) for i, x in enumerate(gradients)]
+    if flash:
+        return [Lowered(x, _flash_layout(x.shape)) for x in gradients]
+    q, k, v, *mask = (x.shape for x in gradients)
+    return list(
+        map(Lowered, gradients, [*written_out_gradients(q, k, v, settings.grouped), *map(layout.contiguous, mask)])
+    )
 
 
 class _Attention(torch.autograd.Function):

@@ -22,12 +22,14 @@ from stridewise.compat.capture import (
 from stridewise.compat.guards.frames import input_sources
 from stridewise.compat.training import keep_saved_tensors
 from stridewise.compat.wrappers import bypassing, register, wrappers_are_idle
+from stridewise.engines import ATEN
 from stridewise.errors import ArgumentError, NoPlanError, StridewiseWarning
 from stridewise.planning.policy import Policy
 from stridewise.pytorch import direct_call
 from stridewise.pytorch.calling import on_one_tuple
 from stridewise.pytorch.capture.ahead_of_time import storable
 from stridewise.pytorch.capture.data_writes import assigns_data, drop_idle_assignments, write_inputs_last
+from stridewise.pytorch.capture.dropout import DECOMPOSITIONS, DRAW, keep_attention_whole
 from stridewise.pytorch.capture.host_rewrites import prepare
 from stridewise.pytorch.capture.output_strides import with_eager_strides
 from stridewise.pytorch.capture.partition import REASON, partition
@@ -39,6 +41,7 @@ from stridewise.pytorch.lowering.table import fake
 from stridewise.pytorch.methods import compile_methods
 from stridewise.pytorch.reporting import recording, silence
 from stridewise.pytorch.reporting.bookkeeping import is_bookkeeping
+from stridewise.runtime import masks
 
 _MODES: dict[str, dict[str, bool]] = {
     "default": {},
@@ -76,6 +79,9 @@ class _Recorded(fx.Interpreter):
 
     def run_node(self, node: fx.Node) -> Any:
         run = functools.partial(super().run_node, node)
+        if DRAW in (node.target, *node.args):  # a checkpoint passes it to an operator that keeps the generator's state
+            obstacle = masks.obstacle()
+            return self._recorder.add_call(DRAW, run, obstacle or "", engine=ATEN if obstacle else masks.ENGINE)
         reason = node.meta.get(REASON)
         return self._recorder.add_call(node.target, run, reason) if reason else run()
 
@@ -162,12 +168,14 @@ def backend(
 
     sources = input_sources(module)
     keep_whole(module)
+    keep_attention_whole(module)
     drop_idle_assignments(module)
     compiler = aot_autograd(
         inference_compiler=inference,
         fw_compiler=forward,
         bw_compiler=backward,
         partition_fn=divide,
+        decompositions=DECOMPOSITIONS,
         keep_inference_input_mutations=assigns_data(module),
     )
 

@@ -63,16 +63,16 @@ def load_float(case: Case, files: CaseFiles) -> tuple[nn.Module, Inputs]:
     state = read_state(files)
     model.load_state_dict(state["weights"])
     if case.train:
-        _train_without_randomness(model, case.freeze_norm)
+        _train(model, case)
     return model, map_tensors(torch.clone, state["inputs"])
 
 
-def _train_without_randomness(model: nn.Module, freeze_norm: bool) -> None:
-    """Each compiler draws its own random numbers, so results with dropout could not be compared."""
-    if not isinstance(model, Encoder):  # transformers drop out in any module that is in training mode
+def _train(model: nn.Module, case: Case) -> None:
+    """Dropout is off unless it is asked for: Inductor draws its own random numbers, and then cannot be checked."""
+    if case.dropout or not isinstance(model, Encoder):  # transformers drop out in any module that is in training mode
         model.train()
     for module in model.modules():
         if any(word in type(module).__name__ for word in ("Dropout", "DropPath", "StochasticDepth")):
-            module.eval()
+            module.train(case.dropout)
         elif hasattr(module, "running_mean"):
-            module.train(not freeze_norm)
+            module.train(not case.freeze_norm)

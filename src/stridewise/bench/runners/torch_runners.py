@@ -66,7 +66,7 @@ def inductor(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]:
     channels_last = _formats(files)[-1]
     model, inputs = _load(case, files, channels_last)
     runner = _first_call(case, model, inputs, lambda: torch.compile(model, dynamic=False), inductor_binary_count)
-    return {_FORMAT_NAMES[channels_last] + ("" if case.train else ", frozen"): runner}
+    return {_FORMAT_NAMES[channels_last] + (", own masks" * case.dropout if case.train else ", frozen"): runner}
 
 
 def reference(case: Case, files: CaseFiles) -> str:
@@ -128,6 +128,7 @@ def _first_call(
             torch.cuda.synchronize(case.spec.device)
         return result
 
+    torch.manual_seed(0)  # so that all drop out alike
     outputs = list(tensors_in(call()))
     seconds = time.perf_counter() - start
     if case.train:  # as one vector: a bias before a batch norm has a gradient of zero, and so no relative error

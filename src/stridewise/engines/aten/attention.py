@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from stridewise.engines.aten.reference import Tensors, reference
 from stridewise.engines.dtypes import FROM_TORCH
 from stridewise.ir.ops import Attention, AttentionGrad, MatMul, Pointwise
-from stridewise.ir.ops.attention import ADD_MASK, Scored
+from stridewise.ir.ops.attention import ADD_MASK, Scored, gain_of
 
 Tensor = torch.Tensor
 
@@ -18,8 +18,16 @@ def _matmul(op: MatMul, a: Tensor, b: Tensor) -> Tensors:
     return [torch.matmul(a, b)]
 
 
-def _widened(x: Tensor) -> Tensor:
+def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def kept_weights(weights: Tensor, kept: Tensor, rate: float) -> Tensor:
+    return weights * kept * gain_of(rate)
+
+
+def _dropped(op: Scored, weights: Tensor, operands: Tensors) -> Tensor:
+    return kept_weights(weights, operands[-1], op.dropout) if op.dropout else weights
 
 
 def _modified(op: Scored, scores: Tensor, operands: Tensors) -> Tensor:
@@ -28,7 +36,7 @@ def _modified(op: Scored, scores: Tensor, operands: Tensors) -> Tensor:
 
 
 def _scores(op: Scored, q: Tensor, k: Tensor, operands: Tensors) -> Tensor:
-    scores = _modified(op, q @ k.mT * op.scale, operands)
+    scores = _modified(op, q @ k.mT * op.scale, operands[:-1] if op.dropout else operands)
     if op.causal:
         return scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
     return scores
@@ -59,7 +67,7 @@ def _fused(op: Attention, q: Tensor, k: Tensor, v: Tensor, operands: Tensors) ->
 
 def _suits_fused_kernels(op: Attention, q: Tensor, operands: Tensors) -> bool:
     """They take one additive mask in the query's dtype, and none beside `causal`."""
-    if op.statistics or not op.is_additive or (op.causal and op.modifier.terms):
+    if op.statistics or op.dropout or not op.is_additive or (op.causal and op.modifier.terms):
         return False
     return all(x.dtype is q.dtype or not x.is_cpu for x in operands)
 
@@ -68,16 +76,16 @@ def _suits_fused_kernels(op: Attention, q: Tensor, operands: Tensors) -> bool:
 def _attention(op: Attention, q: Tensor, k: Tensor, v: Tensor, *operands: Tensor) -> Tensors:
     if k.shape[-2] and _suits_fused_kernels(op, q, operands):
         return [_fused(op, q, k, v, operands)]
-    scores = _scores(op, _widened(q), _widened(k), operands)
+    scores = _scores(op, widened(q), widened(k), operands)
     statistics = scores.logsumexp(-1, keepdim=True)
-    hidden, weights = statistics == -math.inf, scores.softmax(-1)
-    y = ((weights.masked_fill(hidden, 0) if op.safe else weights) @ _widened(v)).to(q.dtype)
+    hidden, weights = statistics == -math.inf, _dropped(op, scores.softmax(-1), operands)
+    y = ((weights.masked_fill(hidden, 0) if op.safe else weights) @ widened(v)).to(q.dtype)
     return [y, statistics.masked_fill(hidden, 0).expand(*y.shape[:-1], 1)] if op.statistics else [y]
 
 
 @reference.register
 def _attention_grad(op: AttentionGrad, *inputs: Tensor) -> Tensors:
-    q, k, v, dy, y, statistics = map(_widened, inputs[:6])
+    q, k, v, dy, y, statistics = map(widened, inputs[:6])
     weights = (_scores(op, q, k, inputs[6:]) - statistics).exp()
-    slopes = weights * (dy @ v.mT - (dy * y).sum(-1, keepdim=True)) * op.scale
-    return [dx.to(inputs[0].dtype) for dx in (slopes @ k, slopes.mT @ q, weights.mT @ dy)]
+    slopes = weights * (_dropped(op, dy @ v.mT, inputs) - (dy * y).sum(-1, keepdim=True)) * op.scale
+    return [dx.to(inputs[0].dtype) for dx in (slopes @ k, slopes.mT @ q, _dropped(op, weights, inputs).mT @ dy)]

@@ -14,6 +14,8 @@ from stridewise.ir.ops.attention import ADD_MASK
 from stridewise.ir.types import FLOATS, DType
 from stridewise.layout.symbolic import is_open, known, maximum, must_equal
 
+Dropout = tuple[float, Value]  # a rate above 0, and whether each weight is kept
+
 
 def safe_softmax(g: Graph, x: Value, dim: int) -> Value:
     """A softmax that gives zeros, and not NaN, where every entry is minus infinity."""
@@ -88,14 +90,16 @@ def attention(
     scale: float | None = None,
     grouped: bool = False,
     safe: bool = True,
+    dropout: Dropout | None = None,
 ) -> list[Value]:
     """softmax(scale q kᵀ + mask) v, then each query's log-sum-exp.
 
     With `grouped`, neighbouring query heads share a head of k and v. `ops.Attention` describes the rest.
     """
     masks = _masks(g, mask, q, _shared_heads(q, k, v) if grouped else 0)
-    op = Attention(scale_of(q, scale), causal, ADD_MASK if masks else IDENTITY, safe, statistics=True)
-    y, statistics = attended(g, op, q, k, v, *masks, grouped=grouped)
+    rate, *kept = dropout or (0.0,)
+    op = Attention(scale_of(q, scale), causal, ADD_MASK if masks else IDENTITY, safe, statistics=True, dropout=rate)
+    y, statistics = attended(g, op, q, k, v, *masks, *kept, grouped=grouped)
     return [y, g.reshape(statistics, statistics.shape[:-1])]
 
 
@@ -125,12 +129,14 @@ def attention_gradients(
     causal: bool = False,
     scale: float | None = None,
     grouped: bool = False,
+    dropout: Dropout | None = None,
 ) -> list[Value]:
     """For q, k and v, given both results of `attention`."""
     groups = _shared_heads(q, k, v) if grouped else 0
     masks = _masks(g, mask, q, groups)
-    inputs = (q, k, v, dy, y, g.reshape(statistics, (*statistics.shape, 1)), *masks)
-    op = AttentionGrad(scale_of(q, scale), causal, ADD_MASK if masks else IDENTITY)
+    rate, *kept = dropout or (0.0,)
+    inputs = (q, k, v, dy, y, g.reshape(statistics, (*statistics.shape, 1)), *masks, *kept)
+    op = AttentionGrad(scale_of(q, scale), causal, ADD_MASK if masks else IDENTITY, dropout=rate)
     gradients = [_ungrouped(g, x, groups) for x in g.add(op, *(_in_groups(g, x, groups) for x in inputs))]
 
     def gathered(dx: Value, x: Value) -> Value:

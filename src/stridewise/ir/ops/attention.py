@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from stridewise import layout
 from stridewise.errors import DTypeError, ShapeError
@@ -16,17 +16,24 @@ from stridewise.layout.symbolic import holds, known, must, must_equal
 ADD_MASK = Formula.trace(lambda score, mask: score + mask, 2)
 
 
+def gain_of(rate: float) -> float:
+    """What dropout multiplies by where it drops nothing."""
+    return 1 / (1 - rate) if rate < 1 else 0.0
+
+
 @dataclass(frozen=True)
 class Scored(Op):
     """What attention shares with its gradient: the scores are `modifier(scale * q kᵀ, *operands)`.
 
     q is [..., queries, depth], k [..., keys, depth] and v [..., keys, width], and their leading dimensions broadcast.
     Each operand, such as a mask, broadcasts to the scores. With `causal`, query i sees only the keys up to i.
+    With a rate of `dropout`, one more operand comes last, which the modifier does not see: whether each weight is kept.
     """
 
     scale: float
     causal: bool = False
     modifier: Formula = IDENTITY
+    dropout: float = field(default=0.0, kw_only=True)
 
     @property
     def is_additive(self) -> bool:

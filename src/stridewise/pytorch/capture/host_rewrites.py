@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
+from stridewise.compat.symbols import expression_of
 from stridewise.errors import DimensionError, ShapeError
-from stridewise.pytorch.capture.region import is_symbolic
 from stridewise.pytorch.lowering.losses import CHECKED
 from stridewise.pytorch.lowering.table import fake, fake_tensors
+from stridewise.pytorch.reporting.bookkeeping import draws_random_numbers
 
 aten = torch.ops.aten
 _EXACT_CLASSES = 1 << 24  # class numbers are compared as float32
@@ -49,24 +50,6 @@ def _cross_entropy(graph: fx.Graph, node: Node) -> None:
     node.meta[CHECKED] = True
 
 
-def _dropout(graph: fx.Graph, node: Node) -> None:
-    """ATen draws the same mask as in eager, before the region starts, and a kernel applies it."""
-    x, p, training = node.args
-    result, mask = fake(node)
-    if training is False or not isinstance(p, float) or not 0 < p < 1 or is_symbolic(mask):
-        return
-    empty = graph.call_function(
-        aten.empty_strided.default, (tuple(mask.shape), mask.stride()), {"dtype": torch.bool, "device": mask.device}
-    )
-    drawn = graph.call_function(aten.bernoulli_.float, (empty, 1 - p))
-    applied = graph.call_function(aten.native_dropout_backward.default, (x, drawn, 1 / (1 - p)))
-    empty.meta["val"], drawn.meta["val"], applied.meta["val"] = mask, mask, result
-    for user in list(node.users):
-        user.replace_all_uses_with(drawn if user.args[1] else applied)
-        graph.erase_node(user)
-    graph.erase_node(node)
-
-
 def _new_empty(graph: fx.Graph, node: Node) -> None:
     """Stochastic depth draws into `x.new_empty(...)`, for which x need not leave its region."""
     result = fake(node)
@@ -74,11 +57,22 @@ def _new_empty(graph: fx.Graph, node: Node) -> None:
     node.kwargs = {**node.kwargs, "dtype": result.dtype, "device": result.device}
 
 
+def _size_draws_by_inputs(graph: fx.Graph) -> None:
+    """A draw that asked a tensor for its size would end the region that makes that tensor."""
+    inputs = (fake(node) for node in graph.find_nodes(op="placeholder"))
+    given = {expression_of(size) for size in inputs if isinstance(size, torch.SymInt)}
+    for node in [node for node in graph.nodes if draws_random_numbers(node.target)]:
+        for size in node.all_input_nodes:
+            if isinstance(fake(size), torch.SymInt) and expression_of(fake(size)).free_symbols <= given:
+                with graph.inserting_before(node):
+                    again = graph.materialize_symint(fake(size))
+                node.args = map_arg(node.args, lambda source: again if source is size else source)  # noqa: B023
+
+
 _REWRITES: dict[Any, Callable[[fx.Graph, Node], None]] = {
     aten.nll_loss_forward.default: _likelihood,
     aten.nll_loss2d_forward.default: _likelihood,
     aten.binary_cross_entropy.default: _cross_entropy,
-    aten.native_dropout.default: _dropout,
     aten.new_empty.default: _new_empty,
 }
 
@@ -88,3 +82,4 @@ def prepare(graph: fx.Graph) -> None:
         if all(tensor.is_cpu for tensor in fake_tensors(node)):
             with graph.inserting_before(node):
                 _REWRITES[node.target](graph, node)
+    _size_draws_by_inputs(graph)

@@ -197,20 +197,24 @@ def _is_ordinary(tensor: Tensor) -> bool:
     return is_plain_fake(tensor) and (tensor.is_cpu or on_gpu)
 
 
-def keep_whole(module: fx.GraphModule) -> None:
-    """Rewrite one of Dynamo's graphs. The replacements have the names of what they replace, which others go by.
-
-    Integer images too: decomposed, they would be rounded in another way than by eager's kernel.
-    """
+def replace_calls(
+    module: fx.GraphModule, replacement_of: Callable[[fx.Node], Any], accepts: Callable[[Tensor], bool]
+) -> None:
+    """Rewrite one of Dynamo's graphs. The replacements have the names of what they replace, which others go by."""
     for part in module.modules():  # a checkpointed function is a graph of its own
         if not isinstance(part, fx.GraphModule):
             continue
         changed = False
         for node in part.graph.nodes:
-            if (replacement := _replacement(node)) and all(map(_is_ordinary, example_tensors(node))):
+            if (replacement := replacement_of(node)) and all(map(accepts, example_tensors(node))):
                 node.target, changed = replacement, True
         if changed:
             part.recompile()
+
+
+def keep_whole(module: fx.GraphModule) -> None:
+    """Integer images too: decomposed, they would be rounded in another way than by eager's kernel."""
+    replace_calls(module, _replacement, _is_ordinary)
 
 
 def _mode_of(node: fx.Node) -> Any:

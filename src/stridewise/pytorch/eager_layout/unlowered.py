@@ -2,7 +2,7 @@
 
 import torch
 
-from stridewise.layout import Layout, contiguous, elementwise, is_empty, preserve
+from stridewise.layout import Layout, contiguous, elementwise, preserve
 from stridewise.pytorch.eager_layout.common import into, iterate, over, preserving, tensor_operands
 from stridewise.pytorch.eager_layout.table import SCALAR, Call, all_contiguous, converted, rule
 
@@ -34,13 +34,6 @@ def _ldexp(call: Call) -> Layout:
     if x.dtype.is_floating_point and x.dtype != torch.float32:
         return elementwise(converted(x, call.dtype), iterate([2, exponent], call.dtype))
     return elementwise(converted(x, call.dtype), contiguous(exponent.layout.shape))
-
-
-@rule("native_dropout")
-def _dropout(call: Call) -> list[Layout]:
-    input = call[0].layout
-    mask = preserve(input)
-    return [input if is_empty(input) else elementwise(input, mask), mask]
 
 
 @rule("diagonal.default")

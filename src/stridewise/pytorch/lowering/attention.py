@@ -16,8 +16,9 @@ from stridewise.ir.builders.matmul import matmul, transposed
 from stridewise.ir.builders.norms import layer_norm
 from stridewise.ir.builders.reductions import reduce, reduction, softmax
 from stridewise.ir.graph import Value
-from stridewise.ir.types import HALVES, DType
+from stridewise.ir.types import HALVES, DType, Shape
 from stridewise.layout import Layout, contiguous, preserve, transpose
+from stridewise.layout.symbolic import same
 from stridewise.pytorch.eager_layout.table import Call, rule
 from stridewise.pytorch.lowering.table import Lowering, fake, lowers, not_floating
 
@@ -80,6 +81,33 @@ def _flash_backward(
 @rule("_scaled_dot_product_flash_attention_for_cpu_backward")
 def _flash_backward_strides(call: Call) -> list[Layout]:
     return list(map(heads_inside, call.shapes))
+
+
+@lowers("stridewise::attention", unless=not_floating)
+def _dropping(g: Lowering, q: Value, k: Value, v: Value, mask: Value | None, kept: Value, *rest: Any) -> list[Value]:
+    rate, causal, scale, grouped = rest
+    g.label = "attention"
+    return attention(g, q, k, v, mask, causal=causal, scale=scale, grouped=grouped, dropout=(rate, kept))
+
+
+@lowers("stridewise::attention_backward", unless=not_floating)
+def _dropping_backward(g: Lowering, dy: Value, y: Value, statistics: Value, *rest: Any) -> list[Value]:
+    q, k, v, mask, kept, rate, causal, scale, grouped = rest
+    g.label, settings = "attention_backward", {"causal": causal, "scale": scale, "grouped": grouped}
+    return attention_gradients(g, dy, q, k, v, y, statistics, mask, **settings, dropout=(rate, kept))
+
+
+def written_out_gradients(q: Shape, k: Shape, v: Shape, grouped: bool) -> list[Layout]:
+    """Eager transposes the keys; but heads that are repeated first have their gradients summed afterwards."""
+    is_repeated = grouped and not same((q[-3], q[-3]), (k[-3], v[-3]))
+    keys = contiguous(k) if is_repeated else transpose(contiguous((*k[:-2], k[-1], k[-2])), -2, -1)
+    return [contiguous(q), keys, contiguous(v)]
+
+
+@rule("stridewise::attention_backward")
+def _dropping_backward_strides(call: Call) -> list[Layout]:
+    q, k, v = call.shapes
+    return written_out_gradients(q, k, v, call["grouped"])
 
 
 def _is_for_training(node: Node) -> str | None:

@@ -56,13 +56,15 @@ class Recorder:
             raise NoPlanError(f"{target} would run on ATen, but the policy has fallback=False: {_UNCAPTURED}")
         return self.add_call(target, run, _UNCAPTURED, captured=False)
 
-    def add_call(self, target: Any, run: Callable[[], Any], reason: str, captured: bool = True) -> Any:
-        """Run and note a call of ATen's."""
+    def add_call(
+        self, target: Any, run: Callable[[], Any], reason: str, captured: bool = True, engine: str = ATEN
+    ) -> Any:
+        """Run and note a call outside the regions."""
         started = time.perf_counter()
         result = run()
         if draws_random_numbers(target) or not is_bookkeeping(target):
             spent = 1e3 * (time.perf_counter() - started)
-            self.report.steps.append(StepReport([str(target)], ATEN, spent, reason=reason, captured=captured))
+            self.report.steps.append(StepReport([str(target)], engine, spent, reason=reason, captured=captured))
         return result
 
     def add_region(self, executable: Executable, fit: Fit, runs: Sequence[dict[Step, float]]) -> None:

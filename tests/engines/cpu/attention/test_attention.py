@@ -26,13 +26,14 @@ def heads(queries, keys, depth, width, dtype=torch.float32):
     return [make(2, n, 3, size, dtype=dtype, seed=i).transpose(1, 2) for i, (n, size) in enumerate(shapes)]
 
 
-def check_both_ways(qkv, *masks, causal=False):
+def check_both_ways(qkv, *masks, causal=False, dropout=0.0):
     settings = (0.2, causal, ADD_MASK) if masks else (0.2, causal)
-    forward = Attention(*settings, statistics=True)
+    masks += (make(*qkv[0].shape[:-1], qkv[1].shape[-2], seed=7) > -0.5,) * (dropout > 0)
+    forward = Attention(*settings, statistics=True, dropout=dropout)
     check(forward, [*qkv, *masks], last=False, pick=best_of_each)
     y, statistics = aten.reference(forward, *qkv, *masks)
     dy = make(*y.shape, dtype=y.dtype, seed=5)
-    check(AttentionGrad(*settings), [*qkv, dy, y, statistics.contiguous(), *masks], last=False)
+    check(AttentionGrad(*settings, dropout=dropout), [*qkv, dy, y, statistics.contiguous(), *masks], last=False)
 
 
 @pytest.mark.parametrize("sizes", SIZES)
@@ -60,6 +61,14 @@ def test_bfloat16_in_pairs(monkeypatch):
     q, k, v = heads(65, 131, 36, 21, torch.bfloat16)
     check(Attention(0.2), [q, k, v], last=False, pick=in_pairs)
     check(Attention(0.2, True), [q.mT.contiguous().mT, k, v], last=False, pick=in_pairs)
+
+
+@pytest.mark.parametrize(("target", "dtype"), [("avx2", torch.float32), ("avx512-bf16", torch.bfloat16)])
+def test_dropout(target, dtype, monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_TARGET", target)
+    qkv = heads(65, 131, 36, 20, dtype)
+    check_both_ways(qkv, make(2, 1, 1, 131), dropout=0.3)
+    check(Attention(0.2, dropout=0.3), [*qkv, make(2, 3, 65, 131) > 0], last=False, pick=lambda found: found[::4])
 
 
 def test_every_block_size():

@@ -21,11 +21,12 @@ from stridewise.engines.cpu.attention.blocks import (
     packed_heads,
     storing,
 )
-from stridewise.engines.cpu.attention.scores import Scoring, along_queries, key_block
+from stridewise.engines.cpu.attention.scores import Scoring, along_queries, key_block, where_kept
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, target_of
 from stridewise.engines.protocol import Candidate, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import AttentionGrad
+from stridewise.ir.ops.attention import gain_of
 from stridewise.layout.symbolic import typical
 
 _BLOCK_BYTES = 16 << 10
@@ -39,6 +40,7 @@ class BackwardArguments(NamedTuple):
     width: Int
     key_block: Int
     scale: Real
+    gain: Real  # of the weights that dropout keeps
 
 
 def _heights(t: Tiling, a: BackwardArguments) -> list[Int]:
@@ -99,6 +101,7 @@ class AttentionBackward:
     def emit(self, k: Kernel) -> None:
         a, t = k.read(BackwardArguments), self.tiling
         q, keys, values, dy, y, statistics, *operands, dq, dk, dv = blocks_at(k, a.batch, self.types, k.item)
+        kept = operands.pop() if self.scoring.drops else None
         queries, losses, results, dq_sums, weights, slopes, rows, *wide = t.panels(k, *_heights(t, a))
         dk_sums, dv_sums = _Sums(t, wide[0], wide[1], a.keys, a.depth), _Sums(t, wide[2], wide[3], a.keys, a.width)
         dk_sums.clear(k)
@@ -128,9 +131,12 @@ class AttentionBackward:
                     scaled = weights.at(row, v).load(t.lanes) * scale
                     score = self.scoring.score(k, scaled, operands, first + v, start + row)
                     weight = maths.decay(score - rows.at(0, v).load(t.lanes))
-                    slope = (slopes.at(row, v).load(t.lanes) - rows.at(1, v).load(t.lanes)) * scale * weight
-                    weights.at(row, v).store(weight)
-                    slopes.at(row, v).store(slope)
+                    loss, used = slopes.at(row, v).load(t.lanes), weight
+                    if kept:
+                        gain = where_kept(k, kept, a.gain.to(t.element).splat(t.lanes), first + v, start + row)
+                        loss, used = loss * gain, weight * gain
+                    weights.at(row, v).store(used)
+                    slopes.at(row, v).store((loss - rows.at(1, v).load(t.lanes)) * scale * weight)
                 for offsets in t.branches(k, count):
                     extents = (a.depth, size, offsets)
                     t.multiply(k, keys.shifted(start).transposed, slopes, extents, adding(dq_sums), self.height)
@@ -147,9 +153,9 @@ def _add_gradients(b: Builder) -> None:
     tiling, (*batch, queries, width), (keys, depth) = Tiling.of(q.dtype, b.target), y.shape, k.shape[-2:]
     tables = [packed_heads(b, x, typical(tiling.parts(queries))) for x in (k, v)]
     arrays = [q, *tables, dy, y, statistics, *(along_queries(b, x, tiling) for x in operands), *b.outputs]
-    block = key_block(keys, tiling, _BLOCK_BYTES)
-    arguments = BackwardArguments(batch_of(arrays, tuple(batch)), queries, keys, depth, width, block, op.scale)
-    types, scoring = tuple(array.type for array in arrays), Scoring(op.causal, op.modifier)
+    sizes = queries, keys, depth, width, key_block(keys, tiling, _BLOCK_BYTES)
+    arguments = BackwardArguments(batch_of(arrays, tuple(batch)), *sizes, op.scale, gain_of(op.dropout))
+    types, scoring = tuple(array.type for array in arrays), Scoring.of(op)
     kernel = AttentionBackward(tiling, tiling.rows_for(typical(depth)), types, scoring)
     b.launch(kernel, arguments, math.prod(batch), tiling.scratch(*_heights(tiling, arguments)))
 

@@ -30,12 +30,13 @@ from stridewise.engines.cpu.attention.blocks import (
     storing,
 )
 from stridewise.engines.cpu.attention.padding import wanted_panel, wanted_run
-from stridewise.engines.cpu.attention.scores import Scoring, along_queries, key_block
+from stridewise.engines.cpu.attention.scores import Scoring, along_queries, key_block, where_kept
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, target_of
 from stridewise.engines.cpu.product.microkernel import Arithmetic
 from stridewise.engines.protocol import Candidate, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Attention
+from stridewise.ir.ops.attention import gain_of
 from stridewise.ir.ops.base import WANTED
 from stridewise.layout.symbolic import (
     pinned,
@@ -54,6 +55,7 @@ class ForwardArguments(NamedTuple):
     key_block: Int
     scale: Real
     hidden: Real  # what a query that sees no key gives
+    gain: Real  # of the weights that dropout keeps
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class AttentionForward:
             first, count = t.part(k, a.queries, part)
         first_key, key_stop = wanted_run(k, flags, a.keys) if (flags := wanted.get("wanted_keys")) else (0, a.keys)
         statistics = operands.pop() if self.statistics else None
+        kept = operands.pop() if self.scoring.drops else None
         queries, scores, sums, logs = t.panels(k, a.depth, a.key_block, a.width, 1)
         pack(k, q.shifted(first).transposed, queries, a.depth, count)
         clear(k, sums.start, (a.width + t.rows) * t.width)
@@ -98,16 +101,16 @@ class AttentionForward:
                         peaks[v].value = k.max(peaks[v].value, score)  # a NaN shows in the total instead
                 bounds = {v: _finite(k, peaks[v].value) for v in offsets}
                 block, words = values.shifted(start // per_word), ceil_div(size, per_word)
-                added = self._exponentiate(
-                    k, scores, size, bounds, [block, keys.shifted(start + size)] * (per_word == 1)
-                )
+                upcoming = [block, keys.shifted(start + size)] * (per_word == 1)
+                added = self._exponentiate(k, scores, size, bounds, upcoming, kept and kept.shifted(first, start))
                 fades = {v: maths.decay(before[v] - bounds[v]) for v in offsets}
                 for v in offsets:
                     totals[v].value = k.fma(totals[v].value, fades[v], added[v])
                 self._accumulate(k, block, scores, sums, (a.width, words, offsets), fades)
 
             hidden = {v: totals[v].value.eq(0) for v in offsets}
-            factors = {v: k.select(hidden[v], a.hidden.to(t.element), 1.0 / totals[v].value) for v in offsets}
+            gain = a.gain.to(t.element)
+            factors = {v: k.select(hidden[v], a.hidden.to(t.element), gain / totals[v].value) for v in offsets}
             with k.loop(a.width) as row:
                 for v in offsets:
                     sums.at(row, v).store(sums.at(row, v).load(t.lanes) * factors[v])
@@ -119,7 +122,13 @@ class AttentionForward:
             copy(k, logs, statistics.shifted(first).transposed, 1, count)
 
     def _exponentiate(
-        self, k: Kernel, scores: Block, size: Value, bounds: dict[int, Value], upcoming: Sequence[Block]
+        self,
+        k: Kernel,
+        scores: Block,
+        size: Value,
+        bounds: dict[int, Value],
+        upcoming: Sequence[Block],
+        kept: Block | None,
     ) -> dict[int, Value]:
         """Turn scores into words of weights, and give their sums. The rows of `upcoming` are fetched meanwhile."""
         t, per_word = self.tiling, self.tiling.arithmetic.per_word
@@ -129,10 +138,12 @@ class AttentionForward:
         with k.loop(ceil_div(size, per_word)) as row:
             for block, line in itertools.product(upcoming, range(_PREFETCHED_LINES)):
                 (block.at(row) + line * 64 // t.element.size).prefetch(2)
+            keys = [k.min(row * per_word + i, size - 1) if i else row * per_word for i in range(per_word)]
             for v, bound in bounds.items():
                 weights = [maths.decay(scores.at(row * per_word + i, v).load(t.lanes) - bound) for i in range(per_word)]
-                scores.at(row, v).store(weights[0] if per_word == 1 else _paired(*weights))
                 totals[v].value += functools.reduce(operator.add, weights)
+                weights = [where_kept(k, kept, x, v, key) for x, key in zip(weights, keys, strict=True)]
+                scores.at(row, v).store(weights[0] if per_word == 1 else _paired(*weights))
         return {v: total.value for v, total in totals.items()}
 
     def _accumulate(
@@ -179,8 +190,9 @@ def _add_attention(b: Builder, kilobytes: int, pairs: bool) -> None:
     factors[:0] = b.wanted.values()
     arrays, depth = [*factors, *(along_queries(b, x, tiling) for x in operands), *statistics, y], factors[-3].shape[-1]
     block, hidden = key_block(keys, tiling, kilobytes << 10), 0.0 if op.safe else math.nan
-    arguments = ForwardArguments(batch_of(arrays, tuple(batch)), queries, keys, depth, width, block, op.scale, hidden)
-    types, scoring = tuple(array.type for array in arrays), Scoring(op.causal, op.modifier)
+    sizes = queries, keys, depth, width, block
+    arguments = ForwardArguments(batch_of(arrays, tuple(batch)), *sizes, op.scale, hidden, gain_of(op.dropout))
+    types, scoring = tuple(array.type for array in arrays), Scoring.of(op)
     kernel = AttentionForward(tiling, tiling.rows_for(typical(width)), types, scoring, op.statistics, tuple(b.wanted))
     b.launch(kernel, arguments, math.prod(batch) * tiling.parts(queries), tiling.scratch(depth, block, width, 1))
 

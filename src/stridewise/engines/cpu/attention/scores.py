@@ -10,6 +10,7 @@ from stridewise.engines.cpu.attention.blocks import Block, Tiling, transposed_co
 from stridewise.engines.cpu.builder import Builder, even_block
 from stridewise.engines.cpu.formulas import evaluate
 from stridewise.ir.formula import Formula
+from stridewise.ir.ops.attention import Scored
 from stridewise.layout.symbolic import known
 
 
@@ -17,6 +18,11 @@ from stridewise.layout.symbolic import known
 class Scoring:
     causal: bool
     modifier: Formula
+    drops: bool
+
+    @staticmethod
+    def of(op: Scored) -> "Scoring":
+        return Scoring(op.causal, op.modifier, op.dropout > 0)
 
     def keys_seen(self, k: Kernel, keys: Value, query_stop: Value) -> Value:
         return k.min(keys, query_stop) if self.causal else keys
@@ -29,6 +35,11 @@ class Scoring:
         if not self.causal:
             return score
         return k.select(k.iota(I32, lanes) < k.max(key - query, 0).to(I32), -math.inf, score)
+
+
+def where_kept(k: Kernel, kept: Block | None, x: Value, query: Index, key: Index) -> Value:
+    """For a vector of queries and one key: zero where dropout has dropped the weight."""
+    return x if kept is None else k.select(kept.at(query, key).load(x.lanes, kept.down), x, 0.0)
 
 
 def along_queries(b: Builder, operand: Array, tiling: Tiling) -> Array:

@@ -1,4 +1,4 @@
-"""The gradients of activations, dropout and softmax."""
+"""Dropout, and the gradients of activations, dropout and softmax."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,8 @@ from stridewise.ir.builders.reductions import reduce
 from stridewise.ir.formula import Expr
 from stridewise.ir.graph import Value
 from stridewise.ir.ops import Cat
-from stridewise.layout import Layout, elementwise
+from stridewise.layout import Layout, elementwise, is_empty, preserve
+from stridewise.layout.symbolic import when_large
 from stridewise.pytorch.eager_layout.common import iterate, over
 from stridewise.pytorch.eager_layout.table import SCALAR, Call, rule
 from stridewise.pytorch.lowering.pointwise import formula
@@ -58,6 +59,23 @@ def _prelu(g: Lowering, dy: Value, x: Value, weight: Value) -> list[Value]:
 
 rule("_prelu_kernel_backward")(over(1, 2, 0))
 rule("threshold_backward leaky_relu_backward")(over(1, 0))
+
+
+@lowers("stridewise::dropout")
+def _dropout(g: Lowering, x: Value, drawn: Value, gain: float) -> list[Value]:
+    """The mask was drawn in the order in which eager's lies in memory."""
+    eager = preserve(g.arguments[0].eager)
+    order = sorted(range(x.ndim), key=lambda dim: -when_large(eager.strides[dim]))
+    mask = g.permute(g.reshape(drawn, [x.shape[dim] for dim in order]), [order.index(dim) for dim in range(x.ndim)])
+    g.label = "dropout"
+    return [g.map(lambda a, kept: a * kept * gain, x, mask), mask]
+
+
+@rule("native_dropout stridewise::dropout")
+def _dropout_strides(call: Call) -> list[Layout]:
+    input = call[0].layout
+    mask = preserve(input)
+    return [input if is_empty(input) else elementwise(input, mask), mask]
 
 
 @rule("native_dropout_backward")

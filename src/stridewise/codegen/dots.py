@@ -17,14 +17,19 @@ _INSTRUCTIONS: dict[tuple[Type, int], list[tuple[str, str]]] = {
 _BYTE_PAIRS = {16: ("avx512bw", "x86.avx512.pmaddubs.w.512"), 8: ("avx2", "x86.avx2.pmadd.ub.sw")}
 
 
-def narrow_dot(total: Value, a: Value, b: Value) -> Value:
-    """`dot` of U8, where each pair of products adds up within 16 bits. x86's instruction saturates beyond that."""
-    k, lanes = total.k, total.lanes
-    feature, name = _BYTE_PAIRS.get(lanes, ("", ""))
-    if feature not in k.target.machine.features:
-        return dot(total, a, b, U8)
-    pairs = k.call(f"llvm.{name}", I16, a.bitcast(I8), b.bitcast(I8), lanes=2 * lanes)
-    return dot(total, pairs.bitcast(I32), k.constant(0x10001, I32, lanes), I16)
+def byte_pairs(a: Value, b: Value) -> Value:
+    """For each two of a's unsigned and b's signed bytes, the sum of their products, saturated to an int16."""
+    k, lanes = a.k, 2 * a.lanes
+    feature, name = _BYTE_PAIRS.get(a.lanes, ("", ""))
+    if feature in k.target.machine.features:
+        return k.call(f"llvm.{name}", I16, a.bitcast(I8), b.bitcast(I8), lanes=lanes)
+    a, b = a.bitcast(I16), b.bitcast(I16)
+    return k.intrinsic("sadd.sat", (a & 0xFF) * (b << 8).signed_shift(8), (a >> 8) * b.signed_shift(8))
+
+
+def widened_sum(total: Value, halves: Value) -> Value:
+    """Each int32 of total, plus the two int16 in the same place."""
+    return dot(total, halves.bitcast(I32), total.k.constant(0x10001, I32, total.lanes), I16)
 
 
 def dot(total: Value, a: Value, b: Value, element: Type) -> Value:

@@ -40,7 +40,7 @@ _FIRST_REVISION = "0.1.0"  # that release stored its own number for every engine
 
 
 def spelled(value: Any) -> str:
-    """An operator, or one of its attributes: its `kind`, then the fields that are not at their defaults."""
+    """An operator, or one of its attributes: its `kind`, then the fields not at their defaults, but for hints."""
     if type(value) is tuple:
         return f"({', '.join(map(spelled, value))}{',' * (len(value) == 1)})"
     if isinstance(value, Formula):
@@ -49,7 +49,7 @@ def spelled(value: Any) -> str:
     if not dataclasses.is_dataclass(value):
         return repr(value)
     name, *shown = _RELEASED[type(value)].split() if type(value) in _RELEASED else [getattr(value, "kind", "")]
-    fields = [field for field in dataclasses.fields(value) if field.compare]
+    fields = [field for field in dataclasses.fields(value) if field.compare and "hint" not in field.metadata]
     shown += sorted(f.name for f in fields if f.name not in shown and getattr(value, f.name) != f.default)
     return f"{name}({', '.join(f'{field}={spelled(getattr(value, field))}' for field in shown)})"
 

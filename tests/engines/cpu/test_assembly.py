@@ -23,6 +23,7 @@ CASES = {
     "stem": ("cpu.direct", conv(stride=2, pad=3), (1, 3, 224, 224), (64, 3, 7, 7)),
     "linear": ("cpu.direct", Linear(), (200, 384), (1536, 384)),
     "narrow": ("cpu.direct", Linear(narrow=True), (200, 384), (1536, 384)),
+    "mended": ("cpu.direct", Linear(low_zero=True), (200, 384), (1536, 384)),
     "winograd": ("cpu.winograd", conv(pad=1), (1, 128, 28, 28), (128, 128, 3, 3)),
     "depthwise3": ("cpu.depthwise", conv(pad=1, groups=96), (1, 96, 56, 56), (96, 1, 3, 3)),
     "depthwise7": ("cpu.depthwise", conv(pad=3, groups=96), (1, 96, 28, 28), (96, 1, 7, 7)),
@@ -64,7 +65,7 @@ def emitted(name, case, dtype, monkeypatch):
     return assembly(launch.kernel, launch.signature, TARGETS[name])
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case != "narrow"])
+@pytest.mark.parametrize("case", [case for case in CASES if case not in ("narrow", "mended")])
 @pytest.mark.parametrize(("name", "register"), [("avx2", "%ymm"), ("avx512", "%zmm"), ("neon", ".4s")])
 def test_inner_loops_do_not_spill(name, register, case, monkeypatch):
     loops = list(product_loops(emitted(name, case, torch.float32, monkeypatch)))
@@ -76,8 +77,8 @@ def test_inner_loops_do_not_spill(name, register, case, monkeypatch):
 
 LOW_PRECISION = [
     ("avx2", torch.uint8, "vpmaddwd", ("1x1", "winograd")),
-    ("avx2", torch.uint8, "vpmaddubsw", ("narrow",)),
-    ("avx512", torch.uint8, "vpmaddubsw", ("narrow",)),
+    ("avx2", torch.uint8, "vpmaddubsw", ("narrow", "mended")),
+    ("avx512", torch.uint8, "vpmaddubsw", ("narrow", "mended")),
     ("avx2-vnni", torch.int8, "vpdpbusd", ("1x1", "stem")),
     ("avx2-vnni", torch.uint8, "vpdpwssd", ("winograd",)),
     ("avx512", torch.uint8, "vpmaddwd", ("strided",)),

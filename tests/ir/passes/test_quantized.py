@@ -95,6 +95,19 @@ def check(function, inputs, *layers, count=None, remark=None):
     return ran
 
 
+@pytest.mark.parametrize(
+    ("zero", "dtype", "mends"), [(0, U8, True), (-120, I8, True), (128, U8, False), (0, I8, False)]
+)
+def test_without_vnni_bytes_are_multiplied_if_the_zero_point_is_low(zero, dtype, mends, make, monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_TARGET", "avx2")
+
+    def function(x, w):
+        return layer(F.linear, dq(x, 0.021, zero), w)
+
+    (step,) = check(function, [steps(make, 30, 256, dtype=dtype)], weights(make, 48, 256), count=1)
+    assert step.knobs.get("mend", False) is mends
+
+
 def test_a_convolution_is_padded_with_its_zero_point(every_target, make):
     def function(x, w):
         return q(layer(F.conv2d, dq(x, 0.021, 171), w, padding=(1, 2), stride=(2, 1)), 0.083, 120)

@@ -1,9 +1,10 @@
 """Loop nests over strided arrays of one shape."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from stridewise.codegen import Address, Fixed, Index, Int, Kernel, Pointer, Type
+from stridewise.codegen import BOOL, I64, Address, Fixed, Index, Int, Kernel, Pointer, Type, Value
 from stridewise.engines.arrays import Array, Axis
 from stridewise.layout.symbolic import Size, is_open, typical
 
@@ -40,6 +41,16 @@ def outer_pointers(k: Kernel, nest: Nest, types: Sequence[Type], flat: Index) ->
     for axis, coordinate in zip(nest.outer, coordinates, strict=False):
         pointers = moved(pointers, list(axis.strides), coordinate)
     return pointers
+
+
+@contextmanager
+def set_bits(k: Kernel, bits: Value) -> Iterator[Value]:
+    """A loop over the places of the ones in an int64, from the lowest."""
+    left = k.var(bits)
+    with k.forever() as leave_if:
+        leave_if(left.value.eq(0))
+        yield k.call("llvm.cttz.i64", I64, left.value, k.constant(0, BOOL))
+        left.value &= left.value - 1
 
 
 def fitting(extent: Size, most: int, *smaller: int) -> int:

@@ -3,7 +3,8 @@
 A product with `zero_point` set is quantised. It takes (x, w, zero) and no bias: x is uint8 or int8, w is int8, and zero
 is a 0-D tensor of x's dtype. It sums (x - zero) * w exactly in int32, and gives that as float32, or if `wide` as
 float64, which keeps every digit. So x is padded with `zero`. Scales and bias belong to the epilogue.
-`narrow` promises that no weight is larger than `NARROW` in magnitude.
+`narrow` promises that no weight is larger than `NARROW` in magnitude. `low_zero` says that zero is near the bottom of
+its range, as after a ReLU, so that most pixels are small. It is a hint, which changes no result.
 """
 
 import math
@@ -96,6 +97,7 @@ class Conv(Convolution):
     zero_point: bool = field(default=False, kw_only=True)
     wide: bool = field(default=False, kw_only=True)
     narrow: bool = field(default=False, kw_only=True)
+    low_zero: bool = field(default=False, kw_only=True, metadata={"hint": True})
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         x, w, *bias = inputs
@@ -178,6 +180,7 @@ class Linear(Op):
     zero_point: bool = field(default=False, kw_only=True)
     wide: bool = field(default=False, kw_only=True)
     narrow: bool = field(default=False, kw_only=True)
+    low_zero: bool = field(default=False, kw_only=True, metadata={"hint": True})
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         x, w, *bias = inputs

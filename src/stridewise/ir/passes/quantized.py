@@ -36,6 +36,7 @@ from stridewise.ir.types import FLOATS, DType
 from stridewise.layout.symbolic import greatest, same
 
 _MAX_TERMS = 3
+_LOW_ZERO = 32  # steps; SiLU and GELU leave a few below zero
 _CLAMPS = {"relu": (0, math.inf), "relu6": (0, 6)}
 _FLOAT_PRODUCTS = ("conv_dgrad", "matmul", "attention")
 
@@ -211,7 +212,8 @@ class _Rewriter:
         assert x is not None and w is not None
         g, bias = self._g, [self._value(value) for value in node.inputs[2:]]
         self._label(*node.labels)
-        op, after = replace(op, zero_point=True), op.rank if isinstance(op, Conv) else 0
+        low_zero = not isinstance(x.zero, Value) and x.zero - BYTE_RANGES[x.value.dtype][0] <= _LOW_ZERO
+        op, after = replace(op, zero_point=True, low_zero=low_zero), op.rank if isinstance(op, Conv) else 0
 
         def per_output(factor: Factor) -> Factor:
             if not isinstance(factor, Value):

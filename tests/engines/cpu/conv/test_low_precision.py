@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from stridewise.codegen import TARGETS
 from stridewise.ir.ops import AvgPool, Conv, ConvDgrad, ConvWgrad, Linear, MaxPool, Pointwise, Window
 from stridewise.ir.ops.conv import NARROW
 from stridewise.ir.types import DType
@@ -56,6 +57,34 @@ def test_narrow_weights_are_exact_at_the_ends_of_their_range(seed, monkeypatch):
     op, inputs = Conv(*settings, zero_point=True, narrow=True), [x, w, torch.tensor(rng.randrange(256)).to(dtype)]
     assert main_launch(offers(problem_of(op, inputs), "cpu.direct")[0]).kernel.arithmetic.narrow
     check(op, inputs, "cpu.direct", exact=True, constant=rng.choice([(1,), (1, 2)]), pick=best_of_each)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "op", "x", "w"),
+    [
+        ("avx2", torch.uint8, conv(pad=1), (3, 68, 5, 7), (19, 68, 3, 3)),
+        ("avx2", torch.int8, conv(stride=2, pad=1, groups=2), (3, 128, 6, 5), (32, 64, 2, 3)),
+        ("avx2", torch.uint8, Linear(), (3, 7, 8196), (17, 8196)),  # in several slabs
+        ("avx512", torch.uint8, conv(), (3, 1092, 3, 5), (70, 1092, 1, 1)),
+    ],
+)
+def test_sums_that_saturate_are_mended(target, dtype, op, x, w, monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_TARGET", target)
+    least = torch.iinfo(dtype).min
+    steps, w = pixels(*x, dtype=torch.uint8, last=len(x) == 4).int(), make(*w, dtype=torch.int8)
+    steps[0], steps[1], w[0], w[1] = 255, steps[1] % 2 + 128, -128, 127  # all saturate; and pairs on either side of it
+    steps[2] = torch.where(steps[2] > 200, steps[2], steps[2] % 8)
+    op = replace(op, zero_point=True, wide=True, low_zero=True)
+    inputs = [(steps + least).to(dtype), w, torch.tensor(least + 3, dtype=dtype)]
+    assert min(offers(problem_of(op, inputs), "cpu.direct"), key=lambda c: c.cost).knobs["mend"]
+    check(
+        op,
+        inputs,
+        "cpu.direct",
+        exact=True,
+        constant=(1, 2),
+        pick=lambda c: [each for each in c if each.knobs["mend"]][:1],
+    )
 
 
 @pytest.mark.parametrize(("target", "dtype"), list(zip(BYTE_TARGETS, BYTES * 3, strict=False)))
@@ -129,6 +158,12 @@ def test_every_float32_near_a_tie_is_rounded_to_bfloat16_as_torch_rounds_it():
     (found,), wanted = run(problem, offers(problem)[0], [x]), x.bfloat16()
     assert torch.equal(found.isnan(), x.isnan())
     assert torch.equal(found.view(torch.int16)[~x.isnan()], wanted.view(torch.int16)[~x.isnan()])
+
+
+def test_a_slow_dot_product_of_bfloat16_is_offered_last():
+    problem = problem_of(Linear(), [make(40, 64, dtype=torch.bfloat16), make(64, 64, dtype=torch.bfloat16)])
+    found = offers(replace(problem, target=replace(TARGETS["avx512-bf16"], slow_half_dot=True)), "cpu.direct")
+    assert {(c.knobs["pairs"], c.general) for c in found} == {(False, False), (True, True)}
 
 
 def in_pairs(candidates):

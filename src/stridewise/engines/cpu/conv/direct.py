@@ -17,7 +17,7 @@ from stridewise.engines.cpu.conv.border import add_border
 from stridewise.engines.cpu.conv.direct_kernel import MOST_TILES, Blocking, Direct, DirectArguments, Slabs
 from stridewise.engines.cpu.elementwise.epilogue import bind_epilogue, matrix_layout, matrix_strides, with_fixed_strides
 from stridewise.engines.cpu.elementwise.pointwise import add_map, copied
-from stridewise.engines.cpu.product import packing, staging
+from stridewise.engines.cpu.product import packing, saturation, staging
 from stridewise.engines.cpu.product.form import (
     PRODUCTS,
     Form,
@@ -46,9 +46,16 @@ _L1_BYTES = 32 << 10
 _WORTH_SPECIALISING = 1 << 20  # FLOP; smaller problems share kernels that take their strides at run time
 
 
-def _arithmetic(problem: Problem, pairs: bool) -> Arithmetic:
+def _arithmetic(problem: Problem, pairs: bool, mend: bool = False) -> Arithmetic:
     narrow = isinstance(problem.anchor, Conv | Linear) and problem.anchor.narrow
-    return Arithmetic.of(problem.inputs[0].dtype, target_of(problem), pairs, narrow)
+    return Arithmetic.of(problem.inputs[0].dtype, target_of(problem), pairs, narrow or mend)
+
+
+def _may_mend(problem: Problem, form: Form) -> bool:
+    """Whether 8-bit pixels that would be widened can be multiplied as bytes, with few sums to mend."""
+    op, is_deep = problem.anchor, form.inputs >= saturation.LEAST_CHANNELS and form.inputs % 4 == 0
+    gains = _arithmetic(problem, False, mend=True) != _arithmetic(problem, False)
+    return isinstance(op, Conv | Linear) and op.low_zero and is_deep and gains
 
 
 def _blocking(
@@ -157,12 +164,18 @@ def wanted_rows(b: Builder) -> Ref | None:
 
 
 def add_direct(
-    b: Builder, rows: int, vectors: int, merge: bool, pairs: bool = False, packed: Array | None = None
+    b: Builder,
+    rows: int,
+    vectors: int,
+    merge: bool,
+    pairs: bool = False,
+    packed: Array | None = None,
+    mend: bool = False,
 ) -> None:
     """`packed` has the weights' panels, if another engine has made them already."""
     form = form_of(b.problem)
     (x, w, bias), zero = operands(b, form), zero_point(b)
-    arithmetic = _arithmetic(b.problem, pairs)
+    arithmetic = _arithmetic(b.problem, pairs, mend)
     word, width = arithmetic.word, vectors * b.target.lanes(arithmetic.word)
     if len(form.parts) == 1 and not known(x.strides[1] == 1):
         x, form = _without_skipped_rows(x, form)
@@ -218,7 +231,7 @@ def add_direct(
                 skips_padding=padded and _needed_share(b.typical, typical(sweeps)) < 1,
                 scattered=rank > 0 and len(form.parts) > 1,
             )
-            kernel = Direct(arithmetic, height, width, form.outputs % width, rank, span, epilogue, total, stager)
+            kernel = Direct(arithmetic, height, width, form.outputs % width, rank, span, epilogue, total, stager, mend)
             table = blocking.row_block * (taps + 1) * I64.size if rank else 0
             b.launch(
                 kernel, arguments, items, blocking.strip * x.strides[-1] * arithmetic.pixel.size if stage else table
@@ -262,17 +275,19 @@ def _cost(problem: Problem, form: Form, arithmetic: Arithmetic, rows: int, vecto
 class DirectEngine(CpuEngine):
     name = "cpu.direct"
     ops = PRODUCTS
-    knob_defaults = PAIRS_DEFAULT
+    knob_defaults = PAIRS_DEFAULT | {"mend": False}
     takes_neighbours = ("prologue", "wanted_rows")
 
     def offer(self, problem: Problem) -> Sequence[Candidate]:
         form, target, dtype = form_of(problem), target_of(problem), problem.inputs[0].dtype
         last, offers = form.parts[0][-1], []
         mergeable = len(form.parts) == form.groups == last.gap == 1 < last.taps and form.inputs < 32
-        for pairs, merge in itertools.product(Arithmetic.pair_choices(dtype, target), (False, True)[: 1 + mergeable]):
-            arithmetic = _arithmetic(problem, pairs)
+        for pairs, merge, mend in itertools.product(
+            Arithmetic.pair_choices(dtype, target), {False, mergeable}, {False, _may_mend(problem, form)}
+        ):
+            arithmetic = _arithmetic(problem, pairs, mend)
             for rows, vectors in _tiles(target, form, arithmetic, target.lanes(arithmetic.word)):
-                knobs = {"rows": rows, "vectors": vectors, "merge": merge, "pairs": pairs}
-                cost = _cost(problem, form, arithmetic, rows, vectors, merge)
+                knobs = {"rows": rows, "vectors": vectors, "merge": merge, "pairs": pairs, "mend": mend}
+                cost = _cost(problem, form, arithmetic, rows, vectors, merge) * (saturation.SLOWNESS if mend else 1)
                 offers.append(candidate(problem, add_direct, knobs, cost=cost, notes=arithmetic.notes))
         return offers

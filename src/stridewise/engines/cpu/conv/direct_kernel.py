@@ -27,6 +27,7 @@ from stridewise.engines.cpu.elementwise.epilogue import (
 )
 from stridewise.engines.cpu.product.form import Walk
 from stridewise.engines.cpu.product.microkernel import Arithmetic, Lookahead, Tile
+from stridewise.engines.cpu.product.saturation import Excess
 from stridewise.engines.cpu.product.staging import Stage, Staging
 
 MOST_TILES = 32  # in a block
@@ -103,6 +104,7 @@ class Direct:
     With `total`, a panel goes over the strip slab by slab, and each tile's sums are added to totals of that type on
     the stack. So the part of the panel that is in use stays in the cache, and long sums do not drift.
     With `staging`, a strip's pixels are first made in scratch, where there is then no table.
+    With `mends`, bytes are multiplied as if the weights were narrow, and `saturation` makes the sums exact.
     """
 
     arithmetic: Arithmetic
@@ -114,6 +116,7 @@ class Direct:
     epilogue: Epilogue
     total: Type | None = None
     staging: Staging | None = None
+    mends: bool = False
 
     def emit(self, k: Kernel) -> None:
         self.run(k, k.read(DirectArguments), k.item, k.scratch(I64))
@@ -167,12 +170,18 @@ class Direct:
                 ahead = Lookahead(k, panel + end, row_bytes, tiles, a.blocking.sparsity)
                 with k.loop(start, stop, entries) as at:
                     entry = k.min(at, count - entries)
+                    taps = functools.partial(self._taps, k, a, strip, entry, group, panel, slab)
+                    if excess := Excess(k, self.rows, columns) if self.mends else None:
+                        with taps() as (pixels, weights):
+                            excess.gather(pixels, weights, self.width, *slab.words)
                     tile = Tile(k, self.arithmetic, self.rows, columns, starts, slab.starts_panel)
                     coming = self._coming_rows(
                         k, a, self._result_rows(a, table, first, entry)[0], slab, column, columns
                     )
-                    with k.when(self._is_wanted(a, strip, entry)):
-                        self._multiply(k, a, strip, tile, entry, group, panel, slab, ahead, coming)
+                    with taps() as (pixels, weights):
+                        self._multiply(k, a, tile, pixels, weights, slab, ahead, coming)
+                    if excess:
+                        excess.add_to(tile)
                     if totals:
                         place = totals + (at - start) * (self.span * self.width)
                         tile.carry(place, self.width, slab.starts_panel, slab.ends_panel)
@@ -269,48 +278,55 @@ class Direct:
             inside.append(a.zeros.cast(U8).load().ne(0))
         return functools.reduce(operator.or_, inside)
 
-    def _multiply(
-        self,
-        k: Kernel,
-        a: DirectArguments,
-        strip: _Strip,
-        tile: Tile,
-        entry: Value,
-        group: Index,
-        panel: Pointer,
-        slab: _Slab,
-        ahead: Lookahead,
-        coming: Callable[[], None],
-    ) -> None:
-        word, element, depth, rest = self.arithmetic.word, TYPES[self.arithmetic.pixel], a.depth, a.depth_rest
-        table, stored = strip.table, depth + min(a.short, 1)
+    @contextmanager
+    def _taps(
+        self, k: Kernel, a: DirectArguments, strip: _Strip, entry: Value, group: Index, panel: Pointer, slab: _Slab
+    ) -> Iterator[tuple[list[Pointer], Pointer]]:
+        """A loop over the slab's taps that a tile needs: the first word of each row's pixel, and of the weights."""
+        word, element = self.arithmetic.word, TYPES[self.arithmetic.pixel]
+        table, stored = strip.table, a.depth + min(a.short, 1)
         channel = 0 if (step := a.x_group) is None else group * step
-        with k.loop(*slab.taps) as tap, k.when(self._is_needed(a, table, entry, tap)):
+        is_wanted = self._is_wanted(a, strip, entry)
+        with k.when(is_wanted), k.loop(*slab.taps) as tap, k.when(self._is_needed(a, table, entry, tap)):
             if self.rank:
                 starts = [(place + 1 + tap).load_pointer(element) for place in self._entries(a, table, entry)]
             else:
                 starts = [strip.pixels + entry * a.x_rows]
             span = range(self.rows // len(starts))
             pixels = [(start + channel + r * a.x_rows).cast(word) for start in starts for r in span]
-            weights = panel + tap * stored * self.width
+            yield pixels, panel + tap * stored * self.width
 
-            def accumulate(start: Index, count: int) -> None:
-                ahead.advance(count)
-                # Neighbouring pixels of a few bytes share words, which LLVM would hold on to, and spill.
-                for at, size in [(c, 1) for c in range(count)] if self.span > 1 and word is I32 else [(0, count)]:
-                    panel_row = weights + start * self.width + at * self.width
-                    tile.accumulate(lambda r, c: pixels[r] + start + (at + c), panel_row, self.width, size)  # noqa: B023
-                    tile.pin()
+    def _multiply(
+        self,
+        k: Kernel,
+        a: DirectArguments,
+        tile: Tile,
+        pixels: Sequence[Pointer],
+        weights: Pointer,
+        slab: _Slab,
+        ahead: Lookahead,
+        coming: Callable[[], None],
+    ) -> None:
+        """One tap."""
+        word, depth, rest = self.arithmetic.word, a.depth, a.depth_rest
 
-            unroll = self.arithmetic.unroll(k.target)
-            with k.loop(slab.words[0], k.select(slab.ends_tap, depth - rest, slab.words[1]), unroll) as start:
-                coming()
-                accumulate(start, unroll)
-            with k.when(slab.ends_tap):
-                accumulate(depth - rest, rest)
-                if a.short:
-                    tile.accumulate_short(lambda r: pixels[r] + depth, weights + depth * self.width, a.short)
-                    tile.pin()
+        def accumulate(start: Index, count: int) -> None:
+            ahead.advance(count)
+            # Neighbouring pixels of a few bytes share words, which LLVM would hold on to, and spill.
+            for at, size in [(c, 1) for c in range(count)] if self.span > 1 and word is I32 else [(0, count)]:
+                panel_row = weights + start * self.width + at * self.width
+                tile.accumulate(lambda r, c: pixels[r] + start + (at + c), panel_row, self.width, size)  # noqa: B023
+                tile.pin()
+
+        unroll = self.arithmetic.unroll(k.target)
+        with k.loop(slab.words[0], k.select(slab.ends_tap, depth - rest, slab.words[1]), unroll) as start:
+            coming()
+            accumulate(start, unroll)
+        with k.when(slab.ends_tap):
+            accumulate(depth - rest, rest)
+            if a.short:
+                tile.accumulate_short(lambda r: pixels[r] + depth, weights + depth * self.width, a.short)
+                tile.pin()
 
     def _finish(
         self, k: Kernel, a: DirectArguments, tile: Tile, rows: Sequence[Row], column: Value, columns: int

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from stridewise.codegen import F32, F64, I8, I16, I32, U8, Index, Kernel, Pointer, Target, Type, Value, Var
-from stridewise.codegen.dots import narrow_dot
+from stridewise.codegen.dots import byte_pairs, widened_sum
 from stridewise.engines.arrays import TYPES
 from stridewise.ir.types import FLOATS, DType
 
@@ -23,7 +23,7 @@ class Arithmetic:
     word: Type
     pixel: DType
     weight: DType
-    narrow: bool = False  # bytes without VNNI, for weights of seven bits
+    narrow: bool = False  # bytes without VNNI, which are exact for weights of seven bits, or through `saturation`
 
     @staticmethod
     def of(dtype: DType, target: Target, pairs: bool = False, narrow: bool = False) -> "Arithmetic":
@@ -94,7 +94,7 @@ class Arithmetic:
         if self.per_word == 1:
             return total.k.fma(pixels, weights, total)
         if self.narrow:
-            return narrow_dot(total, pixels, weights)
+            return widened_sum(total, byte_pairs(pixels, weights))
         return total.k.dot(total, pixels, weights, TYPES[self.pixel])
 
     def words(self, parts: Sequence[Value]) -> Value:

@@ -1,9 +1,6 @@
 """Stable sorting inside a kernel. An *entry* is two int64s: a key, whose unsigned order counts, and a position."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from stridewise.codegen import BOOL, I32, I64, Index, Kernel, Pointer, Value
+from stridewise.codegen import I32, I64, Index, Kernel, Pointer, Value
 
 ENTRY_BYTES = 2 * I64.size
 _FEW = 96  # up to here, comparing all pairs beats clearing and summing the counters of a radix sort
@@ -29,16 +26,6 @@ def store_entry(entries: Pointer, place: Index, key: Value, position: Index) -> 
 
 def position_at(entries: Pointer, place: Index) -> Value:
     return (entries + (2 * place + 1)).load()
-
-
-@contextmanager
-def set_bits(k: Kernel, bits: Value) -> Iterator[Value]:
-    """A loop over the places of the ones in an int64, from the lowest."""
-    left = k.var(bits)
-    with k.forever() as leave_if:
-        leave_if(left.value.eq(0))
-        yield k.call("llvm.cttz.i64", I64, left.value, k.constant(0, BOOL))
-        left.value &= left.value - 1
 
 
 def sort_entries(k: Kernel, entries: Pointer, count: Value) -> None:

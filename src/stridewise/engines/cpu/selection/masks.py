@@ -7,7 +7,7 @@ from stridewise.codegen import BOOL, I64, Address, Int, Kernel, Type, Value
 from stridewise.engines.arrays import Axis
 from stridewise.engines.cpu import loops
 from stridewise.engines.cpu.builder import Builder, CpuEngine
-from stridewise.engines.cpu.selection.entries import set_bits
+from stridewise.engines.cpu.loops import set_bits
 from stridewise.engines.registry import register
 from stridewise.ir.ops.selection.masks import NonZero
 from stridewise.layout.symbolic import known

@@ -8,11 +8,11 @@ from stridewise.codegen import I64, Address, Int, Kernel, Type
 from stridewise.engines.arrays import Axis, axes_of, ceil_div
 from stridewise.engines.cpu import loops
 from stridewise.engines.cpu.builder import ITEM_ELEMENTS, Builder, CpuEngine, even_block
+from stridewise.engines.cpu.loops import set_bits
 from stridewise.engines.cpu.selection.entries import (
     ENTRY_BYTES,
     key_of,
     position_at,
-    set_bits,
     sort_entries,
     store_entry,
 )

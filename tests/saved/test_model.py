@@ -12,6 +12,8 @@ import torch
 
 import stridewise as sw
 from stridewise.codegen import compile_count
+from stridewise.saved import code
+from stridewise.saved.embedded import processor
 from stridewise.saved.format import SavedFile
 from stridewise.system import host, linux
 from tests.saved.harness import HERE, assert_close, eager, inputs_of_net, noise
@@ -163,3 +165,21 @@ def test_two_cpus_of_one_core_count_once(tmp_path, monkeypatch):
     for cpus, count in (({0, 1, 2, 3}, 2), ({0, 2}, 1), ({2, 3}, 2), ({0, 2, 8, 9}, 3)):
         monkeypatch.setattr(os, "sched_getaffinity", lambda _, cpus=cpus: cpus)
         assert linux.physical_cores(tmp_path) == count
+
+
+@pytest.mark.skipif(host.machine() != "x86_64", reason="needs x86's CPUID")
+@pytest.mark.parametrize(
+    ("vendor", "targets", "expected"),
+    [
+        (b"Auth", ["avx2", "avx512-vnni", "avx512-bf16"], "avx512-bf16"),
+        (b"Genu", ["avx2", "avx512-vnni", "avx512-bf16"], "avx512-vnni"),
+        (b"Genu", ["avx2", "avx512-bf16"], "avx512-bf16"),
+    ],
+)
+def test_intels_slow_bfloat16_dot_product_is_passed_over(vendor, targets, expected, tmp_path, monkeypatch):
+    # Stand-ins that report every feature, and in leaf 0 this vendor.
+    cpuid = bytes.fromhex(f"c702ffffff7f c74204ffffffff 48c74208ffffffff 85ff 7507 c74204{vendor.hex()} c3")
+    monkeypatch.setattr(processor, "X86_CODE", {"cpuid": cpuid, "xgetbv": bytes.fromhex("b8ff000000 c3")})
+    monkeypatch.delenv("STRIDEWISE_TARGET", raising=False)
+    sw.export(torch.nn.ReLU(), (torch.ones(3),), tmp_path / "relu.stridewise", targets=targets)
+    assert code._for_this_processor(SavedFile(str(tmp_path / "relu.stridewise")))[2] == expected

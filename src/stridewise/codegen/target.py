@@ -43,6 +43,7 @@ class Target:
     pair_dot: bool = True  # two-way int16 dot product; NEON multiplies the two halves apart
     half_dot: bool = False  # two-way bfloat16 dot product into float32 (AVX512-BF16, Arm's BFDOT)
     slab_bytes: int = 64 << 10  # of weights, that a product uses for many rows before it goes on; they stay in L2
+    slow_half_dot: bool = False  # it has that instruction, but two FMAs take less time
     vector_passes: int = 1  # that a vector takes through the arithmetic units
 
     def lanes(self, element: Type) -> int:
@@ -83,7 +84,7 @@ _neon = Target(
 # Processors whose arithmetic units are narrower than their registers, by LLVM's name.
 _UNIT_BYTES = {"znver1": 16, "znver4": 32}
 
-# The host takes the last one whose features it has.
+# The host takes the last one whose features it has, unless that one adds a bfloat16 dot product which does not pay.
 TARGETS = {
     target.name: target
     for target in (
@@ -167,4 +168,11 @@ def _host_target(requested: str) -> Target | None:
     usable = [target for target in TARGETS.values() if target.machine.features <= host_machine().features]
     if not usable:
         return None
+    if not requested and usable[-1].half_dot and not _half_dot_pays(host_machine()):
+        return replace(usable[-2], half_dot=True, slow_half_dot=True).on_host()  # a stored plan may still ask for it
     return (TARGETS[requested] if requested else usable[-1]).on_host()
+
+
+def _half_dot_pays(machine: Machine) -> bool:
+    """By published figures it has half the FMA's rate on Intel's Sapphire Rapids, and 0.6 of it on Apple's M4."""
+    return machine.cpu.startswith("znver") if machine.is_x86 else not machine.cpu.startswith("apple")

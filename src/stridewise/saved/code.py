@@ -74,7 +74,8 @@ def _for_this_processor(file: SavedFile) -> tuple[Block, int, str]:
         raise errors.UnsupportedError(
             f"{file.path} has no target for this processor, which lacks instructions that each of {stored} needs"
         )
-    name = os.environ.get("STRIDEWISE_TARGET") or usable[-1]
+    best = block.function("best", 0)  # version 1 has none
+    name = os.environ.get("STRIDEWISE_TARGET") or (entry["targets"][best()] if best else usable[-1])
     if name not in usable:
         raise errors.UnsupportedError(
             f"STRIDEWISE_TARGET is {name!r}, but {file.path} has {stored}, of which this processor runs "

@@ -158,6 +158,8 @@ def candidate(
     def build(problem: Problem = problem) -> Native:
         return Builder(problem).built(lambda b: add_launches(b, **(knobs or {})))
 
+    if knobs and knobs.get("pairs") and target_of(problem).slow_half_dot:
+        fields["general"] = True
     return Candidate(build, knobs or {}, build_open=build, **fields)
 
 

@@ -24,7 +24,9 @@ _X86 = {
 _OSXSAVE = 1, 0, 2, 27
 _HWCAP, _HWCAP2 = 16, 26
 _ARM = {"neon": (_HWCAP, 1), "dotprod": (_HWCAP, 20), "i8mm": (_HWCAP2, 13), "bf16": (_HWCAP2, 14)}
-_BITS = {name: bit for bit, name in enumerate((*_X86, *_ARM))}
+INTEL = "intel"  # no instruction set: who made the processor
+_INTEL_WORD = int.from_bytes(b"Genu", "little")
+_BITS = {name: bit for bit, name in enumerate((*_X86, *_ARM, INTEL))}
 
 # LLVM has no intrinsic for CPUID, and llvmlite has an assembler only for the host.
 X86_CODE = {
@@ -57,6 +59,7 @@ def features(k: Routine) -> None:
         k.give(0, when=(cpuid(0, 0)[0] < 7) | has(*_OSXSAVE).eq(0))
         saved = k.invoke("xgetbv")
         found = {name: k.select((saved & state).eq(state), has(*where), 0) for name, (*where, state) in _X86.items()}
+        found[INTEL] = cpuid(0, 0)[1].eq(_INTEL_WORD).to(I64)
     k.give(functools.reduce(operator.or_, (present << _BITS[name] for name, present in found.items())))
 
 

@@ -59,6 +59,22 @@ def usable(k: Routine) -> None:
     k.give(found.value)
 
 
+def best(k: Routine) -> None:
+    """Returns the number of the last usable target, or -1.
+
+    Intel's bfloat16 dot product is slower than its FMA, so there a target with it gives way to another with VNNI.
+    """
+    targets, allowed = follow(k, root(k)[Root.TARGETS]), k.invoke(usable)
+    is_intel = (k.invoke(processor.features) & processor.mask_of([processor.INTEL])).ne(0)
+    found, has_vnni = k.var(-1), k.var(0)
+    with k.loop(targets[0]) as index, k.when((allowed >> index & 1).ne(0)):
+        needs = follow(k, targets[1 + index])[Build.FEATURES]
+        gives_way = is_intel & has_vnni.value.ne(0) & (needs & processor.mask_of(["avx512bf16"])).ne(0)
+        found.value = k.select(gives_way, found.value, index)
+        has_vnni.value |= needs & processor.mask_of(["avx512vnni"])
+    k.give(found.value)
+
+
 def start(k: Routine, descriptor: Value, offset: Value, target: Value, threads: Value, result: Value) -> None:
     """Make a model of a usable target, from the tensors at `offset` in a file. It closes the descriptor.
 
@@ -85,10 +101,8 @@ def create(k: Routine, path: Value, threads: Value, result: Value) -> None:
     k.give(ARGUMENT, when=result.eq(0))
     Words(result)[0] = 0
     k.give(ARGUMENT, when=path.eq(0) | (threads < 0))
-    targets, best = k.invoke(usable), k.var(-1)
-    with k.loop(follow(k, root(k)[Root.TARGETS])[0]) as index:
-        best.value = k.select((targets >> index & 1).ne(0), index, best.value)
-    k.give(NO_TARGET, when=best.value < 0)
+    target = k.invoke(best)
+    k.give(NO_TARGET, when=target < 0)
     descriptor, header = k.c_long("open_to_read", path), k.local(1)
     k.give(UNREADABLE, when=descriptor < 0)
     got = k.c_long("pread", descriptor, header, I64.size, 0)
@@ -105,7 +119,7 @@ def create(k: Routine, path: Value, threads: Value, result: Value) -> None:
     with k.when(made[2].eq(0)):
         k.c_int("close", descriptor)
         k.give(NO_MEMORY)
-    status = k.invoke(start, descriptor, I64.size + header[0], best.value, chosen.value, made)
+    status = k.invoke(start, descriptor, I64.size + header[0], target, chosen.value, made)
     with k.when(status.ne(OK)):
         k.invoke(pool.close_pool, made[2])
         k.give(status)
@@ -131,11 +145,11 @@ def seed(k: Routine, handle: Value, number: Value) -> None:
 
 
 ENTRIES = (  # what `saved.code` calls
-    *(usable, start, seed, destroy, calls.run_timed, calls.fit, calls.call, *calls.ENTRIES),
+    *(usable, best, start, seed, destroy, calls.run_timed, calls.fit, calls.call, *calls.ENTRIES),
     *(pool.open_pool, pool.close_pool, pool.run_on_threads),
 )
 C_ENTRIES = (create, seed, destroy, calls.run, *calls.ENTRIES)
 ROUTINES = (
-    *(usable, start, create, seed, destroy, _pack),
+    *(usable, best, start, create, seed, destroy, _pack),
     *(*calls.ROUTINES, *workspace.ROUTINES, *processor.ROUTINES, *pool.ROUTINES),
 )

@@ -274,3 +274,9 @@ def test_producers_write_straight_into_a_cat():
     steps = [step.ops[0] for step in sw.explain(dense_block, *inputs, policy=STRICT).steps]
     assert steps == ["relu", *["convolution"] * 3, "max_pool2d", "copy"]
     torch.testing.assert_close(sw.compile(dense_block)(*inputs), dense_block(*inputs), rtol=1e-4, atol=1e-3)
+
+
+def test_a_compiled_function_can_be_explained_and_compiled_again():
+    fast, x = sw.compile(lambda x: (x * 2).relu()), image()
+    assert [step.engine for step in sw.explain(fast, x).steps] == ["cpu.pointwise"]
+    assert torch.equal(sw.compile(fast)(x), (x * 2).relu())

@@ -1,5 +1,6 @@
 """What torch puts around a backend: its registry, and runtime wrappers that most inference graphs can do without."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,14 @@ def register(name: str, backend: Callable[..., Any]) -> None:
         torch._dynamo.lookup_backend(name)  # loads the entry point
     else:
         torch._dynamo.register_backend(backend, name=name)
+
+
+def standing_for(compiled: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """`wrapper`, made to look like a compiled function. Dynamo unwraps both, if it is compiled again."""
+    functools.update_wrapper(wrapper, compiled)
+    if getattr(compiled, "_torchdynamo_wrapper_id", None) == id(compiled):
+        vars(wrapper)["_torchdynamo_wrapper_id"] = id(wrapper)
+    return wrapper
 
 
 def wrappers_are_idle(graph: GraphModule, kinds: Sequence[type]) -> bool:

@@ -22,6 +22,7 @@ from stridewise.compat.capture import our_wrapper
 from stridewise.compat.guards.objects import Unwatchable, Watchlist
 from stridewise.compat.guards.tree import GIVEN_CONSTANT, GIVEN_TENSOR, Walk
 from stridewise.compat.tensors import is_profiling
+from stridewise.compat.wrappers import standing_for
 
 _C = torch._C
 _OUTPUTS = "graph_out_0"
@@ -41,9 +42,7 @@ def on_compiled_function(wrap: Callable[[Callable[..., Any]], Callable[..., Any]
         compiled = make(self, function)
         if type(compiled) is not FunctionType or not our_wrapper(self.callback) or eval_frame.config.compiled_autograd:
             return compiled
-        wrapper: Any = functools.wraps(compiled)(wrap(compiled))
-        wrapper._torchdynamo_wrapper_id = id(wrapper)  # so that Dynamo can unwrap it, as it does its own
-        return wrapper
+        return standing_for(compiled, wrap(compiled))
 
     eval_frame.OptimizeContext.__call__ = made  # type: ignore[method-assign, assignment]
 

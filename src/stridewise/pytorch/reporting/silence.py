@@ -1,6 +1,5 @@
 """Warns, once, of what `torch.compile` leaves to eager without a word, and so never shows to the backend."""
 
-import functools
 import warnings
 import weakref
 from collections.abc import Callable
@@ -11,6 +10,7 @@ import torch
 
 from stridewise.compat import hooks
 from stridewise.compat.shadow import tree_leaves
+from stridewise.compat.wrappers import standing_for
 from stridewise.errors import StridewiseWarning
 from stridewise.pytorch.reporting import recording
 
@@ -71,7 +71,6 @@ def watched(model: Any, call: Callable[..., Any]) -> Callable[..., Any]:
     """`call`, with a warning if its first run reaches no compiled graph."""
     is_new = True
 
-    @functools.wraps(call)
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal is_new
         if torch.compiler.is_compiling() or not is_new:
@@ -79,7 +78,7 @@ def watched(model: Any, call: Callable[..., Any]) -> Callable[..., Any]:
         is_new = False
         return _watched_call(model, call, args, kwargs)
 
-    return run
+    return standing_for(call, run)
 
 
 def _watch_module(compiled: torch.nn.Module, model: torch.nn.Module) -> None:
@@ -87,13 +86,12 @@ def _watch_module(compiled: torch.nn.Module, model: torch.nn.Module) -> None:
     forward, owner = compiled.forward, weakref.ref(compiled)
     once = watched(model, forward)
 
-    @functools.wraps(forward)
     def first(*args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and (module := owner()) is not None and module.forward is first:
             module.forward = forward
         return once(*args, **kwargs)
 
-    compiled.forward = first
+    compiled.forward = standing_for(forward, first)
 
 
 def _limit_reached(code: CodeType, setting: str, limit: int) -> None:

@@ -126,9 +126,10 @@ def test_a_loop_that_never_ends_can_be_interrupted(saved):
     model, before = saved(build, x=(F32, ())), signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            signal.setitimer(signal.ITIMER_REAL, 0.05, 2)  # again, if a finaliser swallows the first
             model(np.float32(0.5))
     finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
     assert model(np.float32(3))[1].tolist() == [2, 1, 0]
 

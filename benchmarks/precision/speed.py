@@ -1,0 +1,59 @@
+"""`float32_precision="high"` against our own float32, at batch 1.
+
+    python benchmarks/precision/speed.py [MODEL ...] [--target avx2] [--rounds 15]
+
+Models are compiled; with `--target` they are exported for it, so that one processor can run another's machine code.
+"""
+
+import argparse
+import functools
+import statistics
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+import stridewise as sw
+from stridewise.bench.models.loading import load_model
+from stridewise.bench.models.spec import ModelSpec
+from stridewise.bench.timing import race, retain_freed_memory
+from stridewise.codegen import host_target
+
+MODELS = ["vit_small_patch16_224", "convnext_tiny", "sentence-transformers/all-MiniLM-L6-v2"]
+
+
+def prepared(model: torch.nn.Module, inputs: tuple, precision: str, target: str | None) -> Callable[[], object]:
+    policy = sw.Policy(float32_precision=precision)
+    if target is None:
+        call = functools.partial(sw.compile(model, policy, dynamic=False), *inputs)
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            sw.export(model, inputs, path := Path(folder, "net.stridewise"), targets=target, policy=policy)
+            call = functools.partial(sw.load(path, torch.get_num_threads()), *(x.numpy() for x in inputs))
+    call()
+    return call
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--target")
+    parser.add_argument("--rounds", type=int, default=15)
+    options, ratios = parser.parse_args(), []
+    retain_freed_memory()
+    print(f"{options.target or host_target().name}, {torch.get_num_threads()} threads\n")
+    print('| Model | "highest", ms | "high", ms | Speed-up |\n|---|--:|--:|--:|')
+    for name in options.models:
+        torch.compiler.reset()
+        model, inputs = load_model(ModelSpec(name))
+        calls = [prepared(model, inputs, precision, options.target) for precision in ("highest", "high")]
+        highest, high = race(calls, options.rounds, seconds=0.15)
+        ratios.append(highest / high)
+        print(f"| {name} | {1e3 * highest:.1f} | {1e3 * high:.1f} | {ratios[-1]:.2f} |", flush=True)
+    print(f"| geometric mean | | | {statistics.geometric_mean(ratios):.2f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -11,6 +11,7 @@ from torch import nn
 import stridewise as sw
 from stridewise import ort, system
 from stridewise.planning.switches import of_cpu
+from stridewise.tuning import reuse
 from tests.engines.harness import needs_kernels
 from tests.onnx.support import model_of, node, random
 from tests.planning.planted import Case
@@ -81,7 +82,8 @@ def test_which_switches_speak_for_a_cpu(statement, expected):
     assert of_cpu() == expected
 
 
-def test_a_compiled_model_follows_the_switches_and_its_weights_at_each_call():
+def test_a_compiled_model_follows_the_switches_and_its_weights_at_each_call(monkeypatch):
+    monkeypatch.setattr(reuse, "SECOND_BYTES", 0)  # as for a large model, which has no room for second packings
     model = seeded(Net)
     fast = torch.compile(model, backend="stridewise")
     assert [rounded(fast, model) for _ in range(3)] == [(False, False)] * 3

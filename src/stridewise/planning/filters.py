@@ -25,6 +25,22 @@ class Settings(NamedTuple):
     kernels_denied: bool = False  # the process has given up the right to load code, so old plans cannot pack again
 
 
+def _high(policy: Policy, switches: Switches) -> Switches:
+    if policy.float32_precision is None:
+        return Switches() if policy.allow_tf32 is False else switches
+    return Switches(*[policy.float32_precision == "high"] * 2)
+
+
+def high_on_cpu(policy: Policy, settings: Settings) -> Switches:
+    """What may be as inexact as TF32 there."""
+    return _high(policy, settings.cpu_switches)
+
+
+def _is_on(switches: Switches, problem: Problem) -> bool:
+    """As in eager, one switch is for convolutions and one for other products."""
+    return switches.convolutions if isinstance(problem.anchor, Convolution) else switches.products
+
+
 class Filters:
     """Each method gives the reason why a candidate is dropped, or None if it passes."""
 
@@ -49,25 +65,20 @@ class Filters:
         now = self._settings
         return self._policy.tune or (now.cudnn_benchmark and now.cudnn_enabled and self._follows_cudnn(problem))
 
-    def _is_switched_on(self, problem: Problem) -> bool:
-        """As in eager, each device has one switch for convolutions and one for other products."""
+    def _switches(self, problem: Problem) -> Switches:
         now = self._settings
-        switches = now.cpu_switches if problem.device == "cpu" else Switches(now.tf32_convolutions, now.tf32_products)
-        return switches.convolutions if isinstance(problem.anchor, Convolution) else switches.products
+        return now.cpu_switches if problem.device == "cpu" else Switches(now.tf32_convolutions, now.tf32_products)
 
     def _is_high(self, problem: Problem) -> bool:
-        """Whether float32 may be as inexact as TF32."""
-        if self._policy.float32_precision is not None:
-            return self._policy.float32_precision == "high"
-        return self._is_switched_on(problem) and self._policy.allow_tf32 is not False
+        return _is_on(_high(self._policy, self._switches(problem)), problem)
 
     def is_aten_too_inexact(self, problem: Problem) -> bool:
         """ATen follows only the switches, which are the whole process's and so not ours to flip."""
         is_product = isinstance(problem.anchor, Convolution | Linear) and problem.inputs[0].dtype is DType.float32
-        return is_product and self._is_switched_on(problem) and not self._allows_tf32(problem)
+        return is_product and _is_on(self._switches(problem), problem) and not self._allows_tf32(problem)
 
     def is_aten_too_exact(self, problem: Problem) -> bool:
-        return self._allows_tf32(problem) and not self._is_switched_on(problem)
+        return self._allows_tf32(problem) and not _is_on(self._switches(problem), problem)
 
     def _allows_tf32(self, problem: Problem) -> bool:
         return self._is_high(problem) if self._policy.allow_tf32 is None else self._policy.allow_tf32

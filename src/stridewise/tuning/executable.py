@@ -20,6 +20,7 @@ from stridewise.linking.stages import in_stages
 from stridewise.linking.steps import Step
 from stridewise.native.arena import ALIGNMENT
 from stridewise.planning import hardware
+from stridewise.planning.filters import high_on_cpu
 from stridewise.planning.packings import is_native
 from stridewise.planning.policy import Policy
 from stridewise.planning.schedule import Chooser, Schedule
@@ -75,7 +76,7 @@ class Executable:
         )
         if weights and graph.device == "cpu":
             ranked = functools.partial(planner_for(replace(policy, tune=False)).ranked, wanted=is_native)
-            reuse_packings(self._schedule, weights, ranked)
+            reuse_packings(self._schedule, weights, ranked, high_on_cpu(policy, self.settings))
         if policy.workspace_limit is not None:  # sizes that need more get a plan of their own
             for planned in self._schedule.planned:
                 holds(planned.step.procedure.workspace_size <= policy.workspace_limit)

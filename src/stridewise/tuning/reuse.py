@@ -19,10 +19,13 @@ def _in_place(use: Use) -> list[Packing]:
     return [Packing(use.names[use.weight.storage], 0)] * (use.weight.storage.role is Role.WEIGHT)
 
 
-def reuse_packings(schedule: Schedule, weights: WeightSet, ranked: Ranking) -> None:
-    """Weights go by their addresses, for they will be packed in the same ways again when their values change."""
+def reuse_packings(schedule: Schedule, weights: WeightSet, ranked: Ranking, precision: Hashable) -> None:
+    """Weights go by their addresses, for they will be packed in the same ways again when their values change.
+
+    Plans of another `precision` do not count, or their packings would keep this one from its own arithmetic.
+    """
     names = [(x.data_ptr(), layout, x.dtype) for x, layout in zip(weights.tensors, weights.layouts, strict=True)]
-    uses = list(uses_in(schedule, names, ranked))
+    uses = [((precision, layer), use) for layer, use in uses_in(schedule, names, ranked)]
     held: dict[Hashable, list[Packing]] = {layer: [] for layer, _ in uses}
     for layer, packing in dict.fromkeys(pair for pairs in list(_held.values()) for pair in pairs):
         held.get(layer, []).append(packing)

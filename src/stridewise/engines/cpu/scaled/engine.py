@@ -14,7 +14,7 @@ from stridewise.engines.cpu import costs, loops
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, target_of
 from stridewise.engines.cpu.conv.direct import _blocking, _is_dense_walk, _needed_share, _tiles, _walk, wanted_rows
 from stridewise.engines.cpu.conv.direct_kernel import DirectArguments
-from stridewise.engines.cpu.elementwise.epilogue import bind_epilogue, with_fixed_strides
+from stridewise.engines.cpu.elementwise.epilogue import bind_epilogue, matrix_strides, with_fixed_strides
 from stridewise.engines.cpu.product import packing
 from stridewise.engines.cpu.product.form import PRODUCTS, Form, Sweep, form_of, operands, tap_count, taps_of, walk_of
 from stridewise.engines.cpu.product.microkernel import INT16_PAIRS, tile_cycles
@@ -25,10 +25,10 @@ from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Linear, Slice
 from stridewise.ir.types import DType
-from stridewise.layout.symbolic import typical
+from stridewise.layout.symbolic import same, typical
 
 _NOTES = frozenset({"scaled_int16"})
-_BLOCK_WORDS = 4  # what the scaling of a tile's sums costs, in words of depth
+_BLOCK_WORDS = 3  # what the scaling of a tile's sums costs, in words of depth
 _RUN_CYCLES, _BLOCK_CYCLES = 6, 15  # to round a pixel
 _WEIGHT_CYCLES = 1.5  # to round a weight, if that is done at each call
 _SETUP_CYCLES = 2000
@@ -87,7 +87,9 @@ def _add_scaled(b: Builder, rows: int, vectors: int) -> None:
         rounding: Any = pixels.Rounding() if staged else None
         kernel = Scaled(INT16_PAIRS, height, width, form.outputs % width, rank, 1, epilogue, F32, rounding)
         scratch = blocking.strip * stride * 2 if staged else blocking.row_block * (taps + 1) * I64.size if rank else 0
-        b.launch(kernel, ScaledArguments(direct, packed, walk_of(x, sweeps, form)), items, scratch)
+        is_dense = same(matrix_strides(x, x.shape, 1) or (), (form.inputs, 1))
+        sparsity = Fixed(min(panels, ceil_div(height, 2)) if staged and is_dense else 0)
+        b.launch(kernel, ScaledArguments(direct, packed, walk_of(x, sweeps, form), sparsity), items, scratch)
 
     b.in_cases(add_rows, [sweep.outputs for sweep in sweeps])
 
@@ -103,7 +105,7 @@ def _cost(problem: Problem, form: Form, rows: int, vectors: int) -> float:
     )
     read = form.batch * math.prod(min(sweep.extent, sweep.outputs * sweep.taps) for sweep in sweeps)
     rounding = read * (_RUN_CYCLES * form.inputs / RUN + _BLOCK_CYCLES * blocks.number)
-    cycles = tiles * per_word * (taps * (per_tap + 1) + 4) + 3 * count * taps + rounding + _SETUP_CYCLES
+    cycles = tiles * per_word * (taps * per_tap + 4) + 3 * count * taps + rounding + _SETUP_CYCLES
     x, w = problem.inputs[:2]
     cycles += 0 if w.constant else _WEIGHT_CYCLES * w.layout.numel
     copied = (x.layout.strides[form.channel] != 1) * x.layout.numel * x.dtype.size

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stridewise.codegen import F32, F64, I32, I64, Index, Kernel, Pointer, Value
+from stridewise.codegen import F32, F64, I32, I64, Index, Int, Kernel, Pointer, Value
 from stridewise.engines.arrays import ceil_div
 from stridewise.engines.cpu.attention.blocks import clear
 from stridewise.engines.cpu.builder import even_block
@@ -18,11 +18,14 @@ from stridewise.engines.cpu.product.microkernel import Lookahead, Tile
 from stridewise.engines.cpu.scaled import pixels, weights
 from stridewise.engines.cpu.scaled.blocks import RUN, STEP
 
+_Words = Callable[[int, Index], Pointer]  # finds a word of a tile's row
+
 
 class ScaledArguments(NamedTuple):
     direct: DirectArguments  # on the rounded pixels
     weights: weights.Packed
     floats: Walk  # over the pixels as they were
+    float_sparsity: Int  # fixed: of the `Lookahead` for those, if they are dense and staged
 
 
 @dataclass(frozen=True)
@@ -33,56 +36,69 @@ class Scaled(Direct):
         self.run(k, k.read(ScaledArguments).direct, k.item, k.scratch(I64))
 
     def _panel(self, k: Kernel, a: DirectArguments, strip: _Strip, index: Value) -> None:
-        table, first, count, start, stop, _ = strip
         packed, column = k.read(ScaledArguments).weights, index * self.width
         blocks, totals = packed.blocks, k.stack(F32, MOST_TILES * self.rows * self.width)
         clear(k, zeros := k.stack(F32, self.rows * self.width), self.rows * self.width)
         for columns in whole_or_ragged(k, a.columns - column, self.width, self.ragged, a.has_whole):
             with k.loop(a.tap_count) as tap, k.loop(blocks.number) as block:
-                sheet, size = index * a.tap_count + tap, blocks.size // 2
-                words, ends_tap = (block * size, k.min((block + 1) * size, blocks.words)), block + 1 >= blocks.number
+                sheet, size, ends_tap = index * a.tap_count + tap, blocks.size // 2, block + 1 >= blocks.number
+                words = block * size, k.min((block + 1) * size, blocks.words)
                 slab = _Slab((tap, tap + 1), words, (block + tap).eq(0), ends_tap, ends_tap & (tap + 1 >= a.tap_count))
-                panel, scales = (
-                    weights.words_of(packed, sheet, self.width),
-                    weights.scales_of(packed, sheet, block, self.width),
-                )
-                for line in range(0, columns, 16):
+                panel = weights.words_of(packed, sheet, self.width)
+                scales = weights.scales_of(packed, sheet, block, self.width)
+                for line in range(0, columns, 64 // F32.size):
                     (scales + line).prefetch()
-                tiles = ceil_div(stop - start, self.rows)
-                ahead = Lookahead(k, panel + words[1] * self.width, self.width * I32.size, tiles, a.blocking.sparsity)
-                with k.loop(start, stop, self.rows) as at:
-                    entry, place = k.min(at, count - self.rows), totals + (at - start) * self.width
-                    if self.rank:
-                        rows = [(each + 1 + tap).load_pointer(I32) for each in self._entries(a, table, entry)]
-                    else:
-                        rows = [(strip.pixels + entry * a.x_rows + r * a.x_rows).cast(I32) for r in range(self.rows)]
-                    tile, results = (
-                        Tile(k, self.arithmetic, self.rows, columns),
-                        self._result_rows(a, table, first, entry),
-                    )
+                lookaheads = self._lookaheads(k, strip, index, panel, words)
+                with k.loop(strip.start, strip.stop, self.rows) as at:
+                    entry, place = k.min(at, strip.size - self.rows), totals + (at - strip.start) * self.width
+                    rows, tile = self._rows(a, strip, entry, tap), Tile(k, self.arithmetic, self.rows, columns)
+                    results = self._result_rows(a, strip.table, strip.first, entry)
                     coming = self._coming_rows(k, a, results[0], slab, column, columns)
-                    with k.when(self._is_wanted(a, strip, entry)), k.when(self._is_needed(a, table, entry, tap)):
-                        self._add_words(k, tile, rows, panel, words, ahead, coming)
-                    row_scales = [row.cast(F32) + pixels.scales_at(blocks.words) + block for row in rows]
+                    with k.when(self._is_wanted(a, strip, entry)), k.when(self._is_needed(a, strip.table, entry, tap)):
+                        self._add_words(k, tile, rows, panel, words, lookaheads, coming)
+                    scale_at = pixels.scales_at(blocks.words) + block
+                    row_scales = [rows(r, scale_at).cast(F32) for r in range(self.rows)]
                     self._carry(k, tile, row_scales, scales, k.select(slab.starts_panel, zeros, place), place)
                     with k.when(slab.ends_panel):
                         self._mend(k, place, results[0], index, tile.offsets)
                         self._finish_totals(k, a, place, results, column, columns)
 
+    def _rows(self, a: DirectArguments, strip: _Strip, entry: Value, tap: Index) -> _Words:
+        if self.rank:
+            starts = [(place + 1 + tap).load_pointer(I32) for place in self._entries(a, strip.table, entry)]
+            return lambda r, word: starts[r] + word
+        first = (strip.pixels + entry * a.x_rows).cast(I32)
+        return lambda r, word: first + word + r * a.x_rows // 2  # in this order, all rows share one register
+
+    def _lookaheads(
+        self, k: Kernel, strip: _Strip, index: Value, panel: Pointer, words: tuple[Value, Value]
+    ) -> list[Lookahead]:
+        """The next slab; and this slab's share of the next strip's floats, or their rounding would wait for memory."""
+        a, tiles = k.read(ScaledArguments), ceil_div(strip.stop - strip.start, self.rows)
+        blocking, row_bytes = a.direct.blocking, self.width * I32.size
+        found = [Lookahead(k, panel + words[1] * self.width, row_bytes, tiles, blocking.sparsity)]
+        if a.float_sparsity:
+            following = a.floats.x.cast(F32) + (strip.first + strip.stop) * a.weights.blocks.channels
+            done = (index * a.weights.blocks.words + words[0]) * (2 * self.rows * tiles) // blocking.panel_count
+            word_bytes = 2 * self.rows * F32.size
+            found.append(Lookahead(k, following + done, word_bytes, blocking.panel_count, a.float_sparsity))
+        return found
+
     def _add_words(
         self,
         k: Kernel,
         tile: Tile,
-        rows: Sequence[Pointer],
+        rows: _Words,
         panel: Pointer,
         words: tuple[Index, Index],
-        ahead: Lookahead,
+        lookaheads: Sequence[Lookahead],
         coming: Callable[[], None],
     ) -> None:
         with k.loop(*words, STEP // 2) as word:
             coming()
-            ahead.advance(STEP // 2)
-            tile.accumulate(lambda r, c: rows[r] + word + c, panel + word * self.width, self.width, STEP // 2)
+            for ahead in lookaheads:
+                ahead.advance(STEP // 2)
+            tile.accumulate(lambda r, c: rows(r, word) + c, panel + word * self.width, self.width, STEP // 2)
             tile.pin()
 
     def _carry(

@@ -2,7 +2,7 @@
 
 python benchmarks/padding.py [NAME ...]
 
-Each model is exported with and without those two passes, and timed on batches that are full and half filled.
+Each model is exported with and without those passes, and timed on batches that are full and half filled.
 """
 
 import functools
@@ -24,6 +24,7 @@ from stridewise.codegen import host_target
 from stridewise.ir.passes import pipeline
 
 MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
+PASSES = ("with_early_picks", "without_unread_rows", "with_padding_marked")
 BATCHES = {"1 × 16": [16], "8 × 128, full": [128] * 8, "8 × 128, half filled": [128, 20, 90, 41, 64, 33, 77, 59]}
 
 
@@ -61,7 +62,7 @@ def main(names: Annotated[list[str] | None, typer.Argument(metavar="[NAME]...")]
         with tempfile.TemporaryDirectory() as folder:
             paths = [Path(folder, f"{kind}.stridewise") for kind in ("all", "needed")]
             export = functools.partial(sw.export, program, None, targets=[host_target().name])
-            with mock.patch.multiple(pipeline, without_unread_rows=lambda g: g, with_padding_marked=lambda g: g):
+            with mock.patch.multiple(pipeline, **dict.fromkeys(PASSES, lambda g: g)):
                 export(paths[0])
             export(paths[1])
             models = [sw.load(path) for path in paths]

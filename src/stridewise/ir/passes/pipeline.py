@@ -14,6 +14,7 @@ from stridewise.ir.passes.quantized import in_integers
 from stridewise.ir.passes.rotary import with_fused_rotations
 from stridewise.ir.passes.training import arranged
 from stridewise.ir.passes.unread.padding import with_marks_joined, with_padding_marked
+from stridewise.ir.passes.unread.picks import with_early_picks
 from stridewise.ir.passes.unread.rows import without_unread_rows
 
 Stage = Literal["inference", "forward", "backward"]
@@ -24,7 +25,10 @@ def optimized(g: Graph, stage: Stage = "inference") -> Graph:
     if stage == "inference":
         g = without_transposes(recognized(g))
     g = with_fused_attention(in_integers(g))
-    g = with_padding_marked(without_unread_rows(g)) if stage == "inference" else arranged(g, stage == "backward")
+    if stage == "inference":
+        g = with_padding_marked(without_unread_rows(with_early_picks(g)))
+    else:
+        g = arranged(g, stage == "backward")
     g = with_neighbours(with_marks_joined(with_fused_rotations(fuse(g))))
     if stage != "backward":  # what keeps a gradient from the future is exact zeros, and the kernels keep those
         mark_causal(g)

@@ -4,9 +4,9 @@ import itertools
 import operator
 from collections.abc import Sequence
 
-from stridewise.ir.builders.matmul import only_regroups
+from stridewise.ir.builders.matmul import only_regroups, with_rank
 from stridewise.ir.graph import Graph, Node, Value
-from stridewise.ir.ops import Linear, Permute, Reshape
+from stridewise.ir.ops import Expand, Linear, Permute, Pointwise, Reshape
 from stridewise.ir.types import Shape
 from stridewise.layout.symbolic import known, same, when_large
 
@@ -24,6 +24,21 @@ def refinement(shapes: Sequence[Shape]) -> Shape | None:
 
 def squeezed(shape: Shape) -> Shape:
     return tuple(size for size in shape if not known(size == 1))
+
+
+def compact(g: Graph, x: Value) -> Value:
+    """With size 1 in the dimensions along which it is known to repeat."""
+    node = x.node
+    if node and isinstance(node.op, Expand):
+        return with_rank(g, compact(g, node.inputs[0]), x.ndim)
+    if node and isinstance(node.op, Pointwise) and len(node.inputs) == len(node.outputs) == 1:
+        source = compact(g, node.inputs[0])
+        return x if source is node.inputs[0] else g.apply(node.op, source)
+    if node and isinstance(node.op, Reshape) and same(squeezed(x.shape), squeezed(node.inputs[0].shape)):
+        source = compact(g, node.inputs[0])
+        sizes = iter(n for n, full in zip(source.shape, node.inputs[0].shape, strict=True) if not known(full == 1))
+        return g.reshape(source, [1 if known(n == 1) else next(sizes) for n in x.shape])
+    return x
 
 
 def splits(coarse: Shape, fine: Shape) -> bool:

@@ -82,6 +82,10 @@ def greatest(x, mask):
     return x.masked_fill(~mask[..., None], -1e9).amax(1)
 
 
+def last(x, mask):
+    return x[torch.arange(B), (mask * torch.arange(L)).argmax(1)]
+
+
 def rms(x):
     return x * (x.square().mean(-1, True) + 1e-6).rsqrt()
 
@@ -104,6 +108,8 @@ CASES = {
     "a maximum": (encoder(fused, greatest), 9),
     "a decoder": (encoder(causal(LEAST), lambda x, _: x[:, -1], rms), 7),
     "a decoder that gives NaN": (encoder(causal(-math.inf), lambda x, _: x[:, -1]), 7),
+    "the last real token": (encoder(causal(LEAST), last), 7),
+    "a token that may be padding": (encoder(fused, lambda x, mask: x[torch.arange(B), mask.sum(1) - 2]), 7),
     "-10000": (encoder(adding(-1e4), first), 7),
     "every row": (encoder(fused, lambda x, _: x), 0),
     "a plain mean": (encoder(adding(LEAST), lambda x, _: x.mean(1)), 0),
@@ -151,6 +157,17 @@ def test_a_row_that_could_turn_to_nan_by_itself_is_computed():
     plan = plan_of(encoder(fused, first, lambda x: x / x.square().mean(-1, True).sqrt()))
     x = make(B, L, C) * MASKS["on the right"][..., None]
     assert plan.check(x, MASKS["on the right"], tolerance=1e-3)[1].isnan().all()
+
+
+def test_an_epsilon_that_is_a_tensor_is_checked_at_each_call():
+    def function(*tensors):
+        return encoder(fused, first, lambda x: x * (x.square().mean(-1, True) + tensors[-1]).rsqrt())(*tensors[:-1])
+
+    mask = MASKS["on the right"]
+    x = make(B, L, C) * mask[..., None]
+    plan = Plan(function, WEIGHTS, [x, mask, torch.tensor(1e-6)])
+    assert not wanted(plan, x, mask, torch.tensor(1e-6)).all()
+    assert plan.check(x, mask, torch.tensor(0.0), tolerance=1e-3)[1].isnan().all()
 
 
 def test_tokens_that_mix_outside_attention_are_computed():

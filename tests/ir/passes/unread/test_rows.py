@@ -1,5 +1,6 @@
 """Products compute only the rows that are read, and the results stay eager's."""
 
+import math
 import random
 
 import numpy as np
@@ -66,6 +67,30 @@ def test_an_index_out_of_range_in_an_unread_row_still_raises():
     ids[1, 30] = 5
     with pytest.raises(IndexError):
         plan(ids)
+
+
+PICKS = {
+    "one of each sample": (lambda y, i: y[torch.arange(B), i], (B,)),
+    "the same of all samples": (lambda y, i: y[:, i], (B, 2)),
+    "index_select": (lambda y, i: y.transpose(0, 1).index_select(0, i.abs()), (2, B)),
+    "gather": (lambda y, i: y.gather(1, i.abs()[:, None, None].expand(B, 1, C)), (B, 1)),
+}
+
+
+@pytest.mark.parametrize("name", PICKS)
+def test_rows_that_are_looked_up_are_the_only_ones_after_attention(name):
+    (pick, rows), x, places = PICKS[name], make(B, L, C), torch.tensor([31, -2])
+    plan = Plan(lambda *tensors: pick(block(*tensors[:-1]), tensors[-1]), WEIGHTS, [x, places])
+    plan.check(x, places)
+    assert [math.prod(shape[:-1]) for shape in plan.results("linear")] == [B * L, *[math.prod(rows)] * 2]
+    with pytest.raises(IndexError):
+        plan(x, torch.tensor([0, L]))
+
+
+def test_a_lookup_of_single_elements_stays_where_it_is():
+    x, places = make(B, L, C), torch.arange(C).expand(B, 1, C) % L
+    plan = Plan(lambda *tensors: block(*tensors[:-1]).gather(1, tensors[-1]), WEIGHTS, [x, places])
+    plan.check(x, places)
 
 
 def random_reader(seed):

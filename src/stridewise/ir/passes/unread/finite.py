@@ -10,6 +10,8 @@ from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Normalize, Pointwise, Reduce, View
 from stridewise.ir.types import DType
 
+LEAST_POSITIVE = 1e-30
+_SUM = Formula.trace(lambda a, b: a + b, 2)
 _DEFINED = frozenset(
     (
         *("add", "sub", "mul", "fma", "neg", "abs", "maximum", "minimum", "copysign", "sin", "cos", "tanh", "sigmoid"),
@@ -26,7 +28,7 @@ class Sign(enum.IntEnum):
 
 
 def _sign_of(number: float) -> Sign:
-    return Sign.POSITIVE if number >= 1e-30 else Sign.NOT_NEGATIVE if number >= 0 else Sign.ANY
+    return Sign.POSITIVE if number >= LEAST_POSITIVE else Sign.NOT_NEGATIVE if number >= 0 else Sign.ANY
 
 
 def _follow(formula: Formula, signs: Sequence[Sign], steady: Sequence[bool]) -> tuple[list[Sign], bool]:
@@ -63,17 +65,25 @@ def _formula_of(node: Node) -> Formula | None:
 
 
 class Signs:
-    """Of a graph's values, as far as norms and their kin show them."""
+    """Of a graph's values, as far as norms and their kin show them.
+
+    A norm's epsilon may be a tensor. It is taken to be positive, and listed in `epsilons` for each call to check.
+    """
 
     def __init__(self, g: Graph) -> None:
         self._signs = {x: _sign_of(number) for x, number in g.literals.items()}
+        self.epsilons: list[Value] = []
         for node in g.nodes:
+            if _formula_of(node) == _SUM and Sign.NOT_NEGATIVE in self._of(node.inputs):
+                unknown = [x for x in node.inputs if not x.ndim and x not in self._signs]
+                self.epsilons += unknown
+                self._signs |= dict.fromkeys(unknown, Sign.POSITIVE)
             if formula := _formula_of(node):
                 found, _ = _follow(formula, self._of(node.inputs), [False] * formula.arity)
                 most = Sign.NOT_NEGATIVE if isinstance(node.op, Reduce) else Sign.POSITIVE
-                self._signs |= {y: min(sign, most) for y, sign in zip(node.outputs, found, strict=True)}
-            elif isinstance(node.op, View):
-                self._signs[node.outputs[0]] = self._of(node.inputs)[0]
+                self._signs |= {y: min(sign, most) for y, sign in zip(node.outputs, found, strict=True) if sign}
+            elif isinstance(node.op, View) and node.inputs[0] in self._signs:
+                self._signs[node.outputs[0]] = self._signs[node.inputs[0]]
 
     def _of(self, values: Sequence[Value]) -> list[Sign]:
         return [self._signs.get(x, Sign.ANY) for x in values]

@@ -14,12 +14,13 @@ from stridewise.ir.builders.matmul import with_rank
 from stridewise.ir.builders.reductions import reduce
 from stridewise.ir.formula import Formula
 from stridewise.ir.graph import Graph, Value
-from stridewise.ir.ops import Attention, Expand, Pointwise, Reshape
+from stridewise.ir.ops import Attention, Pointwise
 from stridewise.ir.passes.unread import places
+from stridewise.ir.passes.unread.finite import LEAST_POSITIVE
 from stridewise.ir.passes.unread.places import Place
-from stridewise.ir.passes.views import squeezed
+from stridewise.ir.passes.views import compact
 from stridewise.ir.types import FLOATS, DType
-from stridewise.layout.symbolic import Size, known, same
+from stridewise.layout.symbolic import Size, known
 
 _MODERATE = 1e6  # a token with a larger number in it might overflow on its way, so it is computed
 _GREATEST_SCORE = 1e20
@@ -41,21 +42,6 @@ def rises_with_score(modifier: Formula) -> bool:
     return True
 
 
-def _compact(g: Graph, x: Value) -> Value:
-    """With size 1 in the dimensions along which it is known to repeat."""
-    node = x.node
-    if node and isinstance(node.op, Expand):
-        return with_rank(g, _compact(g, node.inputs[0]), x.ndim)
-    if node and isinstance(node.op, Pointwise) and len(node.inputs) == len(node.outputs) == 1:
-        source = _compact(g, node.inputs[0])
-        return x if source is node.inputs[0] else g.apply(node.op, source)
-    if node and isinstance(node.op, Reshape) and same(squeezed(x.shape), squeezed(node.inputs[0].shape)):
-        source = _compact(g, node.inputs[0])
-        sizes = iter(n for n, full in zip(source.shape, node.inputs[0].shape, strict=True) if not known(full == 1))
-        return g.reshape(source, [1 if known(n == 1) else next(sizes) for n in x.shape])
-    return x
-
-
 def _any(*flags: Any) -> Any:
     return functools.reduce(lambda a, b: a | b, (flag > 0 for flag in flags))
 
@@ -67,7 +53,7 @@ class Tokens:
         self._g, self._shape = g, (samples, count)
         self._read: list[Value] = []  # these broadcast to [samples, tokens]
         self._blind: list[Value] = []  # queries that may see no key, and so may take the mean of all values
-        self._whole: list[Value] = []  # [samples, 1]
+        self._whole: list[Value] = []  # these broadcast to [samples, 1]
         self._positions = arange(g, count)
 
     def _flags(self, dims: Sequence[int], function: Any, *operands: Value) -> list[Value]:
@@ -87,7 +73,7 @@ class Tokens:
         """The keys that some query may see. Scores have this rank, and the samples as their first dimension."""
         g, wide = self._g, DType.float64 if any(x.dtype is DType.float64 for x in operands) else _F32
         rank = max(rank, 3)
-        operands = [with_rank(g, _compact(g, x), rank) for x in operands]
+        operands = [with_rank(g, compact(g, x), rank) for x in operands]
 
         def scores(bound: float, masks: Sequence[Any]) -> Any:
             return op.modifier(bound, *masks)[0]
@@ -110,7 +96,7 @@ class Tokens:
         """The tokens for which `holds` of any element of x."""
         g = self._g
         if x.ndim and (dims := places.dims_of(x.shape, place)):
-            self._read += self._flags(dims, holds, _compact(g, x))
+            self._read += self._flags(dims, holds, compact(g, x))
         else:
             shape, dims = places.split(x.numel, place)
             self._read += self._flags(dims, holds, g.reshape(x, shape))
@@ -119,6 +105,9 @@ class Tokens:
         """A NaN in a hidden key or value spoils the whole sample in eager, so its token must be computed."""
         if x.dtype in FLOATS:
             self.add_where(x, place, lambda a: ~(a.abs() <= _MODERATE))
+
+    def add_epsilon(self, x: Value) -> None:
+        self._whole.append(self._g.map(lambda a: ~(a >= LEAST_POSITIVE), x, dtype=_F32))
 
     def add_range(self, start: Size, stop: Size) -> None:
         bounds = (self._g.literal(n, DType.int64) for n in (start, stop))

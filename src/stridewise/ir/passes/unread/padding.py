@@ -2,8 +2,8 @@
 
 From the keys and values of masked attention, the place of the tokens is followed backwards through row-wise nodes, to
 the *entries* that these start from. A tensor may hold anything in the rows of unwanted tokens if each of its readers
-can bear that: masked attention, a masked pooling, a slice of tokens that are then wanted too, or a row-wise node whose
-own result may. `masks.py` says which tokens a call wants.
+can bear that: masked attention, a masked pooling, a slice or a lookup of tokens, which are then wanted too, or a
+row-wise node whose own result may. `masks.py` says which tokens a call wants.
 
 Eager multiplies a hidden value by zero, so a NaN there reaches the result. That is kept by wanting any token that is
 not moderate at an entry, and by passing only nodes that keep it finite (`finite.py`).
@@ -12,6 +12,7 @@ not moderate at an entry, and by passing only nodes that keep it finite (`finite
 `with_marks_joined` runs after it, and makes those neighbours of their steps.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
@@ -27,8 +28,9 @@ from stridewise.ir.passes.simplify import live, simplify
 from stridewise.ir.passes.unread import places
 from stridewise.ir.passes.unread.finite import Signs
 from stridewise.ir.passes.unread.masks import Tokens, rises_with_score
+from stridewise.ir.passes.unread.picks import Pick
 from stridewise.ir.passes.unread.places import Digit, Place
-from stridewise.ir.types import DType, TensorType
+from stridewise.ir.types import DType, Shape, TensorType
 from stridewise.layout.symbolic import Size, known, typical
 
 _LEAST_FLOPS = 1 << 24  # in the steps that may skip; finding the wanted tokens takes some ten small launches
@@ -112,6 +114,7 @@ class _Padding:
         self._marks: dict[Node, dict[int, Place]] = {}  # the inputs to mark
         self._gates: dict[Node, Place] = {}  # products with zero, which must not meet what was skipped
         self._reasons: list[Callable[[Tokens], None]] = []
+        self._settled: set[Node] = set()
         self._masks: dict[Hashable, Node] = {}
         self._spellings: dict[Hashable, int] = {}
         self._numbers: dict[Value, int] = {}
@@ -133,8 +136,8 @@ class _Padding:
         by_key = (x for x in operands if x.ndim and not known(x.shape[-1] == 1))
         return not self._data.isdisjoint(by_key) and rises_with_score(op.modifier)
 
-    def _place(self, x: Value, sample: int, token: int) -> Place:
-        return Place(None if known(self._sizes[0] == 1) else Digit.of(x.shape, sample), Digit.of(x.shape, token))
+    def _place(self, shape: Shape, sample: int, token: int) -> Place:
+        return Place(None if known(self._sizes[0] == 1) else Digit.of(shape, sample), Digit.of(shape, token))
 
     def _number(self, x: Value) -> int:
         """Equal for values that are computed alike, as each layer's copy of a mask is."""
@@ -172,7 +175,7 @@ class _Padding:
             if any(own.token for own in (*found[1:3], *operands)):
                 return None
             y = node.outputs[0]
-            if node in self._masked and not place.is_same(self._place(y, 0, y.ndim - 2)):
+            if node in self._masked and not place.is_same(self._place(y.shape, 0, y.ndim - 2)):
                 return None
             found[1:] = [Place(None, None)] * len(found[1:])
         if isinstance(node.op, Linear) and any(own.token for own in found[1:]):
@@ -203,7 +206,7 @@ class _Padding:
         sample = next((d for d, size in enumerate(x.shape) if d != dim and known(size == samples)), None)
         if sample is None or (total is not node and total.op.prologue.formula != IDENTITY):
             return None
-        place, ((name, operands),) = self._place(x, sample, dim), op.formula.terms
+        place, ((name, operands),) = self._place(x.shape, sample, dim), op.formula.terms
         if total is node:
             is_gate = op.formula == _TIMES_ZERO
         elif not all(known(a == b) for a, b in zip(x.shape, y.shape, strict=True)):
@@ -226,9 +229,30 @@ class _Padding:
         mask, shape = node.inputs[position], node.outputs[0].shape
         self._reasons.append(lambda tokens: tokens.add_where(self._g.expand(mask, shape), place, takes))
 
+    def _picks_tokens(self, node: Node) -> bool:
+        """Whether it looks up tokens, which are then wanted. Its views count as a part of it."""
+        pick, rows = Pick.of(node, self._readers), math.prod(self._sizes)
+        if not pick or pick.source not in self._deep or not known(math.prod(pick.source.shape[:-1]) == rows):
+            return False
+        self._reads.setdefault(pick.source, []).append(
+            _Read(self._place((*self._sizes, pick.source.shape[-1]), 0, 1), True)
+        )
+        self._settled.update(pick.views)
+        for index in node.inputs[1:]:
+            self._reads.setdefault(index, []).append(_Read())
+
+        def add(tokens: Tokens) -> None:
+            counts = self._g.reshape(pick.counts(self._g), self._sizes)
+            tokens.add_where(counts, self._place(counts.shape, 0, 1), lambda count: count > 0)
+
+        self._reasons.append(add)
+        return True
+
     def _visit(self, node: Node) -> None:
         demands = list(map(self._demand, node.outputs))
         place, skips = demands[0]
+        if node in self._settled or (not place and self._picks_tokens(node)):
+            return
         reads = self._passed(node, place, skips) if place else self._pooled(node)
         if reads is None:
             reads = [_Read(sliced=node.op if isinstance(node.op, Slice) else None) for _ in node.inputs]
@@ -239,8 +263,8 @@ class _Padding:
             skips_queries = node in self._marks
             for position in (1, 2):
                 x = node.inputs[position]
-                reads[position] = _Read(self._place(x, 0, x.ndim - 2), True)
-            self._marks.setdefault(node, {})[1] = self._place(node.inputs[1], 0, node.inputs[1].ndim - 2)
+                reads[position] = _Read(self._place(x.shape, 0, x.ndim - 2), True)
+            self._marks.setdefault(node, {})[1] = self._place(node.inputs[1].shape, 0, node.inputs[1].ndim - 2)
             numbers = map(self._number, node.inputs[3:])
             self._masks[replace(node.op, scale=1), node.outputs[0].ndim, skips_queries, *numbers] = node  # type: ignore[call-arg]
         for x, read in zip(node.inputs, reads, strict=True):
@@ -264,6 +288,8 @@ class _Padding:
             tokens.add_mask(node.op, node.inputs[3:], node.outputs[0].ndim, 0 in self._marks[node])
         for reason in self._reasons:
             reason(tokens)
+        for x in self._signs.epsilons:
+            tokens.add_epsilon(x)
         wanted = tokens.wanted()
         first = _ancestors(g, wanted)
         if not first.isdisjoint((*self._marks, *self._gates)):

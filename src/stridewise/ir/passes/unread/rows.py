@@ -1,9 +1,9 @@
 """Computes only the rows that an output reads, such as the class token in a classifier's last block.
 
 Slices are followed backwards through views and row-wise operators, which gives each tensor the boxes that are read of
-it. A product that would save enough then computes only those, and so does all that follows from it. A joint projection
-of queries, keys and values has two boxes, and becomes two products. Whatever can raise an error or draws random
-numbers is not row-wise, and stays whole.
+it. A product that would save enough then computes only those, and so does what serves it alone or follows from it. A
+joint projection of queries, keys and values has two boxes, and becomes two products. Whatever can raise an error or
+draws random numbers is not row-wise, and stays whole.
 """
 
 import math
@@ -33,9 +33,11 @@ def without_unread_rows(graph: Graph) -> Graph:
         return graph
     simple = simplify(graph)
     read = _read_boxes(simple)
-    if not any(_pays(node, read[node]) for node in read):
-        return graph
-    return _Narrowing(simple, read).g
+    first, readers = set[Node | None](), simple.readers()
+    for node, parts in read.items():  # from the last to the first
+        if _pays(node, parts) or first.issuperset(readers[node.outputs[0]]):
+            first.add(node)
+    return _Narrowing(simple, read, first).g if first else graph
 
 
 def _operand_boxes(node: Node, box: Box) -> tuple[list[Box], Box]:
@@ -82,24 +84,28 @@ def _read_boxes(g: Graph) -> dict[Node, list[Box]]:
     return found
 
 
+def is_worth_sparing(share: float, flops: int) -> bool:
+    return share >= _LEAST_SHARE and share * flops >= _LEAST_FLOPS
+
+
 def _pays(node: Node, parts: list[Box]) -> bool:
     y = node.outputs[0]
     spared = 1 - sum(boxes.share(box, y.shape) for box in parts)
     flops = typical(node.op.flops([x.type for x in node.inputs], y.type))
-    return spared >= _LEAST_SHARE and spared * flops >= _LEAST_FLOPS
+    return is_worth_sparing(spared, flops)
 
 
 class _Narrowing:
     """Builds `g`, in which each value is held as pieces."""
 
-    def __init__(self, source: Graph, read: dict[Node, list[Box]]) -> None:
+    def __init__(self, source: Graph, read: dict[Node, list[Box]], first: set[Node | None]) -> None:
         self.g = g = Graph(source.device, source.dynamic)
         g.inputs, g.literals = source.inputs, source.literals
         self._pieces: dict[Value, list[tuple[Box, Value]]] = {}
         narrowed: set[Value] = set()
         for node in source.nodes:
             g.label = node.labels[0]
-            if node in read and (_pays(node, read[node]) or not narrowed.isdisjoint(node.inputs)):
+            if node in read and (node in first or not narrowed.isdisjoint(node.inputs)):
                 narrowed.update(node.outputs)
                 self._pieces[node.outputs[0]] = [(box, self._piece(node, box)) for box in read[node]]
                 continue

@@ -59,3 +59,18 @@ class Normalize(Op):
 
     def first_only(self) -> Op:
         return replace(self, statistics=False)
+
+
+@dataclass(frozen=True)
+class Softmax(Op):
+    """Of float32, over the last dimension. The builders write it in parts, which `ir/passes/softmax.py` joins."""
+
+    kind = "softmax"
+    takes_epilogue = True
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        return inputs
+
+    def evaluate(self, *inputs: np.ndarray) -> Arrays:
+        powers = np.exp(inputs[0] - inputs[0].max(-1, keepdims=True, initial=-np.inf))
+        return [powers / powers.sum(-1, keepdims=True)]

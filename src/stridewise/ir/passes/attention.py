@@ -9,16 +9,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from stridewise import layout
-from stridewise.ir.builders.attention import safe_softmax
 from stridewise.ir.builders.matmul import only_regroups, transposed, with_rank
-from stridewise.ir.builders.reductions import softmax
 from stridewise.ir.formula import IDENTITY, Formula
 from stridewise.ir.graph import Graph, Node, Value
 from stridewise.ir.ops import Attention, Expand, Linear, MatMul, Op, Permute, Pointwise, Reduce, Reshape, Slice
 from stridewise.ir.passes.rewriting import Rewriting
+from stridewise.ir.passes.softmax import is_safe
 from stridewise.ir.passes.views import refinement
-from stridewise.ir.types import FLOATS, DType, Shape
+from stridewise.ir.types import FLOATS, Shape
 from stridewise.layout.symbolic import known, same
 
 Readers = dict[Value, list[Node | None]]
@@ -61,27 +59,6 @@ def _is_cast(node: Node) -> bool:
         return False
     casts = {f"to_{dtype}" for dtype in FLOATS}
     return node.inputs[0].dtype in FLOATS and all(name in casts for name, _ in node.op.formula.terms)
-
-
-def _spelling(y: Value) -> Any:
-    """The operators and wiring that make y of its node's first input, if that is how a softmax looks."""
-    assert y.node is not None
-    x = y.node.inputs[0]
-
-    def spelled(value: Value, depth: int) -> Any:
-        if value is x or value.node is None or depth == 0:
-            return value is x
-        return value.node.op, tuple(spelled(source, depth - 1) for source in value.node.inputs)
-
-    return spelled(y, 3)
-
-
-@functools.lru_cache(maxsize=64)
-def _softmaxes(ndim: int, source: DType, result: DType) -> dict[Any, bool]:
-    """How the builders spell a softmax over the last dimension, with whether it is the safe one."""
-    g = Graph()
-    x = g.input(layout.contiguous((2,) * ndim), source)
-    return {_spelling(softmax(g, x, -1, result)): False, _spelling(safe_softmax(g, x, -1)): True}
 
 
 @dataclass
@@ -131,12 +108,11 @@ def _match(last: Node, readers: Readers) -> _Match | None:
         if earlier is weights:
             break
         weights = earlier
-    if node is None or len(readers[weights]) > 1 or not isinstance(node.op, Pointwise) or len(node.inputs) != 3:
+    if node is None or len(readers[weights]) > 1 or (safe := is_safe(node)) is None:
         return None
     scores, *statistics = node.inputs
-    safe = _softmaxes(scores.ndim, scores.dtype, weights.dtype).get(_spelling(weights))
     inside = {node, *(x.node for x in statistics)}
-    if safe is None or not all(inside.issuperset(readers[x]) for x in node.inputs):
+    if not all(inside.issuperset(readers[x]) for x in node.inputs):
         return None
     return _from_product(scores, readers, functools.partial(_Match, safe, scores.shape[:-2]))
 

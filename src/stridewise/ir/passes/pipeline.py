@@ -12,6 +12,7 @@ from stridewise.ir.passes.neighbours import with_neighbours
 from stridewise.ir.passes.patterns import recognized
 from stridewise.ir.passes.quantized import in_integers
 from stridewise.ir.passes.rotary import with_fused_rotations
+from stridewise.ir.passes.softmax import with_fused_softmax
 from stridewise.ir.passes.training import arranged
 from stridewise.ir.passes.unread.padding import with_marks_joined, with_padding_marked
 from stridewise.ir.passes.unread.picks import with_early_picks
@@ -26,7 +27,7 @@ def optimized(g: Graph, stage: Stage = "inference") -> Graph:
         g = without_transposes(recognized(g))
     g = with_fused_attention(in_integers(g))
     if stage == "inference":
-        g = with_padding_marked(without_unread_rows(with_early_picks(g)))
+        g = with_fused_softmax(with_padding_marked(without_unread_rows(with_early_picks(g))))
     else:
         g = arranged(g, stage == "backward")
     g = with_neighbours(with_marks_joined(with_fused_rotations(fuse(g))))

@@ -151,10 +151,10 @@ class _Padding:
     def _demand(self, y: Value) -> tuple[Place | None, bool]:
         """Where its tokens lie, if that matters, and whether the unwanted ones may be skipped."""
         reads = self._reads.get(y, [])
-        place, *others = [read.place for read in reads if read.place] or [None]
-        if place is None or place.token is None:
+        place, *others = [read.place for read in reads if read.place] or [Place(None, None)]
+        if place.token is None:
             return None, False
-        if not all(other and place.is_same(other) for other in others):
+        if not all(map(place.is_same, others)):
             raise _Unfit
         slices = [op for _, _, op in reads if op and place.token.is_same(Digit.of(y.shape, op.dim))]
         skips = len(slices) + sum(read.skips for read in reads) == len(reads)
@@ -305,10 +305,10 @@ class _Padding:
         for position, place in self._marks.get(node, {}).items():
             if flags := places.for_rows(g, wanted, inputs[position].shape, place):
                 inputs[position] = g.apply(Wanted(), inputs[position], flags)
-        if place := self._gates.get(node):
+        if node in self._gates:
             position = next(i for i, x in enumerate(inputs) if x in self._deep)
             shape = inputs[position].shape
-            flags = places.for_rows(g, wanted, (*shape, 1), place)
+            flags = places.for_rows(g, wanted, (*shape, 1), self._gates[node])
             assert flags is not None
             inputs[position] = g.map(
                 lambda a, is_wanted: is_wanted.where(a, 0), inputs[position], g.reshape(flags, shape)

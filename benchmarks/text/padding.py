@@ -1,6 +1,6 @@
 """What it saves to leave out rows that no output reads and padded tokens, in classifiers saved with open sizes.
 
-python benchmarks/padding.py [NAME ...]
+python benchmarks/text/padding.py [NAME ...]
 
 Each model is exported with and without those passes, and timed on batches that are full and half filled.
 """

@@ -29,13 +29,13 @@ from stridewise.pytorch import direct_call
 from stridewise.pytorch.calling import on_one_tuple
 from stridewise.pytorch.capture.ahead_of_time import storable
 from stridewise.pytorch.capture.data_writes import assigns_data, drop_idle_assignments, write_inputs_last
-from stridewise.pytorch.capture.dropout import DECOMPOSITIONS, DRAW, keep_attention_whole
 from stridewise.pytorch.capture.host_rewrites import prepare
 from stridewise.pytorch.capture.output_strides import with_eager_strides
 from stridewise.pytorch.capture.partition import REASON, partition
 from stridewise.pytorch.capture.recurrent import keep_recurrences_whole
 from stridewise.pytorch.capture.region import Stage, is_symbolic
-from stridewise.pytorch.capture.saved_tensors import divide
+from stridewise.pytorch.capture.training.dropout import DECOMPOSITIONS, DRAW, keep_attention_whole
+from stridewise.pytorch.capture.training.saved_tensors import divide
 from stridewise.pytorch.capture.whole_ops import keep_whole
 from stridewise.pytorch.lowering.table import fake
 from stridewise.pytorch.methods import compile_methods

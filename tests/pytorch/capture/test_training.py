@@ -185,7 +185,7 @@ def test_norms_and_activations_are_recomputed_and_the_rest_is_saved_channels_las
 
 
 def test_a_backward_pass_frees_saved_tensors_as_it_goes(monkeypatch):
-    monkeypatch.setattr("stridewise.pytorch.capture.backward_cuts._SMALLEST", 1)
+    monkeypatch.setattr("stridewise.pytorch.capture.training.backward_cuts._SMALLEST", 1)
     made, alive, call = [], [], Region.__call__
 
     def watched(region, *args):

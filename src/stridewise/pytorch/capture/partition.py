@@ -11,10 +11,10 @@ from torch.fx import Node
 from stridewise.ir.passes.pipeline import Stage
 from stridewise.planning.policy import Policy
 from stridewise.pytorch.capture import walk
-from stridewise.pytorch.capture.backward_cuts import backward_cuts
 from stridewise.pytorch.capture.devices import unserved
 from stridewise.pytorch.capture.handover import eager_layouts, hand_over, stays_inside
 from stridewise.pytorch.capture.region import Region
+from stridewise.pytorch.capture.training.backward_cuts import backward_cuts
 from stridewise.pytorch.capture.unplanned import VIEWS
 from stridewise.pytorch.lowering import objection, rule_of
 from stridewise.pytorch.lowering.checks.speed import left_to_aten

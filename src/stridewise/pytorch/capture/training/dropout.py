@@ -112,7 +112,8 @@ def _remember(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None
 
 
 def _differentiate(ctx: Any, dy: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-    return *torch.ops.stridewise.attention_backward.default(dy, *ctx.saved_tensors, *ctx.settings), *[None] * 6
+    gradients = torch.ops.stridewise.attention_backward.default(dy, *ctx.saved_tensors, *ctx.settings)
+    return *gradients, *[None] * 6
 
 
 for _name, _real, _fake in (

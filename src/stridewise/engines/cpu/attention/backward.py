@@ -11,6 +11,7 @@ from stridewise.engines.cpu import costs
 from stridewise.engines.cpu.attention.blocks import (
     Batch,
     Block,
+    NextHead,
     Tiling,
     adding,
     batch_of,
@@ -19,6 +20,7 @@ from stridewise.engines.cpu.attention.blocks import (
     copy,
     pack,
     packed_heads,
+    prefetched_columns,
     storing,
 )
 from stridewise.engines.cpu.attention.scores import Scoring, along_queries, key_block, where_kept
@@ -30,6 +32,7 @@ from stridewise.ir.ops.attention import gain_of
 from stridewise.layout.symbolic import typical
 
 _BLOCK_BYTES = 16 << 10
+_PREFETCHED_ROWS = 256  # longer heads have arithmetic enough to outweigh the loads
 
 
 class BackwardArguments(NamedTuple):
@@ -75,13 +78,13 @@ class _Sums:
             first, columns = self.tiling.part(k, self.size, part)
             pack(k, source.shifted(0, first), self._panel(part)[0], count, columns)
 
-    def add(self, k: Kernel, left: Block, start: Value, rows: Value, count: Value) -> None:
-        """sums[start:] += left [rows, count] times the factor. Only a last block may end within a tile."""
+    def add(self, k: Kernel, left: Block, start: Value, extents: tuple[Value, Value], meanwhile: NextHead) -> None:
+        """sums[start:] += left, of these extents, times the factor. Only a last block may end within a tile."""
         t = self.tiling
         with k.loop(t.parts(self.size)) as part:
             factor, sums = self._panel(part)
             for offsets in t.branches(k, t.part(k, self.size, part)[1]):
-                t.multiply(k, left, factor, (rows, count, offsets), adding(sums.shifted(start)))
+                t.multiply(k, left, factor, (*extents, offsets), adding(sums.shifted(start)), meanwhile=meanwhile)
 
     def store(self, k: Kernel, destination: Block) -> None:
         with k.loop(self.tiling.parts(self.size)) as part:
@@ -97,6 +100,7 @@ class AttentionBackward:
     height: int
     types: tuple[Type, ...]
     scoring: Scoring
+    prefetched: int  # columns
 
     def emit(self, k: Kernel) -> None:
         a, t = k.read(BackwardArguments), self.tiling
@@ -104,6 +108,8 @@ class AttentionBackward:
         kept = operands.pop() if self.scoring.drops else None
         queries, losses, results, dq_sums, weights, slopes, rows, *wide = t.panels(k, *_heights(t, a))
         dk_sums, dv_sums = _Sums(t, wide[0], wide[1], a.keys, a.depth), _Sums(t, wide[2], wide[3], a.keys, a.width)
+        coming = blocks_at(k, a.batch, self.types, k.item + 1)
+        ahead = NextHead(k, [*coming[:5], *coming[-3:]], self.prefetched, 0, k.min(a.queries, _PREFETCHED_ROWS))
         dk_sums.clear(k)
         dv_sums.clear(k)
         with k.loop(t.parts(a.queries)) as part:
@@ -124,8 +130,12 @@ class AttentionBackward:
             with k.loop(0, seen, a.key_block) as start:
                 size = k.min(a.key_block, seen - start)
                 for offsets in t.branches(k, count):
-                    t.multiply(k, keys.shifted(start), queries, (size, a.depth, offsets), storing(weights))
-                    t.multiply(k, values.shifted(start), losses, (size, a.width, offsets), storing(slopes))
+                    t.multiply(
+                        k, keys.shifted(start), queries, (size, a.depth, offsets), storing(weights), meanwhile=ahead
+                    )
+                    t.multiply(
+                        k, values.shifted(start), losses, (size, a.width, offsets), storing(slopes), meanwhile=ahead
+                    )
                 scale = a.scale.to(t.element)
                 with k.loop(size) as row, k.loop(0, count, t.lanes) as v:
                     scaled = weights.at(row, v).load(t.lanes) * scale
@@ -139,9 +149,9 @@ class AttentionBackward:
                     slopes.at(row, v).store((loss - rows.at(1, v).load(t.lanes)) * scale * weight)
                 for offsets in t.branches(k, count):
                     extents = (a.depth, size, offsets)
-                    t.multiply(k, keys.shifted(start).transposed, slopes, extents, adding(dq_sums), self.height)
-                dk_sums.add(k, slopes, start, size, count)
-                dv_sums.add(k, weights, start, size, count)
+                    t.multiply(k, keys.shifted(start).transposed, slopes, extents, adding(dq_sums), self.height, ahead)
+                dk_sums.add(k, slopes, start, (size, count), ahead)
+                dv_sums.add(k, weights, start, (size, count), ahead)
             copy(k, dq_sums.transposed, dq.shifted(first), count, a.depth)
         dk_sums.store(k, dk)
         dv_sums.store(k, dv)
@@ -156,7 +166,9 @@ def _add_gradients(b: Builder) -> None:
     sizes = queries, keys, depth, width, key_block(keys, tiling, _BLOCK_BYTES)
     arguments = BackwardArguments(batch_of(arrays, tuple(batch)), *sizes, op.scale, gain_of(op.dropout))
     types, scoring = tuple(array.type for array in arrays), Scoring.of(op)
-    kernel = AttentionBackward(tiling, tiling.rows_for(typical(depth)), types, scoring)
+    kernel = AttentionBackward(
+        tiling, tiling.rows_for(typical(depth)), types, scoring, prefetched_columns(depth, width)
+    )
     b.launch(kernel, arguments, math.prod(batch), tiling.scratch(*_heights(tiling, arguments)))
 
 

@@ -13,7 +13,7 @@ from stridewise.engines.cpu.elementwise.pointwise import add_copy, add_fill, cop
 from stridewise.engines.cpu.product.microkernel import Arithmetic, Tile, tile_cycles
 from stridewise.ir.ops import Slice
 from stridewise.ir.types import DType, Shape
-from stridewise.layout.symbolic import is_open, known, minimum, same
+from stridewise.layout.symbolic import is_open, known, minimum, same, typical
 
 _WORTH_PACKING = 8  # passes over a head
 
@@ -158,6 +158,29 @@ def pack(k: Kernel, source: Block, panel: Block, rows: Index, columns: Index) ->
     copy(k, source, panel, rows, columns)
 
 
+class NextHead:
+    """Pulls rows of the next head's matrices into L2, one row of each at a call.
+
+    In a projection a head has a line or two in every few kilobytes, which the processor's prefetchers do not follow.
+    """
+
+    def __init__(self, k: Kernel, blocks: Sequence[Block], columns: int, first: Index, stop: Index) -> None:
+        self._k, self._blocks, self._columns = k, [block for block in blocks if _is_unit(block.across)], columns
+        self._row, self._stop = k.var(first), stop
+
+    def __call__(self) -> None:
+        with self._k.when(self._row.value < self._stop):
+            for block in self._blocks:
+                for column in range(0, self._columns, 64 // block.start.type.size):
+                    block.at(self._row.value, column).prefetch(2)
+            self._row.value += 1
+
+
+def prefetched_columns(*widths: int) -> int:
+    """For `NextHead`. Processors follow longer rows by themselves."""
+    return min(ceil_div(max(map(typical, widths)), 16) * 16, 64)
+
+
 @dataclass(frozen=True)
 class Tiling:
     """Products whose right operand is a panel in scratch: rows of `width`, of which 1 to `vectors` vectors count."""
@@ -225,6 +248,7 @@ class Tiling:
         extents: tuple[Index, Index, range],
         finish: Callable[[Value, Index, int], None],
         height: int | None = None,
+        meanwhile: Callable[[], None] = lambda: None,
     ) -> None:
         """`finish(vector, row, offset)` over left [rows, depth] times panel [depth, offsets].
 
@@ -232,6 +256,7 @@ class Tiling:
         """
         (rows, depth, offsets), height = extents, height or self.rows
         with k.loop(0, rows, height) as top:
+            meanwhile()
             tile = Tile(k, self.arithmetic, height, len(offsets) * self.lanes)
             lines = [left.at(k.min(top + r, rows - 1)) for r in range(height)]
             with k.loop(depth) as c:

@@ -19,6 +19,7 @@ from stridewise.engines.cpu import costs
 from stridewise.engines.cpu.attention.blocks import (
     Batch,
     Block,
+    NextHead,
     Tiling,
     batch_of,
     blocks_at,
@@ -27,6 +28,7 @@ from stridewise.engines.cpu.attention.blocks import (
     in_pairs,
     pack,
     packed_heads,
+    prefetched_columns,
     storing,
 )
 from stridewise.engines.cpu.attention.padding import wanted_panel, wanted_run
@@ -67,6 +69,7 @@ class AttentionForward:
     types: tuple[Type, ...]
     scoring: Scoring
     statistics: bool
+    prefetched: int  # columns
     wanted: tuple[str, ...] = ()
 
     def emit(self, k: Kernel) -> None:
@@ -81,6 +84,8 @@ class AttentionForward:
         first_key, key_stop = wanted_run(k, flags, a.keys) if (flags := wanted.get("wanted_keys")) else (0, a.keys)
         statistics = operands.pop() if self.statistics else None
         kept = operands.pop() if self.scoring.drops else None
+        coming = blocks_at(k, a.batch, self.types, position + 1)[len(self.wanted) :]
+        ahead = NextHead(k, [*coming[:3], coming[-1]], self.prefetched, first, first + count)
         queries, scores, sums, logs = t.panels(k, a.depth, a.key_block, a.width, 1)
         pack(k, q.shifted(first).transposed, queries, a.depth, count)
         clear(k, sums.start, (a.width + t.rows) * t.width)
@@ -91,9 +96,11 @@ class AttentionForward:
             totals = {v: k.var(k.constant(0, t.element, t.lanes)) for v in offsets}
             with k.loop(first_key, seen, a.key_block) as start:
                 size, before = k.min(a.key_block, seen - start), {v: peaks[v].value for v in offsets}
-                t.multiply(k, keys.shifted(start), queries, (size, a.depth, offsets), storing(scores))
+                t.multiply(k, keys.shifted(start), queries, (size, a.depth, offsets), storing(scores), meanwhile=ahead)
                 scale = a.scale.to(t.element)
                 with k.loop(size) as row:
+                    with k.when((row % 4).eq(0)):
+                        ahead()
                     for v in offsets:
                         scaled = scores.at(row, v).load(t.lanes) * scale
                         score = self.scoring.score(k, scaled, operands, first + v, start + row)
@@ -106,7 +113,7 @@ class AttentionForward:
                 fades = {v: maths.decay(before[v] - bounds[v]) for v in offsets}
                 for v in offsets:
                     totals[v].value = k.fma(totals[v].value, fades[v], added[v])
-                self._accumulate(k, block, scores, sums, (a.width, words, offsets), fades)
+                self._accumulate(k, block, scores, sums, (a.width, words, offsets), fades, ahead)
 
             hidden = {v: totals[v].value.eq(0) for v in offsets}
             gain = a.gain.to(t.element)
@@ -154,6 +161,7 @@ class AttentionForward:
         sums: Block,
         extents: tuple[Index, Index, range],
         fades: dict[int, Value],
+        ahead: NextHead,
     ) -> None:
         """sums = sums * fades + valuesᵀ weights."""
         waiting = k.stack(self.tiling.element, self.tiling.width)  # the tile needs the registers
@@ -164,7 +172,7 @@ class AttentionForward:
             place = sums.at(row, v)
             place.store(k.fma(place.load(vector.lanes), (waiting + v).load(vector.lanes), vector))
 
-        self.tiling.multiply(k, values.transposed, weights, extents, finish, self.height)
+        self.tiling.multiply(k, values.transposed, weights, extents, finish, self.height, ahead)
 
 
 def _paired(low: Value, high: Value) -> Value:
@@ -193,7 +201,15 @@ def _add_attention(b: Builder, kilobytes: int, pairs: bool) -> None:
     sizes = queries, keys, depth, width, block
     arguments = ForwardArguments(batch_of(arrays, tuple(batch)), *sizes, op.scale, hidden, gain_of(op.dropout))
     types, scoring = tuple(array.type for array in arrays), Scoring.of(op)
-    kernel = AttentionForward(tiling, tiling.rows_for(typical(width)), types, scoring, op.statistics, tuple(b.wanted))
+    kernel = AttentionForward(
+        tiling,
+        tiling.rows_for(typical(width)),
+        types,
+        scoring,
+        op.statistics,
+        prefetched_columns(q.shape[-1], width),
+        tuple(b.wanted),
+    )
     b.launch(kernel, arguments, math.prod(batch) * tiling.parts(queries), tiling.scratch(depth, block, width, 1))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stridewise import layout
-from stridewise.codegen import F64, I64, Int, Kernel, Type
+from stridewise.codegen import BOOL, F64, I64, Int, Kernel, Type
 from stridewise.engines.arrays import Axis, axes_of, ceil_div
 from stridewise.engines.cpu import loops
 from stridewise.engines.cpu.builder import Builder, CpuEngine, even_block
@@ -50,10 +50,11 @@ class ScatterRows:
         count, right = k.min(a.entry_block, a.entries - first), k.min(left + a.column_block, a.columns.size)
         *sources, table = loops.outer_pointers(k, a.owned, self.types, outer)
         wide = F64 if self.types[0].is_float else I64
-        sums, across = k.scratch(wide), list(a.columns.strides)
+        sums, across, nothing = k.scratch(wide), list(a.columns.strides), no_terms(k, self.how, wide, lanes)
+        reached = (sums + a.entry_block * a.column_block).cast(BOOL)  # of an embedding's entries, few are
 
-        with k.loop(0, count * a.column_block, lanes) as place:
-            (sums + place).store(no_terms(k, self.how, wide, lanes))
+        with k.loop(count) as entry:
+            (reached + entry).store(0)
         with k.loop(a.terms) as term:
             at = sources
             coordinates = k.unravel(term, [axis.size for axis in a.summed[1:]])
@@ -61,14 +62,20 @@ class ScatterRows:
                 at = loops.moved(at, list(axis.strides)[:-1], coordinate)
             entry = offset_of(k, a.lookup, at[1:]) - first
             # A last vector that is moved back still has sums of its own.
-            with k.when(entry.within(count)), k.loop(left, right, lanes) as column:
-                value = (at[0] + k.min(column, right - lanes) * across[0]).load(lanes, across[0])
-                total = sums + (entry * a.column_block + column - left)
-                total.store(COMBINE[self.how](total.load(lanes), value.to(wide)))
-        with k.loop(count) as entry, k.loop(left, right, lanes) as column:
-            total = sums + (entry * a.column_block + column - left)
-            place = table + (first + entry) * a.entry_stride + k.min(column, right - lanes) * across[-1]
-            place.store(total.load(lanes), across[-1])
+            with k.when(entry.within(count)):
+                with k.when(~(reached + entry).load()), k.loop(0, right - left, lanes) as column:
+                    (sums + (entry * a.column_block + column)).store(nothing)
+                (reached + entry).store(1)
+                with k.loop(left, right, lanes) as column:
+                    value = (at[0] + k.min(column, right - lanes) * across[0]).load(lanes, across[0])
+                    total = sums + (entry * a.column_block + column - left)
+                    total.store(COMBINE[self.how](total.load(lanes), value.to(wide)))
+        with k.loop(count) as entry:
+            for has_terms in (True, False):
+                with k.when((reached + entry).load().eq(has_terms)), k.loop(left, right, lanes) as column:
+                    total = sums + (entry * a.column_block + column - left)
+                    place = table + (first + entry) * a.entry_stride + k.min(column, right - lanes) * across[-1]
+                    place.store(total.load(lanes) if has_terms else nothing, across[-1])
 
 
 @register
@@ -111,5 +118,5 @@ class ScatterEngine(CpuEngine):
             math.prod(axis.size for axis in summed),
         )
         blocks = ceil_div(entries, entry_block) * ceil_div(columns.size, column_block)
-        items, scratch = math.prod(axis.size for axis in outer) * blocks, entry_block * column_block * F64.size
+        items, scratch = math.prod(axis.size for axis in outer) * blocks, entry_block * (column_block * F64.size + 1)
         b.launch(ScatterRows(lanes, tuple(array.type for array in arrays), op.how), arguments, items, scratch)

@@ -195,6 +195,18 @@ def test_weight_gradients(schedule, case):
     check_open(describe, (2, 13, 27), grid, engine, pick=pick)
 
 
+@pytest.mark.parametrize(("inputs", "taps", "stride"), [(3, 3, 2), (40, 1, 1)])
+def test_unpacked_weight_gradients(schedule, inputs, taps, stride):
+    settings = (stride,) * 2, ((taps // 2,) * 2,) * 2, (1, 1), 1
+
+    def describe(n, h, w):
+        size = Conv(*settings).output_size((h + 1, w + 1), (taps, taps))
+        tensors = [Input((n, inputs, h + 1, w + 1), last=True), Input((n, 20, *size), last=True)]
+        return ConvWgrad(*settings, (taps, taps)), tensors
+
+    check_open(describe, (2, 13, 27), [(0, 1, 3), (0, 1, 40), (0, 1, 5, 500)], "cpu.wgrad_unpacked", pick=best_of_each)
+
+
 def test_winograd_gradient_with_more_portions_than_launches(monkeypatch):
     monkeypatch.setattr(winograd_gradient, "_PORTION_BYTES", 1)
 

@@ -66,6 +66,21 @@ def test_depthwise(arguments):
     check(*case(*arguments), engine="cpu.wgrad_depthwise")
 
 
+@pytest.mark.parametrize("target", ["avx512", "avx2"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        (3, 50, 19, (9, 23), (1, 1)),  # ragged both ways, and in pixels
+        (2, 3, 35, (9, 141), (3, 5), 2, 2),  # rows of two chunks
+        (2, 2, 16, (4, 5, 6), (2, 3, 3), 1, 1, 1, 1, False),
+    ],
+    ids=str,
+)
+def test_unpacked(arguments, target, monkeypatch):
+    monkeypatch.setenv("STRIDEWISE_TARGET", target)
+    check(*case(*arguments), engine="cpu.wgrad_unpacked")
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("groups", [1, 16])
 def test_other_dtypes_and_contiguous_tensors(dtype, groups):

@@ -25,6 +25,7 @@ from stridewise.engines.cpu.wgrad.partial_sums import (
     Multiplier,
     gradient_candidate,
     gradient_form,
+    is_pointwise,
     partial_results,
     require_floats,
     store_tile,
@@ -32,7 +33,7 @@ from stridewise.engines.cpu.wgrad.partial_sums import (
 from stridewise.engines.protocol import Candidate, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import ConvWgrad
-from stridewise.layout.symbolic import is_open, maximum, minimum, same, typical
+from stridewise.layout.symbolic import is_open, maximum, minimum, typical
 
 _CHUNK = 128  # words of pixels: a strip and a panel then share L1
 _BLOCK = 192, 256  # outputs and columns: their sums and packed chunks then share L2
@@ -117,6 +118,10 @@ class WeightGradient:
         x = a.walk.x.cast(self.element) + group * a.inputs
         begin = split * a.share
         end = k.min(begin + a.share, a.pixels)
+        columns, rows = a.depth * a.tap_count, k.min(strips * STRIP, outputs - first_strip * STRIP)
+        result = (
+            a.partial.cast(arithmetic.total) + ((split * a.groups + group) * outputs + first_strip * STRIP) * columns
+        )
 
         with k.loop(begin, end, chunk) as start:
             count = k.min(chunk, end - start)
@@ -130,27 +135,27 @@ class WeightGradient:
                 ):
                     with k.loop(runs) as run:
                         (packed + run * size + pixel * lanes).store(k.constant(0, word, lanes))
-            ahead = self._lookahead(
-                k, a, dy + first_strip * STRIP, x + first_panel * width, start + chunk, strips, panels
-            )
+            tiles, stop = strips * panels * len(self.multiplier.heights), start + chunk
+            streams = [(dy + first_strip * STRIP, a.dy.stride, strips * STRIP)]
+            streams += [] if self.rank else [(x + first_panel * width, a.x_rows, panels * width)]
+            next_chunk = _lookahead(k, streams, stop, k.min(stop + chunk, end), tiles)
+            written = [(result + first_panel * width, columns, panels * width)]
+            own_result = _lookahead(k, written, 0, k.select(stop < end, 0, rows), tiles)
             with k.loop(panels) as panel, k.loop(strips) as strip:
 
                 def finish(tile: Tile, row: Index) -> None:
                     for add, applies in ((False, start.eq(begin)), (True, start.ne(begin))):
                         with k.when(applies):
                             store_tile(tile, sums + (strip * STRIP + row) * stride + panel * width, stride, add)
-                    ahead()
+                    next_chunk()
+                    own_result()
 
                 left = outputs - (first_strip + strip) * STRIP
                 self.multiplier.multiply(
                     k, packed_dy + strip * strip_size, packed_x + panel * panel_size, depth, left, finish
                 )
 
-        columns = a.depth * a.tap_count
-        result = (
-            a.partial.cast(arithmetic.total) + ((split * a.groups + group) * outputs + first_strip * STRIP) * columns
-        )
-        with k.loop(k.min(strips * STRIP, outputs - first_strip * STRIP)) as row:
+        with k.loop(rows) as row:
 
             def write(tap: Index, first: Index, stop: Index, place: Index) -> None:
                 line, source = result + row * columns + tap * a.depth, sums + row * stride + place * width
@@ -251,25 +256,22 @@ class WeightGradient:
                 (table + pixel * (self.rank + 1) + index).store(value)
         return table
 
-    def _lookahead(
-        self, k: Kernel, a: GradientArguments, dy: Pointer, x: Pointer, start: Value, strips: Value, panels: Value
-    ) -> Callable[[], None]:
-        """A function that, called after every tile, has pulled the next chunk into L2 by the end of this one."""
-        line = 64 // self.element.size
-        streams = [(dy, a.dy.stride, strips * STRIP)]
-        streams += [] if self.rank else [(x, a.x_rows, panels * self.multiplier.width)]
-        row, pace = k.var(start), ceil_div(a.chunk, strips * panels * len(self.multiplier.heights))
-        end = start + a.chunk
 
-        def advance() -> None:
-            stop = k.min(row.value + pace, end)
-            with k.loop(row.value, stop) as pixel:
-                for base, step, length in streams:
-                    with k.loop(0, length, line) as offset:
-                        (base + pixel * step + offset).prefetch(2)
-            row.value = stop
+def _lookahead(
+    k: Kernel, streams: Sequence[tuple[Pointer, Value, Value]], first: Index, end: Value, calls: Value
+) -> Callable[[], None]:
+    """A function that in so many calls pulls rows `first` to `end` into L2. A stream is (start, stride, width)."""
+    row, pace = k.var(first), ceil_div(k.max(end - first, 0), calls)
 
-        return advance
+    def advance() -> None:
+        stop = k.min(row.value + pace, end)
+        with k.loop(row.value, stop) as at:
+            for base, step, length in streams:
+                with k.loop(0, length, 64 // base.type.size) as offset:
+                    (base + at * step + offset).prefetch(2)
+        row.value = stop
+
+    return advance
 
 
 def _splits(blocks: int, pixels: int, threads: int) -> int:
@@ -292,8 +294,7 @@ def add_wgrad(b: Builder, rows: int, vectors: int, merge: bool, pairs: bool = Fa
     depth = form.inputs * (sweeps[-1].taps if merge else 1)
     x, sweeps = packing.merged(b, x, sweeps, x.dtype) if merge else (with_inner_channels(b, x), sweeps)
     dy_rows = as_matrix(b, dy, 1)
-    evenly = all(same((s.taps, s.outputs, s.origin, s.step), (1, s.extent, 0, 1)) for s in sweeps)
-    strides = matrix_strides(x, x.shape, 1) if evenly else None
+    strides = matrix_strides(x, x.shape, 1) if is_pointwise(sweeps) else None
     walk, x_rows = (Walk(x.ref, None, None, None, ()), strides[0]) if strides else (walk_of(x, sweeps, form), None)
 
     pixels, strips, panels = (

@@ -5,7 +5,7 @@ each with a private result, and those are added in order. So the result does not
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.ir.ops import ConvWgrad, Pointwise
 from stridewise.ir.types import FLOATS
 from stridewise.layout import Layout
-from stridewise.layout.symbolic import has_elements, pinned
+from stridewise.layout.symbolic import has_elements, pinned, same
 
 STRIP = 16  # outputs that lie together in packed dy
 UNROLL = 4  # packed operands are filled up with zeros to a multiple of so many pixels
@@ -34,6 +34,11 @@ def gradient_form(problem: Problem) -> Form:
     axes = zip(dy[2:], x[2:], op.taps, op.stride, op.padding, op.dilation, strict=True)
     sweeps = tuple(Sweep(size, extent, taps, -pad, step, gap) for size, extent, taps, step, (pad, _), gap in axes)
     return Form(x[0], op.groups, pinned(x[1]) // op.groups, pinned(dy[1]) // op.groups, [sweeps], 1, dy[2:])
+
+
+def is_pointwise(sweeps: Sequence[Sweep]) -> bool:
+    """Whether each pixel of dy pairs with the same pixel of x, and with no other."""
+    return all(same((s.taps, s.outputs, s.origin, s.step), (1, s.extent, 0, 1)) for s in sweeps)
 
 
 def require_floats(problem: Problem) -> None:

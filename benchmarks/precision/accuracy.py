@@ -66,8 +66,8 @@ def outcome(model: torch.nn.Module, inputs: tuple[Tensor, ...], gradients: bool)
     if not gradients:
         return y
     loss = F.mse_loss(y, torch.randn(y.shape, generator=torch.Generator().manual_seed(0)))
-    found = torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
-    return torch.cat([x.flatten() for x in found if x is not None])
+    found = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+    return torch.cat([x.flatten() for x in found])
 
 
 def main() -> int:

@@ -1,6 +1,7 @@
 """Whole runs, with real worker processes. They check what is reported, never how long it took."""
 
 import json
+import platform
 import subprocess
 import sys
 
@@ -55,6 +56,32 @@ def test_failures_are_reported_and_the_run_goes_on(run, tmp_path):
     assert [name for name, _ in good["stridewise"]["top_five"]] == [name for name, _ in good["eager"]["top_five"]]
     assert "top five" in outcome.out
     assert "\x1b" not in outcome.out
+
+
+@pytest.mark.parametrize("name", ["net.onnx", pytest.param("sample_models:classifier", marks=pytest.mark.slow)])
+def test_high_precision_is_named_beside_the_peers(run, name, tmp_path, monkeypatch):
+    require("onnx", "onnxruntime")
+    from tests.onnx.support import model_of, node, random
+
+    if platform.machine() != "x86_64":
+        pytest.skip("only x86 multiplies in 16-bit integers")
+    monkeypatch.setenv("STRIDEWISE_TARGET", "avx2")
+    model = model_of([node("MatMul", "x,w")], {"x": random(24, 256)}, w=random(256, 128))
+    if name == "net.onnx":
+        monkeypatch.chdir(tmp_path)
+        (tmp_path / name).write_bytes(model.SerializeToString())
+    outcome = run("bench", name, "--precision=high", "--against=onnxruntime", "-o", tmp_path / "run.json", *QUICK)
+    assert outcome.status == 0, outcome.err
+    assert "The peers ran in full float32" in " ".join(outcome.out.split())
+    (case,) = json.loads((tmp_path / "run.json").read_text())["cases"]
+    assert (case["precision"], case["entries"]["stridewise"]["status"]) == ("high", "ok")
+    if name == "net.onnx":
+        assert 1e-5 < case["entries"]["stridewise"]["error"] < 3e-4
+        assert run("export", name, "--precision=high", "--target=avx2", "--no-c").status == 0
+        assert '"high" precision' in run("explain", "net.stridewise").out
+        assert '"high" precision' in run("explain", name, "--precision=high").out
+        assert '"high" precision' not in run("explain", name).out
+        assert "does not apply" in run("explain", "net.stridewise", "--precision=high").err
 
 
 def test_training_checks_gradients_against_float64(run):

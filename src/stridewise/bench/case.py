@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from stridewise.bench.kept import Shelf
 from stridewise.bench.models.spec import ModelSpec
@@ -15,6 +16,7 @@ class Case:
     tune: bool = False
     fallback: bool = True
     dropout: bool = False
+    precision: Literal["highest", "high"] = "highest"  # ours; never left to a switch that a model's code may have set
 
     def __post_init__(self) -> None:
         if self.train:

@@ -1,9 +1,10 @@
 """Times a file: an ONNX model beside the runtimes that read it too, and a saved model alone."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -39,9 +40,15 @@ def workloads(
     return [Workload([draw_shapes(model, program, batch, sizes)], {}) for program in programs for batch in batches]
 
 
+def _precision(model: Model) -> Literal["highest", "high"]:
+    steps = (step for program in model.steps() for piece in program for step in piece["steps"])
+    return "high" if any("scaled_int16" in step["notes"] for step in steps) else "highest"
+
+
 def _result(name: str, model: Model, work: Workload, **more: Any) -> CaseResult:
     stream = {"calls": len(work.calls), "ranges": {name: list(ends) for name, ends in work.ranges.items()}}
     shapes, more["stream"] = list(map(list, work.calls[0])), stream if work.ranges else None
+    more["precision"] = _precision(model)
     return CaseResult(
         name, "inference", "as saved", "cpu", model.threads, shapes, open_sizes=open_sizes_of(model), **more
     )
@@ -49,7 +56,8 @@ def _result(name: str, model: Model, work: Workload, **more: Any) -> CaseResult:
 
 def alone(name: str, model: Model, work: Workload, rounds: int, seconds: float) -> CaseResult:
     """There is no other form of the model to check it against."""
-    target, runner = loaded(model.path, [draw_inputs(model, shapes) for shapes in work.calls], model.threads)
+    calls = [draw_inputs(model, shapes) for shapes in work.calls]
+    target, runner = loaded(model.path, calls, model.threads, _precision(model))
     (times,) = alternate([functools.partial(time_calls, runner.call, seconds)], rounds)
     entry = Entry(settings=target, first_call_s=runner.first_call, rounds_ms=[1e3 * t / len(work.calls) for t in times])
     return _result(name, model, work, entries={OURS: entry})
@@ -63,7 +71,7 @@ def beside_peers(session: Session, case: Case, model: Model, work: Workload) -> 
         # A mask of zeros would hide every token, and with them any wrong answer.
         return {port: np.ones_like(x) if "mask" in port and x.dtype.kind != "f" else x for port, x in drawn}
 
-    result = _result(case.spec.name, model, work)
+    result, case = _result(case.spec.name, model, work), dataclasses.replace(case, precision=_precision(model))
     return session.measure_file(case, result, model.path, list(map(feed, work.calls)), _tolerance(model))
 
 

@@ -42,7 +42,7 @@ def plot(results: Results, path: Path) -> None:
     axes.margins(x=0.1, y=0.02)
     axes.invert_yaxis()
     axes.set_xlabel("speed as a multiple of eager's (longer is faster)")
-    axes.set_title(f"{results.environment['cpu']}: {results.cases[0].conditions}", fontsize=10)
+    axes.set_title(f"{results.environment['cpu']}: {results.cases[0].conditions}", fontsize=10, wrap=True)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=min(max(1, len(names)), 4), frameon=False)
     figure.savefig(path, dpi=150)

@@ -54,6 +54,7 @@ class CaseResult:
     reference: str | None = None  # the dtype of the eager run that errors are measured against
     entries: dict[str, Entry] = field(default_factory=dict)
     autocast: bool = False
+    precision: str = "highest"  # of our float32; a peer's is always full
     open_sizes: Mapping[str, Any] = field(default_factory=dict)
     stream: dict[str, Any] | None = (
         None  # its `calls` and `ranges`. The shapes are the first call's, and times the mean
@@ -73,9 +74,12 @@ class CaseResult:
     @property
     def conditions(self) -> str:
         threads = f"{self.threads} thread{'s' * (self.threads != 1)}"
-        return (
-            f"{self.mode}, {self.dtype}{' autocast' * self.autocast}, {threads if self.device == 'cpu' else self.gpu}"
-        )
+        dtype = self.dtype + " autocast" * self.autocast + ', stridewise alone at "high" precision' * self.is_high
+        return f"{self.mode}, {dtype}, {threads if self.device == 'cpu' else self.gpu}"
+
+    @property
+    def is_high(self) -> bool:
+        return self.precision == "high"
 
     def running(self) -> dict[str, Entry]:
         return {name: entry for name, entry in self.entries.items() if entry.status == "ok"}

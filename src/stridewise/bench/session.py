@@ -14,7 +14,7 @@ from typing import Self
 import numpy as np
 
 from stridewise.bench.case import Case, CaseFiles
-from stridewise.bench.contenders import CONTENDERS, EAGER, OURS, SAVED, TUNED, Contender
+from stridewise.bench.contenders import CONTENDERS, EAGER, OURS, PEERS, SAVED, TUNED, Contender
 from stridewise.bench.kept import Shelf
 from stridewise.bench.results import CaseResult, Entry
 from stridewise.bench.timing import Allocator, alternate
@@ -24,6 +24,7 @@ from stridewise.bench.worker import Worker, WorkerError
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2, "int8": 1e-2}
 FILE_REFERENCE = "onnxruntime"
 _TIMES_EAGER_ERROR = 10
+_TIMES_WHEN_HIGH = 40  # for us at "high" precision: 4e-3 in float32, as the tuner allows TF32
 _TIMES_EAGER_INT8_ERROR = 2  # the error of quantising is large already, and the same for all who run eager's model
 
 
@@ -75,7 +76,7 @@ class Session:
                 files = dataclasses.replace(files, shelf=Shelf(self._keep, digest))
             spec = case.spec
             result = CaseResult(spec.name, case.mode, spec.dtype, spec.device, **facts, autocast=spec.autocast)
-            result.entries = self._entries(case)
+            result.precision, result.entries = case.precision, self._entries(case)
             announce("compiling")
             variants = self._set_up(case, files, result)
             announce("checking")
@@ -174,6 +175,8 @@ class Session:
         eager_error = max(filter(math.isfinite, errors.get(EAGER, {}).values()), default=0.0)
         for name, entry in result.running().items():
             tolerance = allowed(CONTENDERS[name], eager_error)
+            if result.is_high and name not in PEERS and case.spec.dtype == "float32":
+                tolerance *= _TIMES_WHEN_HIGH
             right = [variant for variant, error in errors[name].items() if error <= tolerance and error < math.inf]
             with recording_failure(entry):
                 vars(entry).update(self._workers[name].ask("settle", right or variants[name][:1]))

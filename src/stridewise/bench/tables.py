@@ -50,7 +50,7 @@ def timed_alone(cases: Sequence[CaseResult]) -> RenderableType:
     for case in cases:
         entry = case.entries[OURS]
         times = f"{entry.median_ms:.3f}", f"{spread(entry.rounds_ms):.0%}", f"{entry.first_call_s:.3f} s"
-        table.add_row(case.label, *times, str(case.threads), entry.settings)
+        table.add_row(case.label, *times, str(case.threads), f"{entry.settings}{', high precision' * case.is_high}")
     return Group(table, *_open_sizes(cases))
 
 
@@ -59,7 +59,8 @@ def _speedups(results: Results, subject: str, batch: int) -> Iterator[Renderable
     names = [name for name in (*CONTENDERS, FASTEST_PEER) if any(name in row for row in speedups)]
     if not names:
         return
-    table = figures_table(f"batch {batch}: speedup of {subject} over", *names, "which is")
+    subject_at = subject + ' at "high" precision' * any(case.is_high for case in results.cases)
+    table = figures_table(f"batch {batch}: speedup of {subject_at} over", *names, "which is")
     rows = [(case.label, row, case.fastest_peer()) for case, row in zip(results.cases, speedups, strict=True)]
     if len(rows) > 1:
         rows.append(("geometric mean", results.geometric_means(subject), None))
@@ -81,6 +82,10 @@ def summarize(results: Results) -> Iterator[RenderableType]:
         '"we are": how many times as fast stridewise is. Spread: interquartile range of the rounds.',
         f"Error: relative L2 distance from {reference}.",
     ]
+    if any(case.is_high for case in results.cases):
+        notes.append(
+            'stridewise ran at "high" precision, with an error of up to TF32\'s. The peers ran in full float32.'
+        )
     if results.cases[0].dtype == "int8":
         notes.append("ONNX Runtime and OpenVINO run what their own quantisers made; the others run torchao's model.")
     if results.environment["setup_jobs"] > 1:

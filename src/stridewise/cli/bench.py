@@ -75,6 +75,7 @@ def bench(
     freeze_norm: FreezeNorm = False,
     dropout: Dropout = False,
     threads: options.Threads = None,
+    precision: options.Precision = None,
     tune: options.Tune = False,
     fallback: options.Fallback = True,
     against: Against = _USUAL_PEERS,
@@ -100,7 +101,7 @@ def bench(
         dims, ranges = _with_ranges(files.Dims.of(dim))
         for name in models:
             readers = _readers(name, against)
-            with files.loaded(name, dims, batch, threads, tune=tune) as (model, sizes):
+            with files.loaded(name, dims, batch, threads, tune=tune, float32_precision=precision) as (model, sizes):
                 work = workloads(model, batch, sizes, ranges, stream)
                 timed = _beside(readers, Case(ModelSpec(name), tune=tune), model, work, verbose=verbose, **pace)
                 results.cases += timed or [alone(name, model, each, rounds, round_seconds) for each in work]
@@ -127,7 +128,7 @@ def bench(
         for model in models
         for n in batches
     ]
-    cases = [Case(spec, train, freeze_norm, tune, fallback, dropout) for spec in specs]
+    cases = [Case(spec, train, freeze_norm, tune, fallback, dropout, precision or "highest") for spec in specs]
     chosen = contenders.choose(against)
     earlier = Results.read(baseline) if baseline else None
     _check_destinations(output, plot, baseline)

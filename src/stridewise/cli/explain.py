@@ -34,6 +34,7 @@ def explain(
     pretrained: options.Pretrained = False,
     train: options.Train = False,
     threads: options.Threads = None,
+    precision: options.Precision = None,
     tune: options.Tune = False,
     fallback: options.Fallback = True,
     keep: options.Keep = None,
@@ -44,7 +45,10 @@ def explain(
     if files.is_file(model):
         if (dims := files.Dims.of(dim)).ranges and not files.is_source(model):
             raise ArgumentError(f"--dim takes only sizes for {model}, whose plans are fixed")
-        with files.loaded(model, dims, [batch] if batch else None, threads, tune=tune) as (saved, sizes):
+        with files.loaded(model, dims, [batch] if batch else None, threads, tune=tune, float32_precision=precision) as (
+            saved,
+            sizes,
+        ):
             if program and program >= (count := len(saved.steps())):
                 raise ArgumentError(f"--program {program}: {model} has {count}, numbered from 0")
             report = sw.explain(saved, *draw_inputs(saved, draw_shapes(saved, program, batch, sizes)))
@@ -53,7 +57,8 @@ def explain(
         spec = ModelSpec(
             model, batch, sample, dtype, device, channels_last, pretrained, None, sequence_length, autocast
         )
-        report = report_on(spec, sw.Policy(tune=tune, fallback=fallback), train=train, threads=threads, keep=keep)
+        policy = sw.Policy(tune=tune, fallback=fallback, float32_precision=precision)
+        report = report_on(spec, policy, train=train, threads=threads, keep=keep)
     print(report.to_json() if as_json else report)
 
 

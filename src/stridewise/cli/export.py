@@ -71,6 +71,7 @@ def export(
     image: options.Image = None,
     target: Targets = None,
     threads: options.Threads = None,
+    precision: options.Precision = None,
     tune: options.Tune = False,
     with_c: WithC = True,
     c_name: CName = None,
@@ -90,7 +91,8 @@ def export(
     path = str(output or f"{stem}.stridewise")
     format.check_writable(path)
     name = c_name or c_files.name_for(path) if with_c else None
-    settings: dict[str, Any] = {"targets": target or None, "policy": sw.Policy(tune=tune), "c_name": name}
+    policy = sw.Policy(tune=tune, float32_precision=precision)
+    settings: dict[str, Any] = {"targets": target or None, "policy": policy, "c_name": name}
     with contextlib.redirect_stdout(sys.stderr):  # what the model prints is not part of the report
         if files.is_source(model):
             sw.export(**files.open_source(model, dims, batch), path=path, threads=threads, **settings)

@@ -34,7 +34,7 @@ def check_options(context: typer.Context, name: str) -> None:
         idle, kind = (*_FOR_BUILT_MODELS, "program"), "a file that states its own inputs and weights"
         idle = tuple(option for option in idle if option != "against" or not is_onnx(name))
     elif is_file(name):
-        idle, kind = (*_FOR_BUILT_MODELS, "tune"), "a saved model, whose plans are fixed"
+        idle, kind = (*_FOR_BUILT_MODELS, "tune", "precision"), "a saved model, whose plans are fixed"
     else:
         idle, kind = ("dim", "program", "stream"), "a model that is built, and not read from a file"
         idle = idle[context.command.name == "export" :]
@@ -108,7 +108,8 @@ def loaded(
     """
     sizes = dims.single()
     if not is_source(name) or (is_onnx(name) and not (any(dims) or batches or policy["tune"])):
-        yield sw.load(name, threads), sizes
+        precision = policy.get("float32_precision")
+        yield sw.load(name, threads, sw.Policy(float32_precision=precision) if precision else None), sizes
         return
     with contextlib.ExitStack() as stack:
         with contextlib.redirect_stdout(sys.stderr):  # what torch prints is not part of the report

@@ -41,6 +41,14 @@ DType = Annotated[
     Literal["float32", "bfloat16", "float16", "float64", "int8"],
     typer.Option(metavar="TYPE", help="float32, bfloat16, float16 or float64; or int8, which quantises the model."),
 ]
+Precision = Annotated[
+    Literal["highest", "high"] | None,
+    typer.Option(
+        metavar="LEVEL",
+        help="highest; or high, which lets stridewise multiply float32 only as exactly as TF32 does.",
+        show_default="highest",
+    ),
+]
 Autocast = Annotated[
     bool, typer.Option("--autocast", help="Keep the weights in float32, and compute in --dtype under torch.autocast.")
 ]

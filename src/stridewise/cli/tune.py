@@ -28,6 +28,7 @@ def tune(
     channels_last: options.ChannelsLast = False,
     train: options.Train = False,
     threads: options.Threads = None,
+    precision: options.Precision = None,
     benchmark_limit: Annotated[int, typer.Option(min=0, help="Candidates to measure for each step; 0 is all.")] = 10,
     errata: Annotated[Path | None, typer.Option(help="A JSON file of blocked engines.")] = None,
     fallback: options.Fallback = True,
@@ -45,7 +46,9 @@ def tune(
     from stridewise.planning import cache
     from stridewise.tuning import tuner
 
-    policy = sw.Policy(tune=True, benchmark_limit=benchmark_limit, errata=errata, fallback=fallback)
+    policy = sw.Policy(
+        tune=True, benchmark_limit=benchmark_limit, errata=errata, fallback=fallback, float32_precision=precision
+    )
     for count in dict.fromkeys(batch or [0]):
         spec = ModelSpec(
             model,

@@ -16,6 +16,7 @@ import stridewise as sw
 from stridewise.bench.case import Case, CaseFiles
 from stridewise.bench.runners import onnx_tools
 from stridewise.bench.timing import Runner
+from stridewise.explaining import is_onnx
 
 
 def silence_telemetry() -> None:
@@ -84,10 +85,13 @@ def _runner(run: Callable[[Any], Iterable[np.ndarray]], feeds: Sequence[Any], st
     return Runner(call, outputs + [y.copy() for feed in feeds[1:] for y in run(feed)], first_call)
 
 
-def loaded(path: str | Path, calls: Sequence[Iterable[np.ndarray]], threads: int | None) -> tuple[str, Runner]:
-    """A saved model's target, and its runner. The first call includes loading the file."""
+def loaded(
+    path: str | Path, calls: Sequence[Iterable[np.ndarray]], threads: int | None, precision: str = "highest"
+) -> tuple[str, Runner]:
+    """A saved or ONNX model's target, and its runner. The first call includes loading the file."""
+    policy = sw.Policy(float32_precision="high") if precision == "high" and is_onnx(os.fspath(path)) else None
     start = time.perf_counter()
-    model = sw.load(path, threads)
+    model = sw.load(path, threads, policy)
 
     def run(arrays: Iterable[np.ndarray]) -> Iterable[np.ndarray]:
         result = model(*arrays)
@@ -98,7 +102,7 @@ def loaded(path: str | Path, calls: Sequence[Iterable[np.ndarray]], threads: int
 
 def exported(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]:
     """Our own export of an ONNX file."""
-    target, runner = loaded(files.source, [list(feed.values()) for feed in _feeds(files)], threads)
+    target, runner = loaded(files.source, [list(feed.values()) for feed in _feeds(files)], threads, case.precision)
     return {f"sw.load, {target}" + ", tuned" * case.tune: runner}
 
 

@@ -27,7 +27,7 @@ def stridewise(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]:
 
     _configure(case, threads)
     model, inputs = _load(case, files, case.spec.channels_last)
-    policy = sw.Policy(tune=case.tune, fallback=case.fallback)
+    policy = sw.Policy(tune=case.tune, fallback=case.fallback, float32_precision=case.precision)
     runner = _first_call(case, model, inputs, lambda: sw.compile(model, policy, dynamic=False), compile_count)
     return {_FORMAT_NAMES[case.spec.channels_last] + (", tuned" if case.tune else ""): runner}
 
@@ -44,7 +44,8 @@ def saved(case: Case, files: CaseFiles, threads: int) -> dict[str, Runner]:
     model, inputs = _load(case, files, channels_last=False)
     path, target = files.folder / "model.stridewise", host_target()
     with autocast(case.spec):
-        sw.export(model, inputs, path, targets=target and target.name, policy=sw.Policy(tune=case.tune))
+        policy = sw.Policy(tune=case.tune, float32_precision=case.precision)
+        sw.export(model, inputs, path, targets=target and target.name, policy=policy)
     arrays = [as_array(x) if x.dtype is torch.bfloat16 else x.numpy() for x in tensors_in(inputs)]
     return {"sw.load" + (", tuned" if case.tune else ""): loaded(path, [arrays], threads)[1]}
 

@@ -59,8 +59,10 @@ def tracking():
 @pytest.fixture
 def bytes_read(monkeypatch):
     """The size of each pass of the checksum."""
-    sizes, agree = [], checksums._agree
-    monkeypatch.setattr(checksums, "_agree", lambda *given, **how: sizes.append(given[1]) or agree(*given, **how))
+    sizes, agree = [], checksums._Pieces.agree
+    monkeypatch.setattr(
+        checksums._Pieces, "agree", lambda pieces, **how: sizes.append(pieces._size) or agree(pieces, **how)
+    )
     return sizes
 
 

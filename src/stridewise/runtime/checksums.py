@@ -126,14 +126,21 @@ def _summer() -> Function:
     return _compiled(_Sum())
 
 
-def _agree(pieces: np.ndarray, size: int, store: bool = False) -> bool:
-    """Whether pieces of `size` bytes in all still have their sums."""
-    if not size:
-        return True
-    call = array("q", (0, len(pieces), pieces.ctypes.data, _KEYS_ADDRESS, store, 0))
-    threads = max(1, min(size // _BYTES_PER_THREAD, torch.get_num_threads()))
-    OpenMP().run_on_threads(_summer().address, call.buffer_info()[0], threads)
-    return not call[_DIFFERS]
+class _Pieces:
+    """Rows for `_Sum`. NumPy is asked about them only once, since its code is cold after a model has run."""
+
+    def __init__(self, rows: np.ndarray) -> None:
+        self.rows, self._size = rows, int(rows[:, 1].sum())
+        self._call = 0, len(rows), rows.ctypes.data, _KEYS_ADDRESS
+
+    def agree(self, store: bool = False) -> bool:
+        """Whether they still have their sums."""
+        if not self._size:
+            return True
+        call = array("q", (*self._call, store, 0))
+        threads = max(1, min(self._size // _BYTES_PER_THREAD, torch.get_num_threads()))
+        OpenMP().run_on_threads(_summer().address, call.buffer_info()[0], threads)
+        return not call[_DIFFERS]
 
 
 def _whole_pages(start: int, size: int) -> Range | None:
@@ -158,9 +165,9 @@ class Checksums:
     def __init__(self, ranges: Sequence[tuple[int, int]], trackable: Callable[[int], bool] = lambda _: True) -> None:
         parts = [_cut(*each) for each in ranges]
         self._ranges, self._trackable = ranges, trackable
-        self._all = np.concatenate(parts), sum(size for _, size in ranges)
-        self._parts = np.split(self._all[0], list(itertools.accumulate(map(len, parts[:-1]))))
-        _agree(*self._all, store=True)
+        self._all = _Pieces(np.concatenate(parts))
+        self._parts = np.split(self._all.rows, list(itertools.accumulate(map(len, parts[:-1]))))
+        self._all.agree(store=True)
         self.digests = [part[:, 2].tobytes() for part in self._parts]
         self._pages = [_whole_pages(*each) for each in ranges]
         self._tracker = Tracker([pages for index, pages in enumerate(self._pages) if pages and trackable(index)])
@@ -169,8 +176,8 @@ class Checksums:
     def agree(self) -> bool:
         rest = self._rest
         if self._tracker.is_clean() and rest is self._rest:
-            return _agree(*rest)
-        if not _agree(*self._all):
+            return rest.agree()
+        if not self._all.agree():
             return False
         # A write to a tracked page costs a fault. So memory is tracked once it has stood still, and ever more seldom
         # if it is written all the same.
@@ -187,11 +194,9 @@ class Checksums:
             else part
             for index, (part, pages) in enumerate(zip(self._parts, self._pages, strict=True))
         ]
-        rest = np.concatenate(parts)
-        self._rest = rest, int(rest[:, 1].sum())
-        return not tracked or _agree(*self._all)
+        self._rest = _Pieces(np.concatenate(parts))
+        return not tracked or self._all.agree()
 
     def copy_agrees(self, index: int, address: int) -> bool:
         """Whether the copy of a range that lies at `address` holds what the range held."""
-        start, size = self._ranges[index]
-        return _agree(self._parts[index] + (address - start, 0, 0), size)
+        return _Pieces(self._parts[index] + (address - self._ranges[index][0], 0, 0)).agree()

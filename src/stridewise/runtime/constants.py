@@ -11,7 +11,7 @@ from stridewise.linking.constants import Job, Recipe, jobs_of, name_results
 from stridewise.linking.steps import Placed, Role, Step, Storage
 from stridewise.native.arena import aligned
 from stridewise.runtime.linkage import Linkage
-from stridewise.runtime.memory import allocate_bytes
+from stridewise.runtime.memory import allocate_bytes, allocate_lasting
 from stridewise.runtime.weights import WeightSet, copied
 
 _BATCH = 8 << 20  # bytes of weights that are copied for packing at one time, unless one weight is larger
@@ -75,7 +75,7 @@ def _weights_of(job: Job) -> set[Storage]:
 
 def _carve(sizes: dict[Hashable, int], device: str) -> dict[Hashable, torch.Tensor]:
     """One allocation for all, which can then lie on huge pages."""
-    slab = allocate_bytes(sum(map(aligned, sizes.values())), device)
+    slab = allocate_lasting(sum(map(aligned, sizes.values())), device)
     with torch.inference_mode(False):
         return dict(zip(sizes, slab.split([aligned(size) for size in sizes.values()]), strict=True))
 

@@ -56,6 +56,20 @@ def allocate_bytes(size: int, device: str) -> torch.Tensor:
         return allocate((aligned(size),), (1,), torch.uint8, device)
 
 
+def allocate_lasting(size: int, device: str) -> torch.Tensor:
+    """Bytes that many calls will use, wholly on huge pages. The allocator's may be in small ones already."""
+    if device != "cpu" or sys.platform != "linux" or size < _HUGE_PAGE // 2:
+        return allocate_bytes(size, device)
+    try:
+        pages = mmap.mmap(-1, size + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise AllocationError(f"cannot allocate {size} bytes on cpu: {error}") from None
+    address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+    _libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(len(pages)), mmap.MADV_HUGEPAGE)
+    with torch.inference_mode(False):
+        return torch.frombuffer(pages, dtype=torch.uint8, count=aligned(size), offset=-address % _HUGE_PAGE)
+
+
 class ArenaPool:
     """The idle arenas of all CPU programs: as many as calls have overlapped, freed with the last program.
 
@@ -84,11 +98,11 @@ class ArenaPool:
         try:
             arena = self._idle.pop()
         except IndexError:
-            return allocate_bytes(size, "cpu")
+            return allocate_lasting(size, "cpu")
         if (capacity := arena.nbytes) >= size:
             return arena
         del arena  # freed first, so that both never exist at once
-        return allocate_bytes(max(size, capacity + capacity // 8), "cpu")
+        return allocate_lasting(max(size, capacity + capacity // 8), "cpu")
 
     def give(self, arena: torch.Tensor) -> None:
         self._largest = max(self._largest, arena.nbytes)

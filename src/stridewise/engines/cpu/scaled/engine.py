@@ -62,7 +62,8 @@ def _add_scaled(b: Builder, rows: int, vectors: int) -> None:
         walk, _, x_rows = _walk(integers, sweeps, form, height, merged=False)
         rank, padded, depth = len(walk.axes), any(sweep.is_padded for sweep in sweeps), packed.blocks.words
         touched = 4 * depth * math.prod(min(sweep.taps, sweep.step) for sweep in sweeps)
-        tile_time, panel_bytes = (taps * depth + 8) * tile_cycles(height, vectors), 4 * taps * depth * width
+        # Panels count as floats. Otherwise blocks of a few rows would be chosen, which wait for cold weights.
+        tile_time, panel_bytes = (taps * depth + 8) * tile_cycles(height, vectors), 8 * taps * depth * width
         panels = ceil_div(form.outputs, width)
         blocking, items = _blocking(b, count, height, panels, touched, panel_bytes, tile_time, staged)
         unused: Any = dict.fromkeys(

@@ -139,14 +139,18 @@ def _may_read_padding(problem: Problem) -> bool:
     return isinstance(op, Conv) and not all(known(before + after == 0) for before, after in op.padding)
 
 
-def add_scan(b: Builder, packed: Array, dtype: DType) -> Array | None:
-    """Looks for weights that are not finite in the dense `packed`, unless the padding could meet none."""
+def scanned(b: Builder, packed: Array, dtype: DType) -> Array:
+    """Numbers whose sum is NaN if any weight in the dense `packed` is not finite, and otherwise 0."""
     size, constant = packed.layout.numel * packed.dtype.size // dtype.size, b.inputs[1].constant
-    if b.inputs[0].dtype not in FLOATS or not size or not _may_read_padding(b.problem):
-        return None
     found = b.temp(layout.contiguous((ceil_div(size, _SCANNED),)), DType.float64, constant)
     b.launch(Scan(TYPES[dtype]), ScanArguments(packed.ref, size, found.ref), found.shape[0], ahead=constant)
     return found
+
+
+def add_scan(b: Builder, packed: Array, dtype: DType) -> Array | None:
+    """`scanned`, unless the padding could meet no weight."""
+    is_needed = b.inputs[0].dtype in FLOATS and packed.layout.numel and _may_read_padding(b.problem)
+    return scanned(b, packed, dtype) if is_needed else None
 
 
 def add_border(b: Builder, part: int, packed: Array, dtype: DType, width: int | None = None) -> None:

@@ -53,16 +53,22 @@ def test_the_mean_of_a_depthwise_result_counts_each_pixel_once(channels, groups,
 
 
 @each_schedule
-@pytest.mark.parametrize(("size", "stride"), [(2, 1), (4, 2), (8, 1), (16, 2)])
-def test_groups_that_fit_a_vector(size, stride, request):
+@pytest.mark.parametrize(("size", "stride"), [(2, 1), (4, 2), (8, 1), (16, 2), (24, 1), (32, 1)])
+def test_groups_that_fit_a_vector_or_fill_several(size, stride, request):
     x, w = make(2, 5 * size, 6, 17, last=True), make(5 * size, size, 3, 3)
     forward = conv(2, stride, 1, groups=5)
-    fits = size * 4 <= request.getfixturevalue("schedule").vector_bytes
+    fits = size != 24 or request.getfixturevalue("schedule").vector_bytes < 64
     assert bool(offers(problem_of(forward, [x, w]), "cpu.depthwise")) == fits
     if fits:
         check(forward, [x, w], "cpu.depthwise", pick=best_of_each)
         backward = conv(2, stride, 1, groups=5, size=(6 * stride, 17 * stride))
         check(backward, [x, w], "cpu.depthwise", pick=best_of_each)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_wide_groups_whose_pixels_would_share_a_set_of_the_cache(dtype):
+    inputs = [make(1, 1024, 3, 9, last=True, dtype=dtype), make(1024, 32, 3, 3, dtype=dtype)]
+    check(conv(stride=2, pad=1, groups=32), inputs, "cpu.depthwise", pick=best_of_each)
 
 
 def test_an_infinity_stays_in_its_group():

@@ -45,6 +45,7 @@ class Target:
     slab_bytes: int = 64 << 10  # of weights, that a product uses for many rows before it goes on; they stay in L2
     slow_half_dot: bool = False  # it has that instruction, but two FMAs take less time
     vector_passes: int = 1  # that a vector takes through the arithmetic units
+    slow_l3: bool = False  # does L3, or another core's L2, give hardly more than memory does?
 
     def lanes(self, element: Type) -> int:
         """How many elements fill a register, once widened for arithmetic."""
@@ -76,6 +77,7 @@ _avx512 = Target(
     1 << 20,
     _machine("x86_64", "skylake-avx512", _AVX512),
     slab_bytes=24 << 10,  # in L1: the L2 of Skylake and its heirs is too slow for two such multiply-adds a cycle
+    slow_l3=True,
 )
 _neon = Target(
     "neon", 16, 32, ((5, 4), (4, 4), (8, 2)), 1 << 20, _machine("aarch64", "generic", "neon"), pair_dot=False
@@ -105,6 +107,7 @@ TARGETS = {
             byte_dot="unsigned",
             half_dot=True,
             slab_bytes=128 << 10,
+            slow_l3=False,
             machine=_machine("x86_64", "cooperlake", f"{_AVX512} avx512vnni avx512bf16"),
         ),
         _neon,

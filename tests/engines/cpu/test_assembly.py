@@ -20,6 +20,8 @@ VECTOR_ON_STACK = re.compile(r"%[xyz]mm.*\(%rsp\)|\(%rsp\).*%[xyz]mm|\b(ldr|str|
 CASES = {
     "1x1": ("cpu.direct", conv(), (1, 256, 28, 28), (192, 256, 1, 1)),
     "strided": ("cpu.direct", conv(stride=2, pad=1), (1, 64, 56, 56), (128, 64, 3, 3)),
+    "few rows": ("cpu.direct", conv(stride=2), (1, 320, 14, 14), (768, 320, 1, 1)),
+    "grouped": ("cpu.depthwise", conv(pad=1, groups=20), (1, 320, 14, 14), (320, 16, 3, 3)),
     "stem": ("cpu.direct", conv(stride=2, pad=3), (1, 3, 224, 224), (64, 3, 7, 7)),
     "linear": ("cpu.direct", Linear(), (200, 384), (1536, 384)),
     "narrow": ("cpu.direct", Linear(narrow=True), (200, 384), (1536, 384)),

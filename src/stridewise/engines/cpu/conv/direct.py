@@ -42,6 +42,7 @@ from stridewise.ir.types import DType
 from stridewise.layout.symbolic import known, maximum, minimum, same, select, typical
 
 _ITEM_CYCLES = 30_000
+_ODD_TILES = ((8, 3), (7, 3), (5, 5))  # for AVX-512, whose usual panels leave much over of 48, 80, 96 or 160 columns
 _L1_BYTES = 32 << 10
 _WORTH_SPECIALISING = 1 << 20  # FLOP; smaller problems share kernels that take their strides at run time
 
@@ -58,6 +59,11 @@ def _may_mend(problem: Problem, form: Form) -> bool:
     return isinstance(op, Conv | Linear) and op.low_zero and is_deep and gains
 
 
+def _waits_for_weights(target: Target, rows: int, threads: int) -> bool:
+    """Whether a thread's share of the rows would use a weight for less time than it takes to come from memory."""
+    return rows * target.vector_passes < threads * target.vector_bytes // 2
+
+
 def _blocking(
     b: Builder, count: int, rows: int, panels: int, row_bytes: int, panel_bytes: int, tile_time: float, staged: bool
 ) -> tuple[Blocking, int]:
@@ -68,8 +74,9 @@ def _blocking(
     threads, l2 = b.threads, b.target.l2_bytes
     weights, pixels = panels * panel_bytes, maximum(count * row_bytes, 1)
     # Threads that split the columns each read every pixel, and those that split the rows each read every weight.
-    # A pixel counts four times: it comes from another core's cache, where a weight is prefetched.
-    parts = minimum(threads, panels, maximum(rounded_root(threads * weights // pixels), 1))
+    # A pixel counts four times: it comes from another core's cache, where a weight is prefetched in time.
+    urgency = 4 if _waits_for_weights(b.target, typical(count), threads) else 1
+    parts = minimum(threads, panels, maximum(rounded_root(urgency * threads * weights // pixels), 1))
     parts = 1 if staged else parts  # each part would stage the same rows
     shares = ceil_div(threads, parts)
     limit = max(l2 // 2 // max(row_bytes, 1), 4 * rows)
@@ -247,6 +254,8 @@ def _tiles(target: Target, form: Form, arithmetic: Arithmetic, lanes: int) -> li
     """The target's tiles, narrowed to the columns that there are; and short ones for very few rows."""
     needed, count = ceil_div(form.outputs, lanes), max(map(form.rows, form.parts))
     tiles = [(rows, min(vectors, needed)) for rows, vectors in target.tiles]
+    if arithmetic.per_word == 1 and target.vector_bytes == 64:
+        tiles += [(rows, vectors) for rows, vectors in _ODD_TILES if vectors <= needed]
     tiles += [(8, 1)] if needed == 1 or (needed % 2 and needed < 6) else []
     tiles += [(count, vectors) for vectors in {tiles[0][1], min(needed, 2 * tiles[0][1])}] if count <= 2 else []
     return [tile for tile in dict.fromkeys(tiles) if arithmetic.fits(target, *tile)]
@@ -256,7 +265,10 @@ def _cost(problem: Problem, form: Form, arithmetic: Arithmetic, rows: int, vecto
     cycles, weights = 0.0, 0
     whole, rest = divmod(ceil_div(form.outputs, target_of(problem).lanes(arithmetic.word)), vectors)
     per_word = whole * tile_cycles(rows, vectors) + (tile_cycles(rows, rest) if rest else 0)
-    per_word *= arithmetic.slowness(target_of(problem))
+    per_word *= arithmetic.slowness(target_of(problem)) * (1.02 if (rows, vectors) in _ODD_TILES else 1)
+    is_few = _waits_for_weights(target_of(problem), form.rows(form.parts[0]), problem.threads)
+    if is_few and form.groups == 1 and not problem.dynamic and (panels := whole + (rest > 0)) >= problem.threads:
+        per_word *= ceil_div(panels, problem.threads) * problem.threads / (whole + rest / vectors)  # the busiest one's
     for sweeps in form.parts:
         taps, count = tap_count(sweeps), form.rows(sweeps)
         runs = taps // sweeps[-1].taps if merge else taps

@@ -296,6 +296,13 @@ class Direct:
             pixels = [(start + channel + r * a.x_rows).cast(word) for start in starts for r in span]
             yield pixels, panel + tap * stored * self.width
 
+    def _prefetch_pixels(self, k: Kernel, a: DirectArguments, first: Pointer, word: Index) -> None:
+        """The next tile's, where pixels stream past weights that stay in L1. Each turn takes a quarter of its rows."""
+        if k.target.slow_l3 and not (self.rank or self.staging) and self.arithmetic.unroll(k.target) == 4 <= self.rows:
+            start = (first + word).cast(TYPES[self.arithmetic.pixel]) + (word >> 2 & 3) * a.x_rows
+            for r in [*range(0, self.rows - 4, 4), self.rows - 4]:
+                (start + (self.rows + r) * a.x_rows).prefetch()
+
     def _multiply(
         self,
         k: Kernel,
@@ -310,10 +317,14 @@ class Direct:
         """One tap."""
         word, depth, rest = self.arithmetic.word, a.depth, a.depth_rest
 
+        # Neighbouring pixels of a few bytes share words, which LLVM would hold on to, and spill. So it would with the
+        # pixels that the table gives a tile of an odd shape.
+        is_odd = len(tile.offsets) > (2 if self.rows > 6 else 4) and self.rows > 2
+        is_pinned = word is I32 if self.span > 1 else self.rank > 0 and is_odd
+
         def accumulate(start: Index, count: int) -> None:
             ahead.advance(count)
-            # Neighbouring pixels of a few bytes share words, which LLVM would hold on to, and spill.
-            for at, size in [(c, 1) for c in range(count)] if self.span > 1 and word is I32 else [(0, count)]:
+            for at, size in [(c, 1) for c in range(count)] if is_pinned else [(0, count)]:
                 panel_row = weights + start * self.width + at * self.width
                 tile.accumulate(lambda r, c: pixels[r] + start + (at + c), panel_row, self.width, size)  # noqa: B023
                 tile.pin()
@@ -321,6 +332,7 @@ class Direct:
         unroll = self.arithmetic.unroll(k.target)
         with k.loop(slab.words[0], k.select(slab.ends_tap, depth - rest, slab.words[1]), unroll) as start:
             coming()
+            self._prefetch_pixels(k, a, pixels[0], start)
             accumulate(start, unroll)
         with k.when(slab.ends_tap):
             accumulate(depth - rest, rest)

@@ -75,6 +75,7 @@ def test_depthwise_with_padding_wider_than_its_tiles():
         ((3, 16, 30, 30), (16, 16, 3, 3), 1),  # blocks transform their own tiles
         ((1, 160, 5, 6), (100, 160, 3, 3), 0),  # threads share transformed tiles
         ((1, 32, 14, 14), (32, 32, 3, 3), 1),  # too few columns to share
+        ((1, 1100, 4, 5), (70, 1100, 3, 3), 1),  # slabs of channels, and a narrow last panel
         ((2, 32, 41), (24, 32, 5), 2),
         ((2, 32, 41), (24, 32, 7), 3),
         ((1, 160, 17, 9), (80, 160, 7, 1), 0),

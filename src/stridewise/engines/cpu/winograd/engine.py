@@ -20,7 +20,7 @@ from stridewise.engines.cpu.elementwise.epilogue import bind_epilogue
 from stridewise.engines.cpu.elementwise.pointwise import with_inner_channels
 from stridewise.engines.cpu.product import packing
 from stridewise.engines.cpu.product.form import Form, form_of, operands, tap_count, walk_of, zero_point
-from stridewise.engines.cpu.product.long_sums import bound_of
+from stridewise.engines.cpu.product.long_sums import bound_of, most_terms
 from stridewise.engines.cpu.product.microkernel import INT16_PAIRS, Arithmetic, Lookahead, tile_cycles
 from stridewise.engines.cpu.winograd import redo
 from stridewise.engines.cpu.winograd.kernels import (
@@ -45,13 +45,15 @@ _MAX_POSITIONS = 144  # F(4, 3) in all three dimensions would lose too many digi
 _REREAD_TILES = 6  # that take as long as one more reading of the weights
 _STREAMED_ROWS = 13  # that a weight is multiplied by in the time that it takes to come from memory
 _LOCAL_SHARE = 0.85  # of the time, if no transformed tile passes between cores
+_MOST_ROWS = 8  # of a narrow product tile
+_MOST_SLABS = 64  # whose sums are added in float32
 _SKEW = 16  # floats between positions, so that they do not all fall into one cache set
 
 
 def _scheme(problem: Problem, form: Form, tile: str, rows: int) -> Scheme:
     target, dtype, (sweeps,) = target_of(problem), problem.inputs[0].dtype, form.parts
     whole = dtype not in FLOATS
-    width = min(target.tiles[0][1], ceil_div(form.outputs, target.lanes(F32))) * target.lanes(F32)
+    width = even_block(form.outputs, target.tiles[0][1] * target.lanes(F32), target.lanes(F32))
     axes = (Filtering(int(m), s.taps, s.step, whole) for m, s in zip(tile.split("x"), sweeps, strict=True))
     arithmetic = INT16_PAIRS if whole else Arithmetic.of(dtype, target)
     return Scheme(tuple(axes), rows, width, width * max(32 // width, 1), TYPES[dtype], arithmetic)
@@ -138,12 +140,14 @@ def _block(problem: Problem, form: Form, scheme: Scheme, threads: int) -> tuple[
     def items(choice: tuple[int, bool]) -> int:
         return ceil_div(count, choice[0]) * (1 if choice[1] else ceil_div(form.outputs, columns))
 
+    reread = _REREAD_TILES * (4 if target.slow_l3 else 1)
+
     def time(choice: tuple[int, bool]) -> float:
         (block, local), blocks = choice, ceil_div(count, choice[0])
         if local:
-            return (block + _REREAD_TILES) * ceil_div(blocks, threads) * form.outputs * _LOCAL_SHARE
+            return (block + reread) * ceil_div(blocks, threads) * form.outputs * _LOCAL_SHARE
         waves = ceil_div(blocks * (form.outputs // columns), threads)
-        return (block + _REREAD_TILES) * max(waves * columns, blocks * form.outputs / threads)
+        return (block + reread) * max(waves * columns, blocks * form.outputs / threads)
 
     sizes = [ceil_div(count, blocks * scheme.rows) * scheme.rows for blocks in range(fewest, fewest + threads)]
     choices = [(block, False) for block in sizes] + [(block, True) for block in sizes if block <= fitting + scheme.rows]
@@ -230,6 +234,8 @@ def _add_tiles(
     own = scheme.positions * weights.weight_stride if filters else local * scheme.slabs * block_stride
     scratch = (scheme.positions * product_stride + own) * F32.size
     listed = 0 if zero else block * scheme.tile_outputs * redo.entry_words(scheme) * I64.size
+    limit = min(b.target.slab_bytes // (scheme.width * F32.size), most_terms(w.dtype))
+    slab = even_block(words, max(limit, words // _MOST_SLABS + CHUNK), CHUNK) if 3 * words > 4 * limit else words
     arguments = ProductArguments(
         tiles=tiles,
         filters=weights,
@@ -238,13 +244,14 @@ def _add_tiles(
         run=column_blocks if local else 1,
         blocks=blocks,
         product_stride=product_stride,
-        lookahead=max(words * scheme.width, 2048),
+        slab=slab if slab < words else None,
+        lookahead=max(slab * scheme.width, 2048),
         sparsity=Fixed(Lookahead.sparsity(typical(block) // rows)),
         redo=None if zero else plain._replace(start=scratch),
         starts=zero and packing.first_sums(b, w, zero, DType.int8, 1).ref,
         epilogue=matrices,
     )
-    kernel = Product(scheme, form.outputs % scheme.columns, filters, epilogue, bound_of(form.inputs, w.dtype))
+    kernel = Product(scheme, form.outputs % scheme.columns, filters, epilogue, bound_of(slab, w.dtype))
     b.launch(kernel, arguments, blocks * (1 if local else column_blocks), scratch + listed)
 
 
@@ -252,18 +259,18 @@ def _cost(problem: Problem, target: Target, form: Form, scheme: Scheme) -> float
     count, lanes = form.batch * math.prod(_tile_counts(form, scheme)), target.lanes(F32)
     groups = ceil_div(count, scheme.rows)
     words = scheme.words(form.inputs)
-    product = (
-        groups
-        * ceil_div(form.outputs, scheme.width)
-        * (words * scheme.arithmetic.slowness(target) + 4)
-        * tile_cycles(scheme.rows, scheme.width // lanes)
-    )
+    whole, rest = divmod(ceil_div(form.outputs, lanes), scheme.width // lanes)
+    per_word = whole * tile_cycles(scheme.rows, scheme.width // lanes) + (tile_cycles(scheme.rows, rest) if rest else 0)
+    product = groups * (words * scheme.arithmetic.slowness(target) + 4) * per_word
     transforms = count * (words + form.outputs) / lanes * (2 * len(scheme.axes) + 1)
     transforms *= 1 if scheme.element.is_float else 1.7  # integers have no fused multiply-add, and bytes are widened
-    weights, x = scheme.positions * words * form.outputs * F32.size, problem.inputs[0]
+    columns, x = ceil_div(form.outputs, scheme.width) * scheme.width, problem.inputs[0]
+    weights = scheme.positions * words * columns * F32.size
     copied = (x.layout.strides[1] != 1 or words % CHUNK != 0) * x.layout.numel * x.dtype.size
     if not problem.inputs[1].constant and weights > 8 * target.l2_bytes:  # each further block reads them from memory
         copied += weights * (ceil_div(count, _block(problem, form, scheme, problem.threads)[0]) - 1)
+    if target.slow_l3 and _block(problem, form, scheme, problem.threads)[1] and problem.inputs[1].constant:
+        weights *= problem.threads  # each waits for all of them
     return costs.seconds(problem, scheme.positions * (product + transforms), weights, copied)
 
 
@@ -295,7 +302,9 @@ class WinogradEngine(CpuEngine):
             raise Declined(f"it needs at least {_MIN_CHANNELS} channels")
         if problem.inputs[0].constant:
             raise Declined("the input is a constant")
-        schedules = itertools.product(itertools.product(*choices), range(target.tiles[0][0], 3, -1))
+        vectors = even_block(ceil_div(form.outputs, target.lanes(F32)), target.tiles[0][1])
+        tallest = min(math.prod(target.tiles[0]) // vectors, _MOST_ROWS if target.registers > 16 else 6)
+        schedules = itertools.product(itertools.product(*choices), range(tallest, 3, -1))
         offers = []
         for axes, rows in schedules:
             tile = "x".join(str(axis.outputs) for axis in axes)

@@ -49,6 +49,7 @@ class ProductArguments(NamedTuple):
     run: Int
     blocks: Int
     product_stride: Int
+    slab: Int | None  # of channels, if they take several
     lookahead: Int
     sparsity: Int
     redo: redo.Arguments | None  # for floats
@@ -256,36 +257,60 @@ class Product:
         groups: Value,
         columns: Value,
     ) -> None:
-        scheme, channels, rest = self.scheme, a.tiles.channels, a.channel_rest
-        rows, width = scheme.rows, scheme.width
+        """A `slab` of a panel's channels stays in the cache for all groups of tiles."""
+        scheme, channels, slab = self.scheme, a.tiles.channels, a.slab
+        rows, width, lanes = scheme.rows, scheme.width, k.target.lanes(products.type)
+        ragged = ceil_div(self.ragged % width, lanes) * lanes % width
         with k.loop(scheme.positions) as position, k.loop(0, columns, width) as column:
-            panel = weights + position * a.filters.weight_stride + column * channels
-            ahead = Lookahead(k, panel + a.lookahead, width * panel.type.size, groups, a.sparsity)
-            with k.loop(groups) as group:
-                source = pixels + position * a.tiles.block_stride + group * (rows * ceil_div(channels, CHUNK) * CHUNK)
-                tile = Tile(k, scheme.arithmetic, rows, width)
+            with k.loop(1) if slab is None else k.loop(0, channels, slab) as first:
+                count = channels if slab is None else k.min(slab, channels - first)
+                panel = weights + position * a.filters.weight_stride + column * channels + first * width
+                ahead = Lookahead(k, panel + a.lookahead, width * panel.type.size, groups, a.sparsity)
+                source = pixels + position * a.tiles.block_stride + first * rows
+                for known in whole_or_ragged(k, columns - column, width, ragged):
+                    with k.loop(groups) as group:
+                        tile = Tile(k, scheme.arithmetic, rows, known)
+                        chunks = source + group * (rows * ceil_div(channels, CHUNK) * CHUNK)
+                        self._accumulate(k, a, tile, chunks, panel, count, ahead)
+                        start = products + position * a.product_stride + group * (rows * scheme.columns) + column
+                        places = [start + (r * scheme.columns + v) for r in range(rows) for v in tile.offsets]
+                        with k.when(first > 0):
+                            for total, place in zip(tile.sums, places, strict=True):
+                                total.value += place.load(lanes)
+                        for total, place in zip(tile.sums, places, strict=True):
+                            place.store(total.value)
 
-                def accumulate(start: Index, depth: int) -> None:
-                    if scheme.arithmetic.unroll(k.target) == 1:
-                        with k.loop(depth) as at:
-                            ahead.advance(1)
-                            word = functools.partial(_in_chunk, source + start * rows + at)
-                            tile.accumulate(word, panel + (start + at) * width, width, 1)
-                        return
-                    for c in range(0, depth, 4):
-                        ahead.advance(min(4, depth - c))
-                        word = functools.partial(_in_chunk, source + start * rows + c)
-                        tile.accumulate(word, panel + start * width + c * width, width, min(4, depth - c))
-                        tile.pin()
+    def _accumulate(
+        self,
+        k: Kernel,
+        a: ProductArguments,
+        tile: Tile,
+        chunks: Pointer,
+        panel: Pointer,
+        count: Value,
+        ahead: Lookahead,
+    ) -> None:
+        rows, width, whole = self.scheme.rows, self.scheme.width, count & -CHUNK
 
-                carry = Carry(k, self.bound, tile.sums)
-                with carry.steps(channels, channels - rest, CHUNK) as start:
-                    accumulate(start, CHUNK)
-                accumulate(channels - rest, rest)
-                carry.finish()
-                destination = products + position * a.product_stride + group * (rows * scheme.columns) + column
-                for r, offset in itertools.product(range(rows), tile.offsets):
-                    (destination + (r * scheme.columns + offset)).store(tile[r, offset])
+        def accumulate(start: Index, depth: int) -> None:
+            if self.scheme.arithmetic.unroll(k.target) == 1:
+                with k.loop(depth) as at:
+                    ahead.advance(1)
+                    word = functools.partial(_in_chunk, chunks + start * rows + at)
+                    tile.accumulate(word, panel + (start + at) * width, width, 1)
+                return
+            for c in range(0, depth, 4):
+                ahead.advance(min(4, depth - c))
+                word = functools.partial(_in_chunk, chunks + start * rows + c)
+                tile.accumulate(word, panel + start * width + c * width, width, min(4, depth - c))
+                tile.pin()
+
+        carry = Carry(k, self.bound, tile.sums)
+        with carry.steps(count, whole, CHUNK) as start:
+            accumulate(start, CHUNK)
+        with k.when(a.slab is None or whole < count):
+            accumulate(whole, a.channel_rest)
+        carry.finish()
 
     def _finish(
         self,

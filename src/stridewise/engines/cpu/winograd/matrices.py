@@ -79,8 +79,14 @@ def evaluate_at_points(matrix: Matrix, values: Sequence[Value]) -> list[Value]:
     results = [_combination(matrix[0], values)]
     for plus, minus in zip(matrix[1:-1:2], matrix[2:-1:2], strict=True):
         shared = _combination([(a + b) / 2 for a, b in zip(plus, minus, strict=True)], values)
-        opposed = _combination([(a - b) / 2 for a, b in zip(plus, minus, strict=True)], values)
-        results += [shared + opposed, shared - opposed]
+        odd = [(a - b) / 2 for a, b in zip(plus, minus, strict=True)]
+        if 1 in odd or not shared.type.is_float:
+            opposed = _combination(odd, values)
+            results += [shared + opposed, shared - opposed]
+        else:  # a common factor comes free with the last additions
+            factor = max(odd, key=abs)
+            opposed = _combination([entry / factor for entry in odd], values)
+            results += [shared.k.fma(opposed, sign * factor, shared) for sign in (1, -1)]
     return results + [_combination(row, values) for row in matrix[1:][-1:]]
 
 

@@ -64,7 +64,7 @@ def _waits_for_weights(target: Target, rows: int, threads: int) -> bool:
     return rows * target.vector_passes < threads * target.vector_bytes // 2
 
 
-def _blocking(
+def blocking_of(
     b: Builder, count: int, rows: int, panels: int, row_bytes: int, panel_bytes: int, tile_time: float, staged: bool
 ) -> tuple[Blocking, int]:
     """The blocks, and the number of items.
@@ -118,7 +118,7 @@ def _without_skipped_rows(x: Array, form: Form) -> tuple[Array, Form]:
     return x, form._replace(parts=[tuple(sweeps)])
 
 
-def _needed_share(problem: Problem, sweeps: Sequence[Sweep]) -> float:
+def needed_share(problem: Problem, sweeps: Sequence[Sweep]) -> float:
     """The share of the taps that tiles multiply: whole rows in the padding are skipped, where that is worth a test."""
     if problem.flops < _WORTH_SPECIALISING:
         return 1.0
@@ -126,13 +126,13 @@ def _needed_share(problem: Problem, sweeps: Sequence[Sweep]) -> float:
     return share if share < 0.96 else 1.0
 
 
-def _is_dense_walk(sweep: Sweep) -> bool:
+def is_dense_walk(sweep: Sweep) -> bool:
     return same((sweep.taps, sweep.outputs, sweep.origin, sweep.step, sweep.spacing), (1, sweep.extent, 0, 1, 1))
 
 
-def _walk(x: Array, sweeps: Sequence[Sweep], form: Form, rows: int, merged: bool) -> tuple[Walk, int, int]:
+def walk_over(x: Array, sweeps: Sequence[Sweep], form: Form, rows: int, merged: bool) -> tuple[Walk, int, int]:
     """How the kernel finds its rows: the walk, with no axes if they are evenly spaced; its `span`; and their stride."""
-    strides = matrix_strides(x, x.shape, 1) if all(map(_is_dense_walk, sweeps)) else None
+    strides = matrix_strides(x, x.shape, 1) if all(map(is_dense_walk, sweeps)) else None
     if strides:
         return Walk(x.ref, None, None, None, ()), 1, strides[0]
     last = sweeps[-1]
@@ -144,7 +144,7 @@ def _may_stage(b: Builder) -> bool:
     """Whether rows are read once each, and are so many that the threads need not share them by columns."""
     form = form_of(b.problem)
     sweeps, *others = form.parts
-    if others or form.groups > 1 or not form.inputs or not all(map(_is_dense_walk, sweeps)):
+    if others or form.groups > 1 or not form.inputs or not all(map(is_dense_walk, sweeps)):
         return False
     return 2 * typical(form.rows(sweeps)) >= b.threads * form.outputs
 
@@ -207,12 +207,12 @@ def add_direct(
         def add_rows() -> None:
             is_short = isinstance(b.problem.anchor, Linear) or typical(form.rows(sweeps)) < 4 * rows
             taps, height = tap_count(sweeps), loops.fitting(form.rows(sweeps), rows, *[3] * (is_short and rows > 4))
-            walk, span, x_rows = _walk(x, sweeps, form, height, merge)
+            walk, span, x_rows = walk_over(x, sweeps, form, height, merge)
             rank, padded = len(walk.axes), any(sweep.is_padded for sweep in sweeps)
             entries = form.rows(sweeps[:-1]) * ceil_div(sweeps[-1].outputs, span)
             touched = span * depth * math.prod(min(sweep.taps, sweep.step) for sweep in sweeps) * word.size
             tile_time, panel_bytes = (taps * depth + 8) * tile_cycles(height, vectors), taps * depth * width * word.size
-            blocking, items = _blocking(
+            blocking, items = blocking_of(
                 b, entries, height // span, form.groups * group_panels, touched, panel_bytes, tile_time, bool(stage)
             )
             slabs, total = _slabs(b, arithmetic, taps, depth, width)
@@ -235,7 +235,7 @@ def add_direct(
                 wanted=wanted,
                 epilogue=matrices,
                 has_whole=form.outputs >= width,
-                skips_padding=padded and _needed_share(b.typical, typical(sweeps)) < 1,
+                skips_padding=padded and needed_share(b.typical, typical(sweeps)) < 1,
                 scattered=rank > 0 and len(form.parts) > 1,
             )
             kernel = Direct(arithmetic, height, width, form.outputs % width, rank, span, epilogue, total, stager, mend)
@@ -250,7 +250,7 @@ def add_direct(
         add_part(part, x, sweeps)
 
 
-def _tiles(target: Target, form: Form, arithmetic: Arithmetic, lanes: int) -> list[tuple[int, int]]:
+def tiles_for(target: Target, form: Form, arithmetic: Arithmetic, lanes: int) -> list[tuple[int, int]]:
     """The target's tiles, narrowed to the columns that there are; and short ones for very few rows."""
     needed, count = ceil_div(form.outputs, lanes), max(map(form.rows, form.parts))
     tiles = [(rows, min(vectors, needed)) for rows, vectors in target.tiles]
@@ -275,7 +275,7 @@ def _cost(problem: Problem, form: Form, arithmetic: Arithmetic, rows: int, vecto
         words = runs * ceil_div(form.inputs * (sweeps[-1].taps if merge else 1), arithmetic.per_word)
         # Open sizes leave any remainder, and a single row today may be several tomorrow.
         tiles = (max(count, 6) + (rows - 1) / 2) / rows if problem.dynamic else ceil_div(count, rows)
-        needed = words if merge else words * _needed_share(problem, sweeps)
+        needed = words if merge else words * needed_share(problem, sweeps)
         cycles += form.groups * tiles * per_word * (needed + runs + 4) + 3 * count * runs
         weights += form.groups * form.outputs * words * arithmetic.word.size
     x = problem.inputs[0]
@@ -298,7 +298,7 @@ class DirectEngine(CpuEngine):
             Arithmetic.pair_choices(dtype, target), {False, mergeable}, {False, _may_mend(problem, form)}
         ):
             arithmetic = _arithmetic(problem, pairs, mend)
-            for rows, vectors in _tiles(target, form, arithmetic, target.lanes(arithmetic.word)):
+            for rows, vectors in tiles_for(target, form, arithmetic, target.lanes(arithmetic.word)):
                 knobs = {"rows": rows, "vectors": vectors, "merge": merge, "pairs": pairs, "mend": mend}
                 cost = _cost(problem, form, arithmetic, rows, vectors, merge) * (saturation.SLOWNESS if mend else 1)
                 offers.append(candidate(problem, add_direct, knobs, cost=cost, notes=arithmetic.notes))

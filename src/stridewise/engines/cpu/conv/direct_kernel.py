@@ -51,7 +51,7 @@ class Slabs(NamedTuple):
     words: Int
 
 
-class _Strip(NamedTuple):
+class Strip(NamedTuple):
     """Entries `start` to `stop` of the `size` in a block."""
 
     table: Pointer
@@ -62,7 +62,7 @@ class _Strip(NamedTuple):
     pixels: Pointer
 
 
-class _Slab(NamedTuple):
+class Slab(NamedTuple):
     taps: tuple[Index, Index]  # its first, and the one after its last
     words: tuple[Index, Index]
     starts_panel: Any
@@ -138,7 +138,7 @@ class Direct:
             self._fill_table(k, a, table, first, count)
         with k.loop(0, count, strip) as start:
             stop = k.min(start + strip, count)
-            rows = _Strip(
+            rows = Strip(
                 table, first, count, start, stop, self._pixels(k, a, table, first, k.min(start, count - entries), stop)
             )
             with k.loop(first_panel, k.min(first_panel + run, a.blocking.panel_count)) as index:
@@ -155,7 +155,7 @@ class Direct:
         self.staging.run(k, a.stage, first + start, first + stop, staged, a.x_rows)
         return staged + (0 - start) * a.x_rows
 
-    def _panel(self, k: Kernel, a: DirectArguments, strip: _Strip, index: Value) -> None:
+    def _panel(self, k: Kernel, a: DirectArguments, strip: Strip, index: Value) -> None:
         table, first, count, start, stop, _ = strip
         entries, stored = self.rows // self.span, a.depth + min(a.short, 1)
         group, within = (0, index) if (panels := a.group_panels) is None else k.unravel(index, [panels])
@@ -189,15 +189,15 @@ class Direct:
                         self._finish(k, a, tile, self._result_rows(a, table, first, entry), column, columns)
 
     @contextmanager
-    def _slabs(self, k: Kernel, a: DirectArguments) -> Iterator[_Slab]:
+    def _slabs(self, k: Kernel, a: DirectArguments) -> Iterator[Slab]:
         stored, slabs = a.depth + min(a.short, 1), a.slabs
         if slabs is None:
-            yield _Slab((0, a.tap_count), (0, stored), True, True, True)
+            yield Slab((0, a.tap_count), (0, stored), True, True, True)
             return
         with k.loop(0, a.tap_count, slabs.taps) as tap, k.loop(0, stored, slabs.words) as word:
             taps, words = (tap, k.min(tap + slabs.taps, a.tap_count)), (word, k.min(word + slabs.words, stored))
             ends_tap = words[1] >= stored
-            yield _Slab(taps, words, k.unify(tap + word)[0].eq(0), ends_tap, ends_tap & (taps[1] >= a.tap_count))
+            yield Slab(taps, words, k.unify(tap + word)[0].eq(0), ends_tap, ends_tap & (taps[1] >= a.tap_count))
 
     def _fill_table(self, k: Kernel, a: DirectArguments, table: Pointer, first: Value, count: Value) -> None:
         """For each entry of the block: its row in the result, then a pointer for each tap."""
@@ -241,7 +241,7 @@ class Direct:
         return [Near(row, r) for r in range(self.rows)]
 
     def _coming_rows(
-        self, k: Kernel, a: DirectArguments, first: Row, slab: _Slab, column: Value, columns: int
+        self, k: Kernel, a: DirectArguments, first: Row, slab: Slab, column: Value, columns: int
     ) -> Callable[[], None]:
         """Each call prefetches a row that the epilogue of the tile after next will read and write.
 
@@ -261,7 +261,7 @@ class Direct:
 
         return advance
 
-    def _is_wanted(self, a: DirectArguments, strip: _Strip, entry: Value) -> Any:
+    def _is_wanted(self, a: DirectArguments, strip: Strip, entry: Value) -> Any:
         if (wanted := a.wanted) is None:
             return True
         rows = self._result_rows(a, strip.table, strip.first, entry)
@@ -280,7 +280,7 @@ class Direct:
 
     @contextmanager
     def _taps(
-        self, k: Kernel, a: DirectArguments, strip: _Strip, entry: Value, group: Index, panel: Pointer, slab: _Slab
+        self, k: Kernel, a: DirectArguments, strip: Strip, entry: Value, group: Index, panel: Pointer, slab: Slab
     ) -> Iterator[tuple[list[Pointer], Pointer]]:
         """A loop over the slab's taps that a tile needs: the first word of each row's pixel, and of the weights."""
         word, element = self.arithmetic.word, TYPES[self.arithmetic.pixel]
@@ -310,7 +310,7 @@ class Direct:
         tile: Tile,
         pixels: Sequence[Pointer],
         weights: Pointer,
-        slab: _Slab,
+        slab: Slab,
         ahead: Lookahead,
         coming: Callable[[], None],
     ) -> None:

@@ -12,7 +12,14 @@ from stridewise.codegen import F32, I64, Fixed
 from stridewise.engines.arrays import Array, ceil_div
 from stridewise.engines.cpu import costs, loops
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, target_of
-from stridewise.engines.cpu.conv.direct import _blocking, _is_dense_walk, _needed_share, _tiles, _walk, wanted_rows
+from stridewise.engines.cpu.conv.direct import (
+    blocking_of,
+    is_dense_walk,
+    needed_share,
+    tiles_for,
+    walk_over,
+    wanted_rows,
+)
 from stridewise.engines.cpu.conv.direct_kernel import DirectArguments
 from stridewise.engines.cpu.elementwise.epilogue import bind_epilogue, matrix_strides, with_fixed_strides
 from stridewise.engines.cpu.product import packing
@@ -51,7 +58,7 @@ def _add_scaled(b: Builder, rows: int, vectors: int) -> None:
     x = packing.pixels(b, x, DType.float32)
     packed, balance = weights.pack(b, taps_of(w, sweeps), width)
     source, stride, count = pixels.source_of(x, balance), pixels.row_stride(packed.blocks), form.rows(sweeps)
-    staged = all(map(_is_dense_walk, sweeps)) and 2 * typical(count) >= b.threads * form.outputs
+    staged = all(map(is_dense_walk, sweeps)) and 2 * typical(count) >= b.threads * form.outputs
     integers = x._replace(layout=pixels.spaced(x)) if staged else pixels.rounded(b, x, source)
     epilogue, matrices = bind_epilogue(b, form.channel, bias)
     wanted = wanted_rows(b)
@@ -59,13 +66,13 @@ def _add_scaled(b: Builder, rows: int, vectors: int) -> None:
     def add_rows() -> None:
         is_short = isinstance(b.problem.anchor, Linear) or typical(count) < 4 * rows
         taps, height = tap_count(sweeps), loops.fitting(count, rows, *[3] * (is_short and rows > 4))
-        walk, _, x_rows = _walk(integers, sweeps, form, height, merged=False)
+        walk, _, x_rows = walk_over(integers, sweeps, form, height, merged=False)
         rank, padded, depth = len(walk.axes), any(sweep.is_padded for sweep in sweeps), packed.blocks.words
         touched = 4 * depth * math.prod(min(sweep.taps, sweep.step) for sweep in sweeps)
         # Panels count as floats. Otherwise blocks of a few rows would be chosen, which wait for cold weights.
         tile_time, panel_bytes = (taps * depth + 8) * tile_cycles(height, vectors), 8 * taps * depth * width
         panels = ceil_div(form.outputs, width)
-        blocking, items = _blocking(b, count, height, panels, touched, panel_bytes, tile_time, staged)
+        blocking, items = blocking_of(b, count, height, panels, touched, panel_bytes, tile_time, staged)
         unused: Any = dict.fromkeys(
             ("x_group", "panels", "starts", "depth", "depth_rest", "short", "group_panels", "slabs")
         )
@@ -81,7 +88,7 @@ def _add_scaled(b: Builder, rows: int, vectors: int) -> None:
             wanted=wanted,
             epilogue=with_fixed_strides(matrices),
             has_whole=form.outputs >= width,
-            skips_padding=padded and _needed_share(b.typical, typical(sweeps)) < 1,
+            skips_padding=padded and needed_share(b.typical, typical(sweeps)) < 1,
             scattered=False,
             **unused,
         )
@@ -101,9 +108,7 @@ def _cost(problem: Problem, form: Form, rows: int, vectors: int) -> float:
     per_word = whole * tile_cycles(rows, vectors) + (tile_cycles(rows, rest) if rest else 0)
     taps, count = tap_count(sweeps), form.rows(sweeps)
     tiles = (max(count, 6) + (rows - 1) / 2) / rows if problem.dynamic else ceil_div(count, rows)
-    per_tap = (
-        blocks.words * INT16_PAIRS.slowness(target) * _needed_share(problem, sweeps) + _BLOCK_WORDS * blocks.number
-    )
+    per_tap = blocks.words * INT16_PAIRS.slowness(target) * needed_share(problem, sweeps) + _BLOCK_WORDS * blocks.number
     read = form.batch * math.prod(min(sweep.extent, sweep.outputs * sweep.taps) for sweep in sweeps)
     rounding = read * (_RUN_CYCLES * form.inputs / RUN + _BLOCK_CYCLES * blocks.number)
     cycles = tiles * per_word * (taps * per_tap + 4) + 3 * count * taps + rounding + _SETUP_CYCLES
@@ -131,7 +136,7 @@ class ScaledEngine(CpuEngine):
             raise Declined("it takes no groups, and no transposed convolution with a stride")
         if form.inputs < RUN:
             raise Declined(f"it needs {RUN} input channels or more")
-        tiles = _tiles(target, form, INT16_PAIRS, target.lanes(F32))
+        tiles = tiles_for(target, form, INT16_PAIRS, target.lanes(F32))
         return [
             candidate(problem, _add_scaled, {"rows": r, "vectors": v}, cost=_cost(problem, form, r, v), notes=_NOTES)
             for r, v in tiles

@@ -11,7 +11,7 @@ from stridewise.codegen import F32, F64, I32, I64, Index, Int, Kernel, Pointer, 
 from stridewise.engines.arrays import ceil_div
 from stridewise.engines.cpu.attention.blocks import clear
 from stridewise.engines.cpu.builder import even_block
-from stridewise.engines.cpu.conv.direct_kernel import MOST_TILES, Direct, DirectArguments, _Slab, _Strip
+from stridewise.engines.cpu.conv.direct_kernel import MOST_TILES, Direct, DirectArguments, Slab, Strip
 from stridewise.engines.cpu.elementwise.epilogue import CHAINS, Near, Row, channel_blocks, whole_or_ragged
 from stridewise.engines.cpu.product.form import Walk
 from stridewise.engines.cpu.product.microkernel import Lookahead, Tile
@@ -35,7 +35,7 @@ class Scaled(Direct):
     def emit(self, k: Kernel) -> None:
         self.run(k, k.read(ScaledArguments).direct, k.item, k.scratch(I64))
 
-    def _panel(self, k: Kernel, a: DirectArguments, strip: _Strip, index: Value) -> None:
+    def _panel(self, k: Kernel, a: DirectArguments, strip: Strip, index: Value) -> None:
         packed, column = k.read(ScaledArguments).weights, index * self.width
         blocks, totals = packed.blocks, k.stack(F32, MOST_TILES * self.rows * self.width)
         clear(k, zeros := k.stack(F32, self.rows * self.width), self.rows * self.width)
@@ -43,7 +43,7 @@ class Scaled(Direct):
             with k.loop(a.tap_count) as tap, k.loop(blocks.number) as block:
                 sheet, size, ends_tap = index * a.tap_count + tap, blocks.size // 2, block + 1 >= blocks.number
                 words = block * size, k.min((block + 1) * size, blocks.words)
-                slab = _Slab((tap, tap + 1), words, (block + tap).eq(0), ends_tap, ends_tap & (tap + 1 >= a.tap_count))
+                slab = Slab((tap, tap + 1), words, (block + tap).eq(0), ends_tap, ends_tap & (tap + 1 >= a.tap_count))
                 panel = weights.words_of(packed, sheet, self.width)
                 scales = weights.scales_of(packed, sheet, block, self.width)
                 for line in range(0, columns, 64 // F32.size):
@@ -63,7 +63,7 @@ class Scaled(Direct):
                         self._mend(k, place, results[0], index, tile.offsets)
                         self._finish_totals(k, a, place, results, column, columns)
 
-    def _rows(self, a: DirectArguments, strip: _Strip, entry: Value, tap: Index) -> _Words:
+    def _rows(self, a: DirectArguments, strip: Strip, entry: Value, tap: Index) -> _Words:
         if self.rank:
             starts = [(place + 1 + tap).load_pointer(I32) for place in self._entries(a, strip.table, entry)]
             return lambda r, word: starts[r] + word
@@ -71,7 +71,7 @@ class Scaled(Direct):
         return lambda r, word: first + word + r * a.x_rows // 2  # in this order, all rows share one register
 
     def _lookaheads(
-        self, k: Kernel, strip: _Strip, index: Value, panel: Pointer, words: tuple[Value, Value]
+        self, k: Kernel, strip: Strip, index: Value, panel: Pointer, words: tuple[Value, Value]
     ) -> list[Lookahead]:
         """The next slab; and this slab's share of the next strip's floats, or their rounding would wait for memory."""
         a, tiles = k.read(ScaledArguments), ceil_div(strip.stop - strip.start, self.rows)

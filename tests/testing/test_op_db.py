@@ -105,7 +105,7 @@ def test_every_lowered_operator_is_reached_by_an_entry():
     # Only a GPU gives these; tests/pytorch/lowering/test_attention.py lowers them.
     missing -= {f"_scaled_dot_product_{kernel}_attention.default" for kernel in ("flash", "efficient", "cudnn")}
     missing -= {"_fused_rms_norm.default", "_fused_rms_norm_backward.default"}
-    # Only a saved model takes these, or they need torchvision; tests/pytorch/lowering/test_selection.py runs them.
+    # Only a saved model takes these, or they need torchvision; their entries are exported, not captured.
     missing -= {
         f"{name}.default" for name in ("nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive")
     }

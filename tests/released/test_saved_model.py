@@ -1,6 +1,6 @@
-"""A saved model of format version 1, which every later release must open.
+"""A saved model of each format version, which every later release must open.
 
-`python -m tests.released.test_saved_model` wrote it, with eager's answers, and refuses to write it again.
+`python -m tests.released.test_saved_model` writes the one of today's version, and refuses to write it again.
 """
 
 import json
@@ -11,15 +11,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import stridewise as sw
 from stridewise.cli import info
 from stridewise.saved.format import SavedFile
 from tests.engines.harness import needs_kernels
-from tests.saved.harness import Net, assert_close, build_c, eager, run_c, seeded, tools
+from tests.saved.harness import Net, assert_close, build_c, run_c, seeded, tools
 
 MODEL = Path(__file__).parent / "data/saved/version1.stridewise"
 ANSWERS = MODEL.with_suffix(".json")
+OPEN = MODEL.with_name("version2.stridewise")  # of the same net, with an open batch
 WITH_C = Path(__file__).parent / "data/45234f4/net.stridewise"  # of the same net
 INPUTS = np.sin(np.arange(3 * 32 * 24 * 24)).astype(np.float32).reshape(3, 32, 24, 24), np.array([4, 0, 2])
 
@@ -75,6 +77,13 @@ def test_it_gives_the_answers_that_eager_gave(path):
 
 
 @needs_kernels
+@pytest.mark.parametrize("batch", [1, 3])
+def test_version_2_gives_them_at_any_batch(batch):
+    assert info.gather_saved(str(OPEN))["file_version"] == 2
+    assert_close(sw.load(OPEN)(*(x[:batch] for x in INPUTS))[1], [answers()[:batch]])
+
+
+@needs_kernels
 def test_it_is_described_and_explained():
     facts = info.gather_saved(str(MODEL))
     assert (facts["file_version"], facts["targets"]) == (1, {"x86_64": ["avx2"], "aarch64": ["neon"]})
@@ -110,6 +119,6 @@ def test_its_code_for_aarch64_runs_as_the_format_says(tmp_path):
 
 
 if __name__ == "__main__":
-    MODEL.parent.mkdir()
-    sw.export(seeded(Net), INPUTS, MODEL, batch_sizes=[2], targets=["avx2", "neon"], threads=2)
-    ANSWERS.write_text(json.dumps(eager(seeded(Net), *INPUTS)[1].tolist()) + "\n")
+    OPEN.touch(exist_ok=False)
+    shapes = [{0: torch.export.Dim("batch")}] * 2
+    sw.export(seeded(Net), INPUTS, OPEN, dynamic_shapes=shapes, targets=["avx2", "neon"], threads=2)

@@ -12,6 +12,7 @@ import stridewise as sw
 from stridewise.codegen import TARGETS
 from tests.engines.harness import make, needs_kernels
 from tests.ir.passes.unread.plans import Plan
+from tests.saved.harness import HERE
 
 pytestmark = needs_kernels
 B, L, C = 4, 83, 64
@@ -221,7 +222,7 @@ class Classifier(nn.Module):
 def test_open_sizes_in_a_saved_model(tmp_path):
     model, path = Classifier().eval(), tmp_path / "classifier.stridewise"
     sizes = {0: torch.export.Dim("batch", min=1), 1: torch.export.Dim("length", min=1)}
-    sw.export(model, (make(B, L, C), MASKS["full"]), path, dynamic_shapes=(sizes, sizes))
+    sw.export(model, (make(B, L, C), MASKS["full"]), path, dynamic_shapes=(sizes, sizes), targets=[HERE])
     assert any("wanted tokens" in step.ops for step in sw.explain(path).steps)
     saved = sw.load(path)
     for mask in (runs((0, 1), length=1), runs((0, 2), (1, 3), length=3), runs((0, 150), (0, 9), (70, 99), length=150)):

@@ -12,6 +12,7 @@ from torch import nn
 import stridewise as sw
 from tests.engines.harness import make, needs_kernels
 from tests.ir.passes.unread.plans import Plan
+from tests.saved.harness import HERE
 
 pytestmark = needs_kernels
 B, L, C = 2, 50, 64
@@ -138,7 +139,7 @@ class Decoder(nn.Module):
 def test_open_sizes_in_a_saved_model(tmp_path):
     model, path = Decoder().eval(), tmp_path / "decoder.stridewise"
     shapes = ({0: torch.export.Dim("batch", min=1), 1: torch.export.Dim("length", min=1)},)
-    sw.export(model, (make(B, L, C),), path, dynamic_shapes=shapes)
+    sw.export(model, (make(B, L, C),), path, dynamic_shapes=shapes, targets=[HERE])
     saved = sw.load(path)
     for shape in ((1, 1), (3, 2), (2, 71)):
         x = make(*shape, C)

@@ -43,6 +43,7 @@ from stridewise.layout.symbolic import known, maximum, minimum, same, select, ty
 
 _ITEM_CYCLES = 30_000
 _ODD_TILES = ((8, 3), (7, 3), (5, 5))  # for AVX-512, whose usual panels leave much over of 48, 80, 96 or 160 columns
+_LEAST_TILES = 8  # that use a slab of weights, once it has been brought to L1
 _L1_BYTES = 32 << 10
 _WORTH_SPECIALISING = 1 << 20  # FLOP; smaller problems share kernels that take their strides at run time
 
@@ -81,16 +82,18 @@ def blocking_of(
     shares = ceil_div(threads, parts)
     limit = max(l2 // 2 // max(row_bytes, 1), 4 * rows)
     small, tiles = weights <= l2 // 2, int(_ITEM_CYCLES / tile_time)  # so many make an item
+    weights_stream = b.target.slab_bytes > _L1_BYTES  # or else they stay in L1, and the pixels stream past them
+    least = 1 if weights_stream or staged else _LEAST_TILES
     if small:
-        limit = minimum(limit, (tiles // ceil_div(panels, parts) + 1) * rows)
+        limit = minimum(limit, maximum(tiles // ceil_div(panels, parts) + 1, least) * rows)
     blocks = ceil_div(ceil_div(count, minimum(limit, MOST_TILES * rows)), shares) * shares
     block = ceil_div(ceil_div(count, blocks), rows) * rows
     per_part = ceil_div(panels, parts)
-    run = select(staged or (small and blocks >= 8 * shares), per_part, even_block(per_part, tiles * rows // block))
+    is_light = small and (weights_stream or panels * least <= 2 * tiles)  # a block with all panels is no large item
+    run = select(staged or (is_light and blocks >= 8 * shares), per_part, even_block(per_part, tiles * rows // block))
     runs = ceil_div(per_part, run)
-    weights_stream = b.target.slab_bytes > _L1_BYTES  # or else they stay in L1, and the pixels stream past them
     strip = even_block(block, _L1_BYTES * 3 // 8 // max(row_bytes, 1), rows) if small and weights_stream else block
-    is_warm = small and typical(count) > 64 * rows
+    is_warm = weights <= l2 // (10 if b.target.slow_l3 else 2) and typical(count) > 64 * rows
     sparsity = 0 if is_warm else Lookahead.sparsity(max(typical(strip) // rows, 1))
     blocking = Blocking(count, block, ceil_div(count, block), strip, panels, run, runs, Fixed(sparsity))
     return blocking, ceil_div(panels, run * runs) * blocking.row_blocks * runs

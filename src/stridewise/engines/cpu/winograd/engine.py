@@ -50,10 +50,16 @@ _MOST_SLABS = 64  # whose sums are added in float32
 _SKEW = 16  # floats between positions, so that they do not all fall into one cache set
 
 
+def _vectors(target: Target, form: Form) -> int:
+    """In a panel. Threads share out wide ones singly, so three of those would be a poor number."""
+    needed, most = ceil_div(form.outputs, target.lanes(F32)), target.tiles[0][1]
+    return most - 1 if target.vector_bytes == 64 and needed in (3 * most - 1, 3 * most) else even_block(needed, most)
+
+
 def _scheme(problem: Problem, form: Form, tile: str, rows: int) -> Scheme:
     target, dtype, (sweeps,) = target_of(problem), problem.inputs[0].dtype, form.parts
     whole = dtype not in FLOATS
-    width = even_block(form.outputs, target.tiles[0][1] * target.lanes(F32), target.lanes(F32))
+    width = _vectors(target, form) * target.lanes(F32)
     axes = (Filtering(int(m), s.taps, s.step, whole) for m, s in zip(tile.split("x"), sweeps, strict=True))
     arithmetic = INT16_PAIRS if whole else Arithmetic.of(dtype, target)
     return Scheme(tuple(axes), rows, width, width * max(32 // width, 1), TYPES[dtype], arithmetic)
@@ -264,13 +270,17 @@ def _cost(problem: Problem, target: Target, form: Form, scheme: Scheme) -> float
     product = groups * (words * scheme.arithmetic.slowness(target) + 4) * per_word
     transforms = count * (words + form.outputs) / lanes * (2 * len(scheme.axes) + 1)
     transforms *= 1 if scheme.element.is_float else 1.7  # integers have no fused multiply-add, and bytes are widened
+    transforms *= 2 if target.slow_l3 and scheme.element.is_float else 1  # they go at the pace of L2
     columns, x = ceil_div(form.outputs, scheme.width) * scheme.width, problem.inputs[0]
     weights = scheme.positions * words * columns * F32.size
     copied = (x.layout.strides[1] != 1 or words % CHUNK != 0) * x.layout.numel * x.dtype.size
     if not problem.inputs[1].constant and weights > 8 * target.l2_bytes:  # each further block reads them from memory
         copied += weights * (ceil_div(count, _block(problem, form, scheme, problem.threads)[0]) - 1)
-    if target.slow_l3 and _block(problem, form, scheme, problem.threads)[1] and problem.inputs[1].constant:
-        weights *= problem.threads  # each waits for all of them
+    if target.slow_l3 and problem.inputs[1].constant:
+        if _block(problem, form, scheme, problem.threads)[1]:
+            weights *= problem.threads  # each waits for all of them
+        elif (shared := scheme.positions * count * words * F32.size) > target.l2_bytes:
+            copied += 3 * shared  # the transformed tiles go out to L3, and come back to several threads
     return costs.seconds(problem, scheme.positions * (product + transforms), weights, copied)
 
 
@@ -302,8 +312,7 @@ class WinogradEngine(CpuEngine):
             raise Declined(f"it needs at least {_MIN_CHANNELS} channels")
         if problem.inputs[0].constant:
             raise Declined("the input is a constant")
-        vectors = even_block(ceil_div(form.outputs, target.lanes(F32)), target.tiles[0][1])
-        tallest = min(math.prod(target.tiles[0]) // vectors, _MOST_ROWS if target.registers > 16 else 6)
+        tallest = min(math.prod(target.tiles[0]) // _vectors(target, form), _MOST_ROWS if target.registers > 16 else 6)
         schedules = itertools.product(itertools.product(*choices), range(tallest, 3, -1))
         offers = []
         for axes, rows in schedules:

@@ -42,7 +42,9 @@ from stridewise.ir.types import DType
 from stridewise.layout.symbolic import known, maximum, minimum, same, select, typical
 
 _ITEM_CYCLES = 30_000
-_ODD_TILES = ((8, 3), (7, 3), (5, 5))  # for AVX-512, whose usual panels leave much over of 48, 80, 96 or 160 columns
+# For AVX-512, whose usual panels leave much over of 48, 80, 96 or 160 columns, and whose usual narrow tiles are tall.
+_ODD_TILES = ((8, 3), (7, 3), (5, 5), (8, 2), (7, 2))
+_MOST_POINTERS, _SPILT = 8, 1.4  # to a tile's pixels, that stay in registers; and how much slower it is with more
 _LEAST_TILES = 8  # that use a slab of weights, once it has been brought to L1
 _L1_BYTES = 32 << 10
 _WORTH_SPECIALISING = 1 << 20  # FLOP; smaller problems share kernels that take their strides at run time
@@ -269,6 +271,8 @@ def _cost(problem: Problem, form: Form, arithmetic: Arithmetic, rows: int, vecto
     whole, rest = divmod(ceil_div(form.outputs, target_of(problem).lanes(arithmetic.word)), vectors)
     per_word = whole * tile_cycles(rows, vectors) + (tile_cycles(rows, rest) if rest else 0)
     per_word *= arithmetic.slowness(target_of(problem)) * (1.02 if (rows, vectors) in _ODD_TILES else 1)
+    has_table = not (merge or all(map(is_dense_walk, form.parts[0])))
+    per_word *= _SPILT if has_table and rows > _MOST_POINTERS and arithmetic.per_word == 1 else 1
     is_few = _waits_for_weights(target_of(problem), form.rows(form.parts[0]), problem.threads)
     if is_few and form.groups == 1 and not problem.dynamic and (panels := whole + (rest > 0)) >= problem.threads:
         per_word *= ceil_div(panels, problem.threads) * problem.threads / (whole + rest / vectors)  # the busiest one's

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import stridewise as sw
 from stridewise.pytorch.capture.region import Region
 from tests.engines.harness import needs_kernels
+from tests.pytorch.capture.support import assert_trains_like_eager, noise
 
 pytestmark = needs_kernels
 STRICT = sw.Policy(fallback=False)
@@ -182,6 +183,21 @@ def test_norms_and_activations_are_recomputed_and_the_rest_is_saved_channels_las
     assert (len(ours), len(eager)) == (1, 2)
     assert ours[0].stride(1) == 1
     torch.testing.assert_close(ours[0], eager[0])  # what the norm was given
+
+
+@pytest.mark.parametrize("excluded", [(), ("cpu.direct", "cpu.depthwise")])
+def test_convolutions_take_the_sums_of_batch_norms(excluded, monkeypatch):
+    monkeypatch.setattr("stridewise.ir.passes.training._SMALLEST", 1)
+    layers = nn.Conv2d(3, 20, 1), nn.Conv2d(20, 20, 3, 2, 1, groups=20), nn.Conv2d(20, 8, 1)
+    model = nn.Sequential(*(part for x in layers for part in (x, nn.BatchNorm2d(x.out_channels), nn.SiLU())))
+    x, options = noise(2, 3, 6, 30) + 3, sw.Policy(exclude_engines=excluded, fallback=False).as_options()
+    plain = copy.deepcopy(model)
+    assert_trains_like_eager(model, (x,), tolerance=3e-4, options=options)
+    plain(x)
+    torch.testing.assert_close(list(model.buffers()), list(plain.buffers()))
+    steps = sw.explain(torch.compile(model, backend="stridewise", options=options), x, train=True).steps
+    apart = [step for step in steps if step.engine == "cpu.reduce" and "batch_norm" in step.ops[-1]]
+    assert len(apart) == (6 if excluded else 1)
 
 
 def test_a_backward_pass_frees_saved_tensors_as_it_goes(monkeypatch):

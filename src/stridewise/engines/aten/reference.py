@@ -93,8 +93,11 @@ def anchor_inputs(op: ops.Fused, inputs: Tensors) -> Tensors:
 
 def fused_results(op: ops.Fused, first: torch.Tensor, rest: Tensors, inputs: Tensors) -> Tensors:
     """From the anchor's."""
-    y, *others = reference(op.epilogue, first, *inputs[op.arity : op.prologue_start])
-    return [y, *others, *rest, *([y.mean(tuple(range(2, y.ndim)), keepdim=True)] if op.mean else [])]
+    operands = inputs[op.arity : op.prologue_start]
+    y, *others = reference(op.epilogue, first, *operands)
+    space = tuple(range(2, y.ndim))
+    sums = reference(ops.Reduce("sum", (0, *space), op.sums), *operands, y, *others) if op.sums else []
+    return [y, *others, *rest, *([y.mean(space, keepdim=True)] if op.mean else []), *sums]
 
 
 def _product(

@@ -7,8 +7,10 @@ from typing import Any
 from stridewise.errors import DTypeError, ShapeError
 from stridewise.ir.builders.axes import wrap
 from stridewise.ir.builders.reductions import moments, reduce
+from stridewise.ir.formula import Formula
 from stridewise.ir.graph import Graph, Value
-from stridewise.ir.ops import Normalize, Reshape
+from stridewise.ir.ops import Conv, Normalize, Pointwise, Reshape
+from stridewise.ir.types import DType
 from stridewise.layout.symbolic import holds, is_open, known, must, must_equal, same
 
 
@@ -62,6 +64,19 @@ def batch_norm(
     return g.map(affine, x, scale, shift)
 
 
+def _batch_moments(g: Graph, x: Value) -> tuple[Value, ...]:
+    """Those of a convolution's result come from plain sums in float64, which its kernel can take.
+
+    Under a large mean they lose far fewer digits of the variance than the convolution's own rounding has.
+    """
+    dims, is_made = (0, *range(2, x.ndim)), x.node is not None and isinstance(x.node.op, Conv)
+    if not is_made or g.device != "cpu" or x.dtype is not DType.float32 or is_open(x.numel) or x.is_empty:
+        return moments(g, x, dims)
+    sums = reduce(g, "sum", dims, lambda a: (a, a * a), x, dtype=DType.float64)
+    both = Formula.trace(lambda total, squares, n: (total / n, (squares / n - total / n * (total / n)).maximum(0)), 3)
+    return g.add(Pointwise(both, (x.dtype,) * 2, DType.float64), *sums, g.literal(x.numel // x.shape[1], DType.float64))
+
+
 def batch_norm_training(
     g: Graph, x: Value, running: Sequence[Value], weight: Value | None, bias: Value | None, momentum: float, eps: float
 ) -> list[Value]:
@@ -69,7 +84,7 @@ def batch_norm_training(
     check_parameters("batch_norm", x, x.shape[1:2], weight, bias, *running)
     instances, space = instances_of(x), range(2, x.ndim)
     source = instances or x
-    mean, variance = moments(g, source, space if instances else (0, *space))
+    mean, variance = moments(g, source, space) if instances else _batch_moments(g, x)
     factor = g.map(lambda v: 1 / (v + eps).sqrt(), variance)
     y = standardized(g, source, mean, factor, *(p and g.reshape(p, mean.shape) for p in (weight, bias)))
     mean, variance, factor = (g.reshape(statistic, x.shape[1:2]) for statistic in (mean, variance, factor))

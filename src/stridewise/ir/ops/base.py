@@ -22,7 +22,7 @@ from stridewise.layout.symbolic import (
 )
 
 WANTED = ("wanted_rows", "wanted_keys")
-NEIGHBOURS = ("prologue", "mean", *WANTED)  # what may join a `Fused`, by the name of its field
+NEIGHBOURS = ("prologue", "mean", "sums", *WANTED)  # what may join a `Fused`, by the name of its field
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,8 @@ class Fused(Op):
 
     Neighbours may join it, for the engines that say so. A `prologue` turns the first input into the anchor's, of the
     same shape and dtype, and its other arguments are the next inputs. With `mean`, one more result is the first one's
-    mean over space.
+    mean over space. With `sums`, the last results are that formula's, each summed over all but the channels. Its
+    arguments are the epilogue's after the first, then the epilogue's results.
 
     `wanted_rows` and `wanted_keys` each add a last input, bool [..., rows, 1]. The anchor's result may hold anything
     in a row that is not wanted, but still goes through the epilogue. Keys that are not wanted are hidden by the mask,
@@ -135,6 +136,7 @@ class Fused(Op):
     mean: bool = False
     wanted_rows: bool = False
     wanted_keys: bool = False
+    sums: Pointwise | None = None
 
     @property
     def neighbours(self) -> tuple[str, ...]:
@@ -160,7 +162,8 @@ class Fused(Op):
         first, *rest = self.anchor.infer(*inputs[: self.arity])
         y, *others = self.epilogue.infer(first, *inputs[self.arity : self.prologue_start])
         mean = TensorType((*y.shape[:2], *[1] * (len(y.shape) - 2)), y.dtype)
-        return (y, *others, *rest, *[mean] * self.mean)
+        sums = [TensorType((1, *mean.shape[1:]), dtype) for dtype in (self.sums.dtypes if self.sums else ())]
+        return (y, *others, *rest, *[mean] * self.mean, *sums)
 
     def preferred_layout(self, inputs: Sequence[Layout], shape: Shape) -> Layout:
         return self.anchor.preferred_layout(inputs[: self.arity], shape)

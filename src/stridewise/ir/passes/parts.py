@@ -45,7 +45,7 @@ def _fused(op: Fused, node: Node) -> Sequence[Node]:
 
 
 def _without_neighbour(op: Fused, node: Node) -> Sequence[Node]:
-    """The epilogue stays with its anchor. A prologue's labels are joined as the first, and a mean's is the last."""
+    """The epilogue stays with its anchor. A prologue's labels are joined as the first, and a sum's is the last."""
 
     def bare(rest: Fused) -> Op:
         is_idle = not rest.neighbours and rest.epilogue == Pointwise.copy(node.inputs[0].dtype)
@@ -66,6 +66,12 @@ def _without_neighbour(op: Fused, node: Node) -> Sequence[Node]:
         rest = bare(replace(op, wanted_rows=False, wanted_keys=False))
         return *zeroed, Node(rest, tuple(given), node.outputs, node.labels)
     y = node.outputs[0]
+    if op.sums:
+        count, sums = len(op.epilogue.dtypes), Reduce("sum", (0, *range(2, y.ndim)), op.sums)
+        return (
+            Node(bare(replace(op, sums=None)), node.inputs, node.outputs[:count], node.labels[:-1] or node.labels),
+            Node(sums, (*node.inputs[op.arity :], *node.outputs[:count]), node.outputs[count:], node.labels[-1:]),
+        )
     mean = Reduce("mean", tuple(range(2, y.ndim)), Pointwise.copy(y.dtype))
     return (
         Node(bare(replace(op, mean=False)), node.inputs, node.outputs[:-1], node.labels[:-1] or node.labels),

@@ -13,7 +13,7 @@ from stridewise.ir.passes.patterns import recognized
 from stridewise.ir.passes.quantized import in_integers
 from stridewise.ir.passes.rotary import with_fused_rotations
 from stridewise.ir.passes.softmax import with_fused_softmax
-from stridewise.ir.passes.training import arranged
+from stridewise.ir.passes.training import arranged, with_channel_sums
 from stridewise.ir.passes.unread.padding import with_marks_joined, with_padding_marked
 from stridewise.ir.passes.unread.picks import with_early_picks
 from stridewise.ir.passes.unread.rows import without_unread_rows
@@ -31,6 +31,8 @@ def optimized(g: Graph, stage: Stage = "inference") -> Graph:
     else:
         g = arranged(g, stage == "backward")
     g = with_neighbours(with_marks_joined(with_fused_rotations(fuse(g))))
+    if stage != "inference":
+        g = with_channel_sums(g)
     if stage != "backward":  # what keeps a gradient from the future is exact zeros, and the kernels keep those
         mark_causal(g)
     for node in g.nodes:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from stridewise.ir.formula import Formula
-from stridewise.ir.ops import Linear, Pointwise
+from stridewise.ir.ops import ConvDgrad, Fused, Linear, Pointwise
 from stridewise.ir.types import DType
 from tests.engines.cpu.conv.test_convolution import conv, fused, schedule  # noqa: F401 (a fixture)
 from tests.engines.harness import best_of_each, check, make, needs_kernels, offers, problem_of, run
@@ -50,6 +50,29 @@ def test_the_mean_of_a_depthwise_result_counts_each_pixel_once(channels, groups,
     op = replace(fused(conv(pad=1, groups=groups), 3, lambda y: y.silu() + 1, 0), mean=True)
     inputs = [make(2, channels, 5, width, last=True), make(channels, channels // groups, 3, 3), make(channels)]
     check(op, inputs, pick=lambda candidates: candidates[:2])
+
+
+def summed(anchor):
+    """As in the backward pass of a batch norm: the sums read one of two results, and an operand of their own."""
+    epilogue = Pointwise(Formula.trace(lambda y, x, mean: (y + 1, y * x), 3), (DType.float32,) * 2, DType.float32)
+    terms = Formula.trace(lambda x, mean, first, second: (first, second * (x - mean)), 4)
+    return Fused(anchor, 2, epilogue, sums=Pointwise(terms, (DType.float32,) * 2, DType.float32))
+
+
+@each_schedule
+@pytest.mark.parametrize(("inputs", "outputs", "size"), [(300, 77, (11, 35)), (8, 3, (1, 2)), (1100, 264, (5, 13))])
+def test_sums_of_a_product_count_each_pixel_once(inputs, outputs, size):
+    operands = [make(2, outputs, *size, last=True, seed=1), make(1, outputs, 1, 1)]
+    given = [make(2, inputs, *size, last=True), make(outputs, inputs, 1, 1), *operands]
+    check(summed(conv()), given, "cpu.direct", pick=lambda candidates: candidates[:1])
+
+
+@pytest.mark.parametrize(("stride", "size"), [(1, (3, 301)), (2, (6, 30)), (2, (5, 17)), (3, (6, 6))])
+def test_sums_of_a_depthwise_gradient_count_each_pixel_of_each_phase_once(stride, size):
+    forward = conv(2, stride, 1, groups=83)
+    op = summed(ConvDgrad(forward.stride, forward.padding, forward.dilation, 83, size))
+    dy, w = make(2, 83, *forward.output_size(size, (3, 3)), last=True), make(83, 1, 3, 3)
+    check(op, [dy, w, make(2, 83, *size, last=True, seed=1), make(1, 83, 1, 1)], pick=lambda found: found[:1])
 
 
 @each_schedule

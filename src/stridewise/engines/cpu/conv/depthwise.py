@@ -1,6 +1,7 @@
 """Depthwise convolution, and groups so small that a matrix product would spend its time finding their pixels."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +12,8 @@ from stridewise.engines.arrays import TYPES, Array, ceil_div
 from stridewise.engines.cpu import costs, loops
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, target_of
 from stridewise.engines.cpu.conv.border import add_border
-from stridewise.engines.cpu.conv.depthwise_kernel import Depthwise, DepthwiseArguments, Edge
+from stridewise.engines.cpu.conv.depthwise_kernel import Depthwise, DepthwiseArguments, Edge, PhaseArguments, Phases
+from stridewise.engines.cpu.elementwise.channel_sums import add_totals, summing_of
 from stridewise.engines.cpu.elementwise.epilogue import (
     bind_epilogue,
     with_fixed_strides,
@@ -45,6 +47,7 @@ from stridewise.layout.symbolic import (
 
 _MAX_EDGES = 5  # kinds of tile; with more, testing the columns is cheaper than their code
 _MAX_ROW_TAPS = 256  # a filter row is unrolled
+_MAX_PHASES = 4  # in one kernel
 _ITEM_CYCLES = 12_000
 _WIDE_SHARE = 0.9  # of the estimate, for groups of whole vectors: a product's tile does worse than its own on them
 
@@ -152,14 +155,17 @@ def add_depthwise(b: Builder, pixels: int, pairs: bool = False) -> None:
     x = with_inner_channels(b, x)
     lanes, spans = loops.fitting_lanes(channels, b.target.lanes(arithmetic.word)), arithmetic.per_word > 1
     zeros = packing.padding(b, maximum(x.shape[-1] - 1, 0) * x.strides[-1] + channels, x.dtype, zero) if spans else None
+    summing, scratch = summing_of(b, epilogue), 2 * I64.size * max(1, *(tap_count(s[:-1]) for s in form.parts))
+    holds, most_taps = not space_of(form) and bool(summing or form.parts[1:]), max(map(tap_count, form.parts))
+    held: list[tuple[int, Depthwise, DepthwiseArguments]] = []  # until all are known, with their items
 
     def add_part(sweeps: Sequence[Sweep], packed: Array, starts: Ref | None) -> None:
         row, last = sweeps[-1], len(sweeps) - 1
         count = loops.fitting(row.outputs, pixels, 4)
         kinds, tiles = _edges(row, count), ceil_div(row.outputs, count)
-        block = even_block(tiles, _ITEM_CYCLES * lanes // (count * channels * (form.inputs * tap_count(sweeps) + 4)))
+        block = even_block(tiles, _ITEM_CYCLES * lanes // (count * channels * (form.inputs * most_taps + 4)))
         items = form.rows(sweeps[:-1]) * ceil_div(tiles, block)
-        totals = _totals(b, items, lanes) if b.problem.neighbours else None
+        totals = _totals(b, items, lanes) if "mean" in b.problem.neighbours else None
         words = math.prod(packed.shape[1:-1])
         arguments = DepthwiseArguments(
             walk=with_fixed_steps(walk_of(x, sweeps, form)),
@@ -177,8 +183,13 @@ def add_depthwise(b: Builder, pixels: int, pairs: bool = False) -> None:
             totals=totals,
         )
         schedule = (count, row.taps, row.step, row.gap, lanes, len(sweeps), tuple(edge for _, edge in kinds))
-        kernel = Depthwise(x.type, arithmetic, *schedule, epilogue, bound_of(tap_count(sweeps), x.dtype), form.inputs)
-        b.launch(kernel, arguments, items, 2 * I64.size * max(tap_count(sweeps[:-1]), 1))
+        kernel = Depthwise(
+            x.type, arithmetic, *schedule, epilogue, bound_of(tap_count(sweeps), x.dtype), form.inputs, summing
+        )
+        if holds:
+            held.append((items, kernel, arguments))
+        else:
+            b.launch(kernel, arguments, items, scratch)
 
     for part, sweeps in enumerate(form.parts):
         packed = _packed(b, taps_of(w, sweeps), lanes, arithmetic)
@@ -186,6 +197,14 @@ def add_depthwise(b: Builder, pixels: int, pairs: bool = False) -> None:
             add_border(b, part, packed, arithmetic.weight)
         starts = zero and packing.first_sums(b, taps_of(w, sweeps), zero, arithmetic.pixel, 1).ref
         b.in_cases(functools.partial(add_part, sweeps, packed, starts), [sweep.outputs for sweep in sweeps])
+    if summing:
+        slots = add_totals(b, summing, [items for items, _, _ in held])
+        held = [(items, kernel, a._replace(sums=own)) for (items, kernel, a), own in zip(held, slots, strict=True)]
+    for items, group in itertools.groupby(held, key=lambda phase: phase[0]):
+        _, kernels, arguments = zip(*group, strict=True)
+        for first in range(0, len(kernels), _MAX_PHASES):
+            joined = slice(first, first + _MAX_PHASES)
+            b.launch(Phases(kernels[joined]), PhaseArguments(arguments[joined]), items, scratch)
 
 
 def _cost(problem: Problem, form: Form, arithmetic: Arithmetic, pixels: int) -> float:
@@ -221,7 +240,7 @@ class DepthwiseEngine(CpuEngine):
     name = "cpu.depthwise"
     ops = (Conv, ConvDgrad)
     knob_defaults = PAIRS_DEFAULT
-    takes_neighbours = ("mean",)
+    takes_neighbours = ("mean", "sums")
 
     def offer(self, problem: Problem) -> Sequence[Candidate]:
         form = form_of(problem)

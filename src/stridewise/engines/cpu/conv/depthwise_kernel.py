@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from stridewise.codegen import I8, I16, I32, I64, Address, Index, Int, Kernel, Pointer, Type, Value
 from stridewise.engines.arrays import TYPES, ceil_div
 from stridewise.engines.cpu.builder import even_block
+from stridewise.engines.cpu.elementwise.channel_sums import Summing, Totals
 from stridewise.engines.cpu.elementwise.epilogue import (
     CHAINS,
     Epilogue,
@@ -58,6 +59,7 @@ class DepthwiseArguments(NamedTuple):
     new_lines: Int  # rows of x that the row before did not read
     epilogue: Matrices
     totals: Address | None  # for a mean: each item's sum of its first result, for whole vectors of channels
+    sums: Totals | None = None  # with a slot for each item
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class Depthwise:
     epilogue: Epilogue
     bound: Bound | None
     group: int = 1  # channels in a group
+    summing: Summing | None = None
 
     def emit(self, k: Kernel) -> None:
         self.run(k, k.read(DepthwiseArguments), k.item, k.scratch(I64))
@@ -110,6 +113,10 @@ class Depthwise:
                     results = [finish(sums[r : r + size], rows[r : r + size]) for r in range(0, self.pixels, size)]
                     if totals:
                         self._add_up(k, results, tile * self.pixels - first, totals + start)
+        if self.summing and (slots := a.sums) is not None:
+            line, first = a.walk.axes[last], part * block * self.pixels
+            own = row + first * line.row_stride, k.min(block * self.pixels, line.outputs - first), line.row_stride
+            self.summing.run(k, slots, a.epilogue, item, own, (0, channels))
 
     def _add_up(self, k: Kernel, results: Sequence[Value], repeated: Value, total: Pointer) -> None:
         """Add a tile's pixels to a total, but for the first `repeated`, which the tile before had too."""
@@ -274,6 +281,24 @@ class Depthwise:
                     add_lines(*find_lines(lines - rest, rest), turn)
         carry.finish()
         return [total.value.to(self.epilogue.compute) for total in sums]
+
+
+class PhaseArguments(NamedTuple):
+    phases: tuple[DepthwiseArguments, ...]
+
+
+@dataclass(frozen=True)
+class Phases:
+    """An item is that item of each phase of a strided transposed convolution.
+
+    Their results lie interleaved, so in a launch of its own each would pass over all that memory.
+    """
+
+    kernels: tuple[Depthwise, ...]
+
+    def emit(self, k: Kernel) -> None:
+        for kernel, a in zip(self.kernels, k.read(PhaseArguments).phases, strict=True):
+            kernel.run(k, a, k.item, k.scratch(I64))
 
 
 def _when(k: Kernel, condition: Value | bool) -> Any:

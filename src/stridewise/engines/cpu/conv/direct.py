@@ -15,6 +15,7 @@ from stridewise.engines.cpu import costs, loops
 from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, even_block, rounded_root, target_of
 from stridewise.engines.cpu.conv.border import add_border
 from stridewise.engines.cpu.conv.direct_kernel import MOST_TILES, Blocking, Direct, DirectArguments, Slabs
+from stridewise.engines.cpu.elementwise.channel_sums import add_totals, summing_of
 from stridewise.engines.cpu.elementwise.epilogue import bind_epilogue, matrix_layout, matrix_strides, with_fixed_strides
 from stridewise.engines.cpu.elementwise.pointwise import add_map, copied
 from stridewise.engines.cpu.product import packing, saturation, staging
@@ -35,7 +36,7 @@ from stridewise.engines.cpu.product.long_sums import most_terms, total_type
 from stridewise.engines.cpu.product.microkernel import PAIRS_DEFAULT, Arithmetic, Lookahead, tile_cycles
 from stridewise.engines.cpu.product.staging import Stage, Staging
 from stridewise.engines.procedure import Ref
-from stridewise.engines.protocol import Candidate, Problem
+from stridewise.engines.protocol import Candidate, Declined, Problem
 from stridewise.engines.registry import register
 from stridewise.ir.ops import Conv, Linear, Slice
 from stridewise.ir.types import DType
@@ -197,7 +198,7 @@ def add_direct(
     special = b.typical.flops >= _WORTH_SPECIALISING or b.problem.dynamic
     group_panels = ceil_div(form.outputs, width)
     matrices = with_fixed_strides(matrices) if special else matrices
-    wanted = wanted_rows(b)
+    wanted, summing = wanted_rows(b), summing_of(b, epilogue)
 
     def add_part(part: int, x: Array, sweeps: Sequence[Sweep]) -> None:
         panels, starts = packed or packing.word_panels(b, taps_of(w, sweeps), width, arithmetic, merge), None
@@ -242,8 +243,11 @@ def add_direct(
                 has_whole=form.outputs >= width,
                 skips_padding=padded and needed_share(b.typical, typical(sweeps)) < 1,
                 scattered=rank > 0 and len(form.parts) > 1,
+                sums=add_totals(b, summing, [blocking.row_blocks])[0] if summing else None,
             )
-            kernel = Direct(arithmetic, height, width, form.outputs % width, rank, span, epilogue, total, stager, mend)
+            kernel = Direct(
+                arithmetic, height, width, form.outputs % width, rank, span, epilogue, total, stager, mend, summing
+            )
             table = blocking.row_block * (taps + 1) * I64.size if rank else 0
             b.launch(
                 kernel, arguments, items, blocking.strip * x.strides[-1] * arithmetic.pixel.size if stage else table
@@ -295,11 +299,13 @@ class DirectEngine(CpuEngine):
     name = "cpu.direct"
     ops = PRODUCTS
     knob_defaults = PAIRS_DEFAULT | {"mend": False}
-    takes_neighbours = ("prologue", "wanted_rows")
+    takes_neighbours = ("prologue", "sums", "wanted_rows")
 
     def offer(self, problem: Problem) -> Sequence[Candidate]:
         form, target, dtype = form_of(problem), target_of(problem), problem.inputs[0].dtype
         last, offers = form.parts[0][-1], []
+        if "sums" in problem.neighbours and (form.groups > 1 or not all(map(is_dense_walk, form.parts[0]))):
+            raise Declined("it takes sums only in a 1×1 layer of one group")
         mergeable = len(form.parts) == form.groups == last.gap == 1 < last.taps and form.inputs < 32
         for pairs, merge, mend in itertools.product(
             Arithmetic.pair_choices(dtype, target), {False, mergeable}, {False, _may_mend(problem, form)}

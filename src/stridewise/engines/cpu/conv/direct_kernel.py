@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from stridewise.codegen import I32, I64, U8, Address, Index, Int, Kernel, Pointer, Type, Value
 from stridewise.engines.arrays import TYPES, ceil_div
 from stridewise.engines.cpu.builder import even_block
+from stridewise.engines.cpu.elementwise.channel_sums import Summing, Totals
 from stridewise.engines.cpu.elementwise.epilogue import (
     CHAINS,
     Epilogue,
@@ -91,6 +92,7 @@ class DirectArguments(NamedTuple):
     has_whole: bool  # is any panel not ragged?
     skips_padding: bool
     scattered: bool  # do neighbouring pixels go to rows that are apart?
+    sums: Totals | None = None  # with a slot for each block of rows
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,7 @@ class Direct:
     total: Type | None = None
     staging: Staging | None = None
     mends: bool = False
+    summing: Summing | None = None  # for a 1×1 layer of one group
 
     def emit(self, k: Kernel) -> None:
         self.run(k, k.read(DirectArguments), k.item, k.scratch(I64))
@@ -143,6 +146,10 @@ class Direct:
             )
             with k.loop(first_panel, k.min(first_panel + run, a.blocking.panel_count)) as index:
                 self._panel(k, a, rows, index)
+                if self.summing and (slots := a.sums) is not None:
+                    top = k.max(first + start, row_part * block)  # a last block that was moved back repeats rows
+                    own, columns = (top, first + stop - top, 1), (index * self.width, (index + 1) * self.width)
+                    self.summing.run(k, slots, a.epilogue, row_part, own, columns, start.eq(0))
 
     def _pixels(
         self, k: Kernel, a: DirectArguments, table: Pointer, first: Value, start: Value, stop: Value

@@ -99,7 +99,7 @@ class Epilogue:
     def is_heavy(self) -> bool:
         return is_heavy(self.formula)
 
-    def _starts(self, matrices: Matrices, column: Index) -> Iterator[tuple[Pointer, Any, Any]]:
+    def starts(self, matrices: Matrices, column: Index) -> Iterator[tuple[Pointer, Any, Any]]:
         for matrix, element in zip(matrices, self.types, strict=True):
             down, across = matrix.down, matrix.across
             yield matrix.start.cast(element) + column * across, down, across
@@ -116,7 +116,7 @@ class Epilogue:
 
         `finish` gives back the first result.
         """
-        arrays = list(self._starts(matrices, column))
+        arrays = list(self.starts(matrices, column))
         operands, results = arrays[: self.formula.arity - 1], arrays[self.formula.arity - 1 :]
         steady = [start.load(lanes, across) if _is_zero(down) else None for start, down, across in operands]
 
@@ -136,7 +136,7 @@ class Epilogue:
 
     def streams(self, matrices: Matrices, column: Index) -> list[tuple[Pointer, Index]]:
         """The start and the row stride of each array that is as large as the result: those worth prefetching."""
-        arrays = list(self._starts(matrices, column))
+        arrays = list(self.starts(matrices, column))
         return [(start, down) for start, down, across in arrays if across == 1 and not _is_zero(down)]
 
 

@@ -133,10 +133,11 @@ def _kernel(form: Form, target: Target, rows: int, vectors: int, wide_x: bool) -
 def add_unpacked_wgrad(b: Builder, rows: int, vectors: int, wide_x: bool) -> None:
     form, (x, dy), shape = gradient_form(b.problem), b.inputs, b.outputs[0].shape
     kernel, (sweeps,) = _kernel(form, b.target, rows, vectors, wide_x), form.parts
+    lines: tuple[Axis, ...] = ()
     if is_pointwise(sweeps):
         matrices = [as_matrix(b, array, 1) for array in ((x, dy) if wide_x else (dy, x))]
         nest, steps = loops.Nest(tuple(m.start for m in matrices), ()), [m.stride for m in matrices]
-        length, lines = form.rows(sweeps), ()
+        length = form.rows(sweeps)
     else:
         (x, (*outer, last)), dy = packing.merged(b, x, sweeps, x.dtype), with_inner_channels(b, dy)
         axes = [Axis(s.outputs, (dy.strides[d], x.strides[d] * s.step)) for d, s in enumerate(outer, 2)]

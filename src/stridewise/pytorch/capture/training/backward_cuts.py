@@ -13,6 +13,7 @@ from torch import fx
 from torch.fx import Node
 
 from stridewise.compat.training import size_hint
+from stridewise.pytorch.capture.training.saved_tensors import RECOMPUTED
 from stridewise.pytorch.lowering import rule_of
 from stridewise.pytorch.lowering.table import fake
 
@@ -21,7 +22,6 @@ _PIECES = 12
 _SMALLEST = 8 << 20  # bytes that a piece must free or make, to be worth another call
 # None of these fuses with what comes before it.
 _STARTS = {
-    aten.native_batch_norm_backward.default,
     aten.native_layer_norm_backward.default,
     aten.native_group_norm_backward.default,
     aten.convolution_backward.default,
@@ -42,6 +42,13 @@ def _storage(node: Node) -> Node:
     return node
 
 
+def _with_recomputation(node: Node) -> Node:
+    """The first of the recomputed operators just before a node, which go into its kernel; or else the node."""
+    while node.prev.meta.get(RECOMPUTED):
+        node = node.prev
+    return node
+
+
 def backward_cuts(graph: fx.Graph) -> set[Node]:
     """The nodes that start a new piece: in each stretch of the graph, where the fewest bytes are in flight."""
     nodes = list(graph.nodes)
@@ -57,9 +64,10 @@ def backward_cuts(graph: fx.Graph) -> set[Node]:
             flight[index] += size
             flight[dies] -= size
     stretch = max(sum(progress) // _PIECES, _SMALLEST)
+    starts = {_with_recomputation(node) for node in nodes if node.target in _STARTS}
     best: dict[int, tuple[int, Node]] = {}
     for node, done, alive in zip(nodes[1:], itertools.accumulate(progress), itertools.accumulate(flight), strict=False):
-        if node.target in _STARTS and done >= stretch / 2:
+        if node in starts and done >= stretch / 2:
             number = round(done / stretch)
             best[number] = min(best.get(number, (alive, node)), (alive, node), key=operator.itemgetter(0))
     return {node for _, node in best.values()}

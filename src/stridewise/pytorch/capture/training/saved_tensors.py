@@ -30,6 +30,7 @@ from stridewise.pytorch.lowering import objection, rule_of
 from stridewise.pytorch.lowering.table import fake
 
 aten = torch.ops.aten
+RECOMPUTED = "stridewise_recomputed"  # in the meta of a copy, which stands just before its first reader
 _ACTIVATIONS = {
     getattr(aten, name).default
     for name in ("relu", "hardtanh", "leaky_relu", "elu", "gelu", "silu", "hardswish", "hardsigmoid")
@@ -124,12 +125,14 @@ class _Recomputation:
             copy = self._graph.node_copy(node, self._again)
         elif (norm := _source(node)).target is _FROZEN_NORM:
             mark_backward(whole := self._graph.node_copy(norm, self._again))
+            whole.meta[RECOMPUTED] = True
             copy = self._graph.node_copy(node, lambda _: whole)
         else:
             arguments = (self._again(_source(norm)), *norm.args[1:3], _result(norm, 1), _result(norm, 2), norm.args[7])
             copy = self._graph.call_function(aten.batch_norm_elemt.default, arguments)
             copy.meta = dict(node.meta)
         mark_backward(copy)
+        copy.meta[RECOMPUTED] = True
         return copy
 
 

@@ -49,7 +49,7 @@ _MAX_EDGES = 5  # kinds of tile; with more, testing the columns is cheaper than 
 _MAX_ROW_TAPS = 256  # a filter row is unrolled
 _MAX_PHASES = 4  # in one kernel
 _ITEM_CYCLES = 12_000
-_WIDE_SHARE = 0.9  # of the estimate, for groups of whole vectors: a product's tile does worse than its own on them
+_SMALL_GROUP = 16  # channels, up to which a product's tile spends more on finding its pixels than its estimate shows
 
 
 def _edges(sweep: Sweep, pixels: int) -> list[tuple[int, Edge]]:
@@ -222,7 +222,8 @@ def _cost(problem: Problem, form: Form, arithmetic: Arithmetic, pixels: int) -> 
             * tiles
             * (form.inputs * (ceil_div(tap_count(outer), arithmetic.per_word) * line + turning) + 2 * count + 4)
         )
-    cycles *= _WIDE_SHARE if form.inputs * dtype.size >= target_of(problem).vector_bytes else 1
+    if form.inputs >= (lanes := target_of(problem).vector_bytes // dtype.size):
+        cycles *= 0.7 if form.inputs <= min(_SMALL_GROUP, 2 * lanes) else 1.2
     return costs.seconds(problem, cycles, math.prod(problem.inputs[1].shape) * dtype.size)
 
 

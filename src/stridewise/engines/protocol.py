@@ -102,6 +102,7 @@ class Candidate:
     cost: float = 0.0  # estimated seconds, to rank by
     notes: frozenset[str] = frozenset()
     general: bool = False  # takes anything, slowly: ranks after every candidate that is not
+    one_shape: bool = False  # no plan for other sizes could read its packed weights
     engine: str = ""  # filled in by the planner
     # Builds the step with open sizes whose typical problem this was offered for. Without it, those sizes are pinned.
     build_open: Callable[[Problem], Procedure] | None = None

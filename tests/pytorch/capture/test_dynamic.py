@@ -254,6 +254,14 @@ def test_further_graphs_reuse_the_packed_weights(dynamic):
 
 
 @needs_kernels
+def test_a_first_call_on_one_row_leaves_no_second_copy_of_the_weights():
+    model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(8))).eval()
+    compiled, before, size = sw.compile(model), packed(), 8 * model[0].weight.nbytes
+    run(compiled, model, [(1, 512), (40, 512), (64, 512)])
+    assert size <= packed() - before <= 1.01 * (size + SECOND_BYTES + SECOND_SHARE * size)
+
+
+@needs_kernels
 def test_a_dynamic_graph_shares_the_transformed_filters_of_the_static_one():
     model = nn.Conv2d(256, 256, 3, padding=1).eval()
     compiled = sw.compile(model)

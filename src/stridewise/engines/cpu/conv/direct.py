@@ -270,6 +270,11 @@ def tiles_for(target: Target, form: Form, arithmetic: Arithmetic, lanes: int) ->
     return [tile for tile in dict.fromkeys(tiles) if arithmetic.fits(target, *tile)]
 
 
+def is_one_shape(target: Target, rows: int, vectors: int) -> bool:
+    """Whether a tile's panels are too wide for the tiles of more rows."""
+    return rows <= 2 and vectors > target.tiles[0][1]
+
+
 def _cost(problem: Problem, form: Form, arithmetic: Arithmetic, rows: int, vectors: int, merge: bool) -> float:
     cycles, weights = 0.0, 0
     whole, rest = divmod(ceil_div(form.outputs, target_of(problem).lanes(arithmetic.word)), vectors)
@@ -314,5 +319,6 @@ class DirectEngine(CpuEngine):
             for rows, vectors in tiles_for(target, form, arithmetic, target.lanes(arithmetic.word)):
                 knobs = {"rows": rows, "vectors": vectors, "merge": merge, "pairs": pairs, "mend": mend}
                 cost = _cost(problem, form, arithmetic, rows, vectors, merge) * (saturation.SLOWNESS if mend else 1)
-                offers.append(candidate(problem, add_direct, knobs, cost=cost, notes=arithmetic.notes))
+                fields = {"notes": arithmetic.notes, "one_shape": is_one_shape(target, rows, vectors)}
+                offers.append(candidate(problem, add_direct, knobs, cost=cost, **fields))
         return offers

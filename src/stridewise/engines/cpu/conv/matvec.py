@@ -121,4 +121,4 @@ class MatVecEngine(CpuEngine):
         if x.dtype is not DType.float32 or x.constant or not w.constant or size < _LEAST_WEIGHTS:
             raise Declined(f"it needs at least {_LEAST_WEIGHTS} constant weights, in float32")
         cost = costs.seconds(problem, 0, size * F32.size * _STREAMED_SHARE)
-        return [candidate(problem, add_matvec, cost=cost)]
+        return [candidate(problem, add_matvec, cost=cost, one_shape=True)]

@@ -15,6 +15,7 @@ from stridewise.engines.cpu.builder import Builder, CpuEngine, candidate, target
 from stridewise.engines.cpu.conv.direct import (
     blocking_of,
     is_dense_walk,
+    is_one_shape,
     needed_share,
     tiles_for,
     walk_over,
@@ -138,6 +139,13 @@ class ScaledEngine(CpuEngine):
             raise Declined(f"it needs {RUN} input channels or more")
         tiles = tiles_for(target, form, INT16_PAIRS, target.lanes(F32))
         return [
-            candidate(problem, _add_scaled, {"rows": r, "vectors": v}, cost=_cost(problem, form, r, v), notes=_NOTES)
+            candidate(
+                problem,
+                _add_scaled,
+                {"rows": r, "vectors": v},
+                cost=_cost(problem, form, r, v),
+                notes=_NOTES,
+                one_shape=is_one_shape(target, r, v),
+            )
             for r, v in tiles
         ]

@@ -11,7 +11,7 @@ import stridewise as sw
 from stridewise.engines import registered
 from stridewise.engines.cuda import device
 from stridewise.pytorch.capture.devices import unserved
-from stridewise.testing import check, op_db
+from stridewise.testing import Make, check, op_db
 from stridewise.testing.db.entries import LEFT_TO_ATEN
 from stridewise.testing.native import Native
 from stridewise.testing.opinfo import FLOATS
@@ -75,8 +75,9 @@ def test_every_sample_of_every_operator(info, interpreter):
 
 def test_a_zero_point_is_not_read_as_a_bias(interpreter):
     with sw.use(sw.Policy(exclude_engines=[engine.name for engine in registered() if engine.name.startswith("cpu.")])):
-        report = check(op_db["linear.quantized"], dtypes=torch.uint8, checks="values", limit=1)
-    assert "takes_zero_point" in str(report.failures[0])
+        info = op_db["linear.quantized"]
+        with pytest.raises(sw.NoPlanError, match="takes_zero_point"):
+            next(iter(info.samples(Make(torch.uint8))))(info.op)
 
 
 def test_without_the_extra_no_engine_but_aten_serves_cuda(monkeypatch):

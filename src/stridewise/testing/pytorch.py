@@ -66,7 +66,7 @@ def _build() -> Database:
     for full_name, theirs in torch_opinfos().items():
         name, base = full_name.removeprefix(_PREFIX), theirs.name.removeprefix(_PREFIX)
         ours = offered.get(_ALIASES.get(base, base))
-        if ours is None or name in _NOT_OFFERED:
+        if ours is None or not isinstance(ours.op, Native) or name in _NOT_OFFERED:
             continue
         # The partial views reach outside their input, into a storage that a computed copy would not have.
         function = read(theirs.op) if base in _VIEWS and name != "as_strided.partial_views" else theirs.op

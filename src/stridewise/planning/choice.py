@@ -10,6 +10,7 @@ from stridewise.engines import ATEN, Candidate, Problem
 from stridewise.errors import NoPlanError
 from stridewise.ir.graph import Node, Value
 from stridewise.ir.ops import View
+from stridewise.ir.ops.base import WANTED
 from stridewise.ir.passes.parts import has_parts, parts_of
 from stridewise.planning import cache, hardware
 from stridewise.planning.filters import Filters, Settings
@@ -99,6 +100,7 @@ class Planner:
                 reasons = declined | _reasons(offered, dropped)
                 # An epilogue only ever saves a pass over memory, so it is the anchor that has to earn its place.
                 contested = (has_parts(problem.anchor) or bool(problem.neighbours)) and self._may_split(problem)
+                contested &= set(problem.neighbours).isdisjoint(WANTED)  # no trial shows what skipping tokens saves
                 seconds = record.seconds(offer.identity) if record and measured else None
                 yield Choice(offer.candidate, source if measured else "heuristic", reasons, split, contested, seconds)
         if not found:

@@ -11,10 +11,16 @@ from stridewise.ir.ops.base import anchor_of
 from stridewise.ir.ops.conv import NARROW
 
 
-def _is_narrow(w: Value, weights: Mapping[Value, np.ndarray]) -> bool:
+def stored_array(w: Value, weights: Mapping[Value, np.ndarray]) -> np.ndarray | None:
+    """The weight that w is, or is a view of."""
     while w.node is not None and isinstance(w.node.op, View):
         w = w.node.inputs[0]
-    return w in weights and weights[w].min(initial=0) >= -NARROW and weights[w].max(initial=0) <= NARROW
+    return weights.get(w)
+
+
+def _is_narrow(w: Value, weights: Mapping[Value, np.ndarray]) -> bool:
+    stored = stored_array(w, weights)
+    return stored is not None and stored.min(initial=0) >= -NARROW and stored.max(initial=0) <= NARROW
 
 
 def mark_narrow(graph: Graph, weights: Mapping[Value, np.ndarray]) -> None:

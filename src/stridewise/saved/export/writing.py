@@ -29,6 +29,7 @@ from stridewise.saved.embedded.library import Library, architecture_of, stored
 from stridewise.saved.export import plans
 from stridewise.saved.export.narrow_weights import mark_narrow
 from stridewise.saved.export.plans import Plans
+from stridewise.saved.export.subnormal_weights import avoid_subnormals
 from stridewise.saved.export.weights import Weight, Weights
 
 
@@ -167,6 +168,7 @@ class Writer:
         return kept[1] if kept else self._weights.add(x, dtype)
 
     def _plans(self, traced: Traced, space: Space | None, batch: int) -> Plans:
+        avoid_subnormals(traced.graph, traced.weights)
         graph = optimized(_without_bfloat16_ports(traced.graph))
         mark_narrow(graph, traced.weights)
         schedules = {t.name: plans.schedule_of(graph, self._policy, self._settings, t) for t in self._targets}

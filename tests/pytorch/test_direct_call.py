@@ -410,3 +410,25 @@ def test_random_changes_give_eagers_results(seed, on_aten):
             close(result, net(x), msg=str(names))
             direct += was_direct
     assert direct >= 5
+
+
+@pytest.mark.parametrize("exported", [False, True], ids=["traced", "exported"])
+def test_a_graph_module_is_called_directly_and_its_changes_are_seen(exported):
+    x = torch.randn(3, 4)
+    model = torch.export.export(small_net(), (x,)).module() if exported else torch.fx.symbolic_trace(small_net())
+    fast = compiled(model)
+    assert is_direct(fast, x)
+    close(fast(x), model(x))
+    if exported:
+        with pytest.raises(ValueError, match="tree spec"):
+            fast([x])
+    handle = model.register_forward_hook(lambda module, args, y: y + 1)
+    assert not is_direct(fast, x)
+    close(fast(x), model(x))
+    handle.remove()
+    output = model.graph.output_node()
+    with model.graph.inserting_before(output):
+        output.args = torch.fx.map_arg(output.args, lambda y: model.graph.call_function(torch.neg, (y,)))
+    model.recompile()
+    assert model(x).min() < 0
+    close(fast(x), model(x))

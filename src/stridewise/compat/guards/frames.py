@@ -15,7 +15,8 @@ from torch._dynamo.bytecode_transformation import transform_code_object
 from torch._dynamo.source import FloatTensorSource, TensorPropertySource
 from torch._dynamo.utils import orig_code_map
 from torch._guards import TracingContext
-from torch.fx import _symbolic_trace
+from torch.export import _unlift
+from torch.fx import _symbolic_trace, graph_module
 from torch.nn.modules import module as nn_module
 
 from stridewise.compat.capture import our_wrapper
@@ -28,6 +29,11 @@ _C = torch._C
 _OUTPUTS = "graph_out_0"
 _HOOKS = ("backward_hooks", "backward_pre_hooks", "forward_hooks", "forward_pre_hooks")
 _MODULE_CALLS = (torch.nn.Module._call_impl.__code__, torch.nn.Module._wrapped_call_impl.__code__)
+_AROUND_FORWARD = {eval_frame.__file__, nn_module.__file__, graph_module.__file__}  # `_function_of` judges their frames
+_FX_CALLS = graph_module.GraphModule.recompile.__code__.co_consts
+_EXPORT_HOOKS = (
+    _unlift._create_stateful_graph_module.__code__.co_consts
+)  # for arguments that are modules, and no others
 _ORDINARY = eval_frame.DynamoStance()
 
 never_traced = eval_frame.skip_code
@@ -84,7 +90,7 @@ def frames_up_to(graph: FrameType, outer: CodeType) -> tuple[FrameType, FrameTyp
     while frame is not None and frame.f_code is not outer:
         if found is None and frame.f_code in orig_code_map:
             found = frame
-        elif frame.f_code.co_filename != eval_frame.__file__ and frame.f_code not in _MODULE_CALLS:
+        elif frame.f_code.co_filename not in _AROUND_FORWARD:
             return None
         frame = frame.f_back
     return (found, frame) if found and frame else None
@@ -120,15 +126,38 @@ def _like(function: FunctionType, code: CodeType, watched: Watchlist) -> Functio
     return made
 
 
+def _is_among(function: Any, constants: Sequence[Any]) -> bool:
+    return type(function) is FunctionType and any(function.__code__ is code for code in constants)
+
+
+def _without_fx(called: Any, watched: Watchlist) -> Any:
+    """A GraphModule, such as a quantised model, wraps a module's call only to print the source of an error."""
+    if type(called) is not MethodType or not _is_among(called.__func__, _FX_CALLS):
+        return called
+    wrapper = watched.attribute(called.__self__, "_wrapped_call")
+    if watched.attribute(wrapper, "cls_call") is not None:
+        raise Unwatchable("a module that is called in another way")
+    return super(wrapper.cls, called.__self__).__call__
+
+
+def _is_idle(hook: Any, model: Any, watched: Watchlist) -> bool:
+    """Whether it is one of `ExportedProgram.module`'s, and does nothing on more arguments of a kind that has passed."""
+    if hook is _unlift._check_input_constraints_pre_hook:
+        for name in ("validate_inputs", "_in_spec", "_guards_fn"):  # with the last, the graph checks the sizes itself
+            watched.attribute(model, name)
+        return True
+    return _is_among(hook, _EXPORT_HOOKS)
+
+
 def _function_of(compiled: Any, watched: Watchlist) -> tuple[FunctionType, tuple[Any, ...]]:
     """The function whose frame Dynamo replaces, and its `self` if it has one."""
-    called = compiled._torchdynamo_orig_callable
+    called = _without_fx(compiled._torchdynamo_orig_callable, watched)
     if type(called) is MethodType and getattr(called.__func__, "__code__", None) in _MODULE_CALLS:
         model = called.__self__
         hooks = [watched.attribute(model, f"_{name}") for name in _HOOKS]
         for each in (*hooks, *(watched.attribute(nn_module, f"_global_{name}") for name in _HOOKS)):
             watched.dictionary(each)
-            if each:
+            if not all(_is_idle(hook, model, watched) for hook in each.values()):
                 raise Unwatchable("a hook that runs outside the graph")
         if called.__func__.__code__ is not _MODULE_CALLS[0]:
             inner = watched.attribute(model, "_compiled_call_impl") or watched.attribute(model, "_call_impl")

@@ -6,6 +6,7 @@ python benchmarks/published.py first [NAME ...]   # from a new process to its fi
 The files come from PyPI and from Hugging Face, with `pip` and `huggingface_hub`.
 """
 
+import ctypes
 import functools
 import os
 import shutil
@@ -41,6 +42,7 @@ print(next(line.split()[1] for line in open("/proc/self/status") if line.startsw
 
 Names = Annotated[list[str] | None, typer.Argument(metavar="[NAME]...", show_default=False)]
 Folder = Annotated[Path, typer.Option(help="Where the files are kept.")]
+LIBC = ctypes.CDLL(None)
 FOLDER = cache_dir() / "published"
 app = typer.Typer(help=__doc__, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -120,8 +122,37 @@ def fetched(names: list[str] | None, folder: Path) -> Iterator[tuple[str, Publis
         yield name, FILES[name], str(path)
 
 
+def float_environment() -> ctypes.Array:
+    found = ctypes.create_string_buffer(64)  # room for any `fenv_t`
+    LIBC.fegetenv(found)
+    return found
+
+
+class Flushing:
+    """Peers take subnormal numbers for zero. That sets the calling thread, which is undone for our turns."""
+
+    def __init__(self) -> None:
+        self._plain, self._flushing = float_environment(), None
+
+    def __call__(self, make: Callable[[], Run]) -> Run:
+        try:
+            run = make()
+            self._flushing = self._flushing or float_environment()  # ONNX Runtime sets it only for its first session
+        finally:
+            LIBC.fesetenv(self._plain)
+        return functools.partial(self._run, run)
+
+    def _run(self, run: Run, feed: Feed) -> list[np.ndarray]:
+        LIBC.fesetenv(self._flushing)
+        results = run(feed)
+        LIBC.fesetenv(self._plain)
+        return results
+
+
 def in_session(module: object, path: str) -> Run:
     options = module.SessionOptions()
+    if module is not ort:
+        options.add_session_config_entry("session.set_denormal_as_zero", "1")
     options.intra_op_num_threads, options.log_severity_level = default_threads(), 3
     return functools.partial(module.InferenceSession(path, options).run, None)
 
@@ -132,6 +163,7 @@ def on_openvino(path: str) -> Run:
     hints = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_PRECISION_HINT": "f32",
+        "CPU_DENORMALS_OPTIMIZATION": True,
         "INFERENCE_NUM_THREADS": default_threads(),
     }
     request = openvino.Core().compile_model(path, "CPU", hints).create_infer_request()
@@ -157,18 +189,22 @@ def turn(run: Run, rounds: Iterator[list[Feed]]) -> float:
 
 @app.command()
 def speed(names: Names = None, folder: Folder = FOLDER, rounds: int = 6) -> None:
-    """A peer that cannot run a file, or gives other results, has no time."""
+    """A peer that cannot run a file, or gives other results, has no time. Linux only."""
     table, ratios = figures_table("file", "stridewise", "ONNX Runtime", "OpenVINO", "× the faster peer"), []
+    flushing = Flushing()
     for name, file, path in fetched(names, folder):
         import onnxruntime
 
         random = np.random.default_rng(0)
         feeds = [[file.draw(random) for _ in range(1 + CALLS)] for _ in range(1 + rounds)]
-        runs = [in_session(ort, path), reference := in_session(onnxruntime, path)]
+        runs = [in_session(ort, path), reference := flushing(functools.partial(in_session, onnxruntime, path))]
         if not (worst := np.max([distance(runs[0], reference, feed) for feed in feeds[0]])) <= file.tolerance:
             raise SystemExit(f"{name}: stridewise is {worst:.1e} from ONNX Runtime, and may be {file.tolerance}")
         try:
-            if distance(peer := on_openvino(path), reference, feeds[0][0]) <= 10 * file.tolerance:
+            if (
+                distance(peer := flushing(functools.partial(on_openvino, path)), reference, feeds[0][0])
+                <= 10 * file.tolerance
+            ):
                 runs.append(peer)
         except RuntimeError as error:
             print(f"{name}: without OpenVINO: {' '.join(str(error).split())[:100]}", file=sys.stderr)

@@ -10,7 +10,10 @@ from tests.nets.compare import Invalid, Shared, difference, kind
 from tests.nets.net import Line, generate
 
 
-@pytest.mark.parametrize(("first", "count", "open_sizes"), [*((n, 10, False) for n in range(0, 40, 10)), (40, 6, True)])
+@pytest.mark.parametrize(
+    ("first", "count", "open_sizes"),
+    [*((n, 10, False) for n in range(0, 30, 10)), pytest.param(30, 10, False, marks=pytest.mark.slow), (40, 6, True)],
+)
 def test_random_nets_agree_with_eager(first, count, open_sizes):
     found = {}
     for net in (generate(seed, open_sizes) for seed in range(first, first + count)):

@@ -19,7 +19,7 @@ def test_sizes_that_are_not_given_stay_open(run, path, tmp_path):
     assert [sw.load(tmp_path / "net")(ones(1, height)).shape[2] for height in (1, 77)] == [1, 77]
 
 
-def test_a_range_and_a_typical_size(run, tmp_path):
+def test_a_range_and_a_typical_size(run, tmp_path, monkeypatch):
     path, saved = write_net(tmp_path, "n, 8, height, 12"), tmp_path / "net.stridewise"
     shown = run("export", path, "--dim", "height=4:40", "--dim", "height=9", "--dim", "file:0=:6", "-o", saved).out
     assert "n: from 0 to 6, planned for 1" in shown and "height: from 4 to 40, planned for 9" in shown
@@ -28,7 +28,8 @@ def test_a_range_and_a_typical_size(run, tmp_path):
     assert sizes == {"n": 3, "height": 30}
     assert "n: from 0 up, planned for 3" in run("explain", path, "-b", 3).out
     assert "[n, 8, 5, 12]" in run("explain", path, "--dim", "height=5").out
-    shown = run("bench", saved, "--dim", "height=5:30", "--stream", 3, "--rounds", 1, "--round-seconds", 0).out
+    monkeypatch.chdir(tmp_path)  # a long path would wrap the row's label
+    shown = run("bench", saved.name, "--dim", "height=5:30", "--stream", 3, "--rounds", 1, "--round-seconds", 0).out
     assert "3 shapes" in shown and "height: from 4 to 40" in shown
     for command, file, arguments, message in [
         ("explain", saved, "--dim height=41", "height <= 40"),

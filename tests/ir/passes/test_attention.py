@@ -6,28 +6,20 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from stridewise import Policy, layout
-from stridewise.compat.tracing import trace
-from stridewise.engines.dtypes import FROM_TORCH
+from stridewise import Policy
 from stridewise.ir.passes.pipeline import optimized
-from stridewise.pytorch.lowering import Lowered, Lowering
-from stridewise.pytorch.lowering.nodes import lower_nodes
 from stridewise.runtime import WeightSet
 from stridewise.tuning.executable import Executable
 from tests.engines.harness import make, needs_kernels
+from tests.ir.passes.unread.plans import lowered
 
 pytestmark = needs_kernels
 
 
 def steps_of(function, *inputs, weights=()):
     """The kinds of the steps that run at each call, once the results are known to be eager's."""
-    module, g = trace(lambda *tensors: [function(*tensors)], [*weights, *inputs]), Lowering()
-    known = {}
-    for index, (node, x) in enumerate(zip(module.graph.nodes, [*weights, *inputs], strict=False)):
-        given = layout.Layout(x.shape, x.stride())
-        known[node] = Lowered(g.input(given, FROM_TORCH[x.dtype], index < len(weights)), given)
-    lower_nodes(g, module.graph.nodes, known)
-    g.output(*known[module.graph.output_node().args[0][0]])
+    g, result = lowered(function, weights, inputs)
+    g.output(*result)
     executable = Executable(optimized(g), Policy(fallback=False))
     (y,) = executable.run(inputs, WeightSet(list(weights)))
     torch.testing.assert_close(y, function(*weights, *inputs), equal_nan=True, rtol=1e-4, atol=1e-4)

@@ -15,18 +15,23 @@ from stridewise.runtime import WeightSet
 from stridewise.tuning.executable import Executable
 
 
+def lowered(function, weights, inputs):
+    """A graph with no output yet, and the result of `function(*weights, *inputs)` in it."""
+    module, g = trace(lambda *tensors: [function(*tensors)], [*weights, *inputs]), Lowering()
+    known = {}
+    for index, (node, x) in enumerate(zip(module.graph.nodes, [*weights, *inputs], strict=False)):
+        given = layout.Layout(x.shape, x.stride())
+        known[node] = Lowered(g.input(given, FROM_TORCH[x.dtype], index < len(weights)), given)
+    lower_nodes(g, module.graph.nodes, known)
+    return g, known[module.graph.output_node().args[0][0]]
+
+
 class Plan:
     """Of `function(*weights, *inputs)`, which gives one tensor."""
 
     def __init__(self, function, weights, inputs, target=None, **policy):
         self.function, self.weights = function, list(weights)
-        module, g = trace(lambda *tensors: [function(*tensors)], [*weights, *inputs]), Lowering()
-        known = {}
-        for index, (node, x) in enumerate(zip(module.graph.nodes, [*weights, *inputs], strict=False)):
-            given = layout.Layout(x.shape, x.stride())
-            known[node] = Lowered(g.input(given, FROM_TORCH[x.dtype], index < len(weights)), given)
-        lower_nodes(g, module.graph.nodes, known)
-        y = known[module.graph.output_node().args[0][0]].value
+        g, (y, _) = lowered(function, weights, inputs)
         g.output(y, layout.contiguous(y.shape))
         self.executable = Executable(optimized(g), Policy(**{"fallback": False} | policy), target=target)
         self.problems = [p.problem for p in self.executable.planned if not p.step.outputs[0].storage.constant]

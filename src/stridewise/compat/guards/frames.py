@@ -31,9 +31,8 @@ _HOOKS = ("backward_hooks", "backward_pre_hooks", "forward_hooks", "forward_pre_
 _MODULE_CALLS = (torch.nn.Module._call_impl.__code__, torch.nn.Module._wrapped_call_impl.__code__)
 _AROUND_FORWARD = {eval_frame.__file__, nn_module.__file__, graph_module.__file__}  # `_function_of` judges their frames
 _FX_CALLS = graph_module.GraphModule.recompile.__code__.co_consts
-_EXPORT_HOOKS = (
-    _unlift._create_stateful_graph_module.__code__.co_consts
-)  # for arguments that are modules, and no others
+# These hooks act only on arguments that are modules, and no route takes those.
+_EXPORT_HOOKS = _unlift._create_stateful_graph_module.__code__.co_consts
 _ORDINARY = eval_frame.DynamoStance()
 
 never_traced = eval_frame.skip_code
